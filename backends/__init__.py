@@ -1,0 +1,49 @@
+"""The backends, by name. Other packages add theirs through the entry-point group `xferbench.backends`."""
+
+import functools
+import importlib
+from typing import TYPE_CHECKING
+
+from xferbench.errors import UsageError, unknown_choice
+
+if TYPE_CHECKING:
+    from xferbench.backends.contract import Backend
+
+BUILT_IN = {
+    "shm": "xferbench.backends.shm:Shm",
+    "cuda-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
+    "null": "xferbench.backends.null:Null",
+}
+
+AUTO = "auto"
+AUTO_ORDER = ("shm", "cuda-ipc")
+"""What `auto` tries, best first."""
+
+
+@functools.cache
+def _plugins() -> dict[str, str]:
+    from importlib import metadata
+
+    return {canonical(entry.name): entry.value for entry in metadata.entry_points(group=__name__)}
+
+
+def canonical(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def names() -> list[str]:
+    return list(BUILT_IN | _plugins())
+
+
+@functools.cache
+def get(name: str) -> "Backend":
+    place = BUILT_IN.get(name) or _plugins().get(name)
+    if place is None:
+        raise unknown_choice("backend", name, [AUTO, *names()])
+    module, _, attribute = place.partition(":")
+    try:
+        backend: Backend = getattr(importlib.import_module(module), attribute)()
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"backend {name!r} is installed but does not load: {error}") from error
+    backend.name = name
+    return backend

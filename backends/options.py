@@ -1,0 +1,32 @@
+"""Settings that only some backends read. Each side has its own; they never travel to the peer."""
+
+from dataclasses import dataclass
+
+from xferbench import settings
+from xferbench.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(settings.Settings):
+    """The part that a target takes too."""
+
+    data_address: str | None = setting(
+        None, settings.text, "ADDRESS", "This side's address for data. Default: the one that control uses."
+    )
+    device_list: tuple[str, ...] = setting((), settings.many(settings.text), "NIC,...", "nixl: network devices to use.")
+    nixl_backend: str = setting("UCX", settings.text, "NAME", "nixl: the NIXL plugin.")
+    backend_param: tuple[str, ...] = setting(
+        (), settings.key_values, "KEY=VALUE", "nixl: a parameter for the plugin; may be repeated."
+    )
+    enable_pt: bool = setting(False, settings.flag, "", "nixl: run NIXL's progress thread.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions(NetworkOptions):
+    filepath: str | None = setting(None, settings.text, "FOLDER", "file: where the files go.")
+    filenames: tuple[str, ...] = setting(
+        (), settings.many(settings.text), "NAME,...", "file: use these files instead of unnamed ones."
+    )
+    overwrite_files: bool = setting(False, settings.flag, "", "file: allow destroying the content of existing files.")
+    storage_enable_direct: bool = setting(False, settings.flag, "", "file: bypass the page cache with O_DIRECT.")
+    storage_sync: bool = setting(False, settings.flag, "", "file: a write is done only once it is durable.")

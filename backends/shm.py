@@ -1,0 +1,44 @@
+"""The target's DRAM, mapped through a shared-memory handle and moved by the initiator's CPU."""
+
+from xferbench.backends.contract import Job, Link, Route, Setup
+from xferbench.backends.support.handoff import Handle
+from xferbench.backends.support.one_sided import OneSided
+from xferbench.core import cpu_copy
+from xferbench.core.transfer import Transfer
+from xferbench.errors import Unavailable
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import Region
+
+
+class _ShmLink(Link):
+    def __init__(self, region: DramRegion, remote: DramRegion) -> None:
+        super().__init__()
+        self._region = region
+        self.peer_memory = self._remote = remote
+        self.cleanup.callback(remote.close)
+
+    def engines(self, job: Job) -> list[str]:
+        return cpu_copy.candidates()
+
+    def prepare(self, job: Job) -> Transfer:
+        transfer = cpu_copy.prepare(job.engine or "memcpy", job.op, job.blocks, self._region, self._remote)
+        if self._region.huge_pages and self._remote.huge_pages:
+            transfer.path += ", huge pages"
+        return transfer
+
+
+class Shm(OneSided):
+    engines = cpu_copy.ENGINES
+
+    def probe(self, route: Route) -> None:
+        if route.segs != ("dram", "dram"):
+            raise Unavailable("shm moves DRAM only", "use cuda-ipc for VRAM")
+        super().probe(route)
+
+    def export(self, region: Region, peer_pid: int) -> Handle:
+        assert isinstance(region, DramRegion)
+        return Handle(descriptors=[region.descriptor])
+
+    def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
+        assert isinstance(region, DramRegion)
+        return _ShmLink(region, DramRegion.attach(peer.descriptors[0], region.size_bytes))

@@ -1,0 +1,112 @@
+"""Hands memory from one process to another on the same host, over a Unix socket, which can carry descriptors."""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from xferbench.backends.contract import Offer, Route, Setup
+from xferbench.backends.support import keyed
+from xferbench.errors import RunError, Unavailable
+
+_MAX_MESSAGE_BYTES = 1 << 14
+_MAX_DESCRIPTORS = 4
+
+
+@dataclass
+class Handle:
+    """What another process needs to reach a region."""
+
+    fields: dict[str, Any] = field(default_factory=dict)  # JSON-safe
+    descriptors: list[int] = field(default_factory=list)
+    pid: int = 0  # filled in on arrival: the sender, as the kernel names it here; 0 from another PID namespace
+
+    def close(self) -> None:
+        """For the receiver, which owns the descriptors that arrived."""
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+
+def require_one_machine(route: Route, backend: str) -> None:
+    if not route.one_machine:
+        raise Unavailable(f"{backend} works within one host, and the target is on another", "use tcp, nixl or torch")
+
+
+class Giver:
+    """The target's half. `give` gets the initiator's handle, in a thread, and returns the target's."""
+
+    def __init__(self, setup: Setup, give: Callable[[Handle], Handle]) -> None:
+        # An abstract name leaves nothing in the file system, whichever way the process ends.
+        self.offer: Offer = {"socket": f"xferbench-{os.urandom(16).hex()}"}
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{self.offer['socket']}")
+        listener.listen()
+        self._listener = keyed.KeyedListener(listener, setup.key, 1)
+        self._received: Handle | None = None
+        threading.Thread(target=self._serve, args=(setup.timeout_s, give), daemon=True).start()
+
+    def _serve(self, timeout_s: float, give: Callable[[Handle], Handle]) -> None:
+        try:
+            connection = self._listener.connection(0, timeout_s)
+        except RunError:
+            return  # the initiator reports why it never came
+        try:
+            connection.settimeout(timeout_s)
+            self._received = _receive(connection)
+            _send(connection, give(self._received))
+        except (OSError, RunError):
+            connection.close()
+
+    def received(self) -> Handle:
+        if self._received is None:
+            raise RunError("the initiator has not handed over its memory")
+        return self._received
+
+    def close(self) -> None:
+        self._listener.close()
+        if self._received is not None:
+            self._received.close()
+
+
+def take(offer: Offer, setup: Setup, backend: str, own: Callable[[int], Handle] = lambda pid: Handle()) -> Handle:
+    """The initiator's half. `own` gets the target's pid and returns the initiator's handle."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(setup.timeout_s)
+        try:
+            connection.connect(f"\0{offer['socket']}")
+        except OSError:
+            raise Unavailable(
+                f"{backend} works within one host, and the target is in another network namespace",
+                "start this container with --network container:TARGET, or both with --network host; or use tcp",
+            ) from None
+        try:
+            keyed.introduce(connection, setup.key, 0)
+            _send(connection, own(_peer_pid(connection)))
+            return _receive(connection)
+        except OSError as error:
+            raise RunError(f"the target did not hand over its memory: {error}") from None
+
+
+def _peer_pid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def _send(connection: socket.socket, handle: Handle) -> None:
+    socket.send_fds(connection, [msgspec.json.encode(handle.fields)], handle.descriptors)
+
+
+def _receive(connection: socket.socket) -> Handle:
+    message, descriptors, _, _ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
+    handle = Handle({}, descriptors, _peer_pid(connection))
+    try:
+        handle.fields = msgspec.json.decode(message, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        handle.close()
+        raise ConnectionResetError("the peer sent no memory handle") from None
+    return handle

@@ -1,0 +1,120 @@
+"""Stream sockets that admit only a peer who knows the connection's key, without sending the key."""
+
+import contextlib
+import hmac
+import os
+import selectors
+import socket
+import threading
+import time
+
+from xferbench.errors import RunError
+
+_CHALLENGE_BYTES = 16
+_PROOF_BYTES = 32
+_NUMBER_BYTES = 2
+_MAX_STRANGERS = 64
+
+
+def _proof(key: bytes, challenge: bytes, number: bytes) -> bytes:
+    return hmac.digest(key, challenge + number, "sha256")
+
+
+def receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:
+    received = b""
+    while len(received) < size_bytes:
+        if not (part := connection.recv(size_bytes - len(received))):
+            raise ConnectionResetError("the peer closed the connection")
+        received += part
+    return received
+
+
+def introduce(connection: socket.socket, key: bytes, number: int) -> None:
+    """The connecting side's half: claim to be connection `number`. Raises OSError if refused."""
+    tag = number.to_bytes(_NUMBER_BYTES, "little")
+    connection.sendall(tag + _proof(key, receive_exactly(connection, _CHALLENGE_BYTES), tag))
+    receive_exactly(connection, 1)
+
+
+class KeyedListener:
+    """Accepts connections 0 to `count - 1` in the background. Strangers are dropped and hold nobody up."""
+
+    def __init__(self, listener: socket.socket, key: bytes, count: int) -> None:
+        self._listener = listener
+        self._key = key
+        self._count = count
+        self._admitted: dict[int, socket.socket] = {}
+        self._changed = threading.Condition()
+        self._wake, self._waker = socket.socketpair()
+        self._thread = threading.Thread(target=self._admit, daemon=True)
+        self._thread.start()
+
+    def connection(self, number: int, timeout_s: float) -> socket.socket:
+        """A blocking socket, which this listener closes."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: number in self._admitted, timeout_s):
+                raise RunError(f"the initiator did not open its data connection within {timeout_s:g} s")
+            return self._admitted[number]
+
+    def close(self) -> None:
+        self._waker.close()
+        self._thread.join()
+        for each in (self._wake, *self._admitted.values()):
+            each.close()
+
+    def _admit(self) -> None:
+        strangers: dict[socket.socket, tuple[bytes, bytearray]] = {}
+        self._listener.setblocking(False)
+        with self._listener, selectors.DefaultSelector() as selector:
+
+            def forget(connection: socket.socket) -> socket.socket:
+                selector.unregister(connection)
+                del strangers[connection]
+                return connection
+
+            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(self._wake, selectors.EVENT_READ)
+            while len(self._admitted) < self._count:
+                ready = {key.fileobj for key, _ in selector.select()}
+                if self._wake in ready:
+                    break
+                for connection in [each for each in strangers if each in ready]:
+                    try:
+                        if (number := self._hear(connection, *strangers[connection])) is not None:
+                            with self._changed:
+                                self._admitted[number] = forget(connection)
+                                self._changed.notify_all()
+                    except OSError:
+                        forget(connection).close()
+                if self._listener in ready and (greeted := self._greet()):
+                    if len(strangers) == _MAX_STRANGERS:
+                        forget(next(iter(strangers))).close()
+                    strangers[greeted[0]] = (greeted[1], bytearray())
+                    selector.register(greeted[0], selectors.EVENT_READ)
+            for connection in strangers:
+                connection.close()
+
+    def _greet(self) -> tuple[socket.socket, bytes] | None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            time.sleep(0.01)  # out of descriptors, the listener would stay ready and spin
+            return None
+        challenge = os.urandom(_CHALLENGE_BYTES)
+        with contextlib.suppress(OSError):  # a dead connection shows itself when it is read
+            connection.sendall(challenge)
+        return connection, challenge
+
+    def _hear(self, connection: socket.socket, challenge: bytes, heard: bytearray) -> int | None:
+        """The connection's number once its proof is whole and right."""
+        part = connection.recv(_NUMBER_BYTES + _PROOF_BYTES - len(heard))
+        heard += part
+        if part and len(heard) < _NUMBER_BYTES + _PROOF_BYTES:
+            return None
+        tag, proof = bytes(heard[:_NUMBER_BYTES]), bytes(heard[_NUMBER_BYTES:])
+        number = int.from_bytes(tag, "little")
+        is_wanted = number < self._count and number not in self._admitted
+        if not (is_wanted and hmac.compare_digest(proof, _proof(self._key, challenge, tag))):
+            raise ConnectionRefusedError
+        connection.sendall(b"\1")
+        return number

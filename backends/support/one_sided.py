@@ -1,0 +1,119 @@
+"""The frame for backends whose initiator reaches into the target's memory on the same host.
+
+A subclass says how to `export` a region and how to `attach` to an exported one. Ping-pong follows from running the
+same two steps in the other direction, with a doorbell in shared memory.
+"""
+
+import abc
+import ctypes
+from dataclasses import replace
+
+from xferbench import core
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.support import handoff
+from xferbench.backends.support.handoff import Handle
+from xferbench.core.transfer import NativeTransfer, Transfer
+from xferbench.errors import RunError
+from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
+from xferbench.memory.region import Region
+
+_BELL_BYTES = 128  # two cache lines, as CPUs fetch them in pairs
+
+
+class _Doorbell(ctypes.Structure):
+    _fields_ = (
+        ("send", core.Hooks),
+        ("ring", ctypes.c_void_p),
+        ("listen", ctypes.c_void_p),
+        ("turn", ctypes.c_uint64),
+    )
+
+
+class OneSided(Backend):
+    ping_pong = True
+
+    @abc.abstractmethod
+    def export(self, region: Region, peer_pid: int) -> Handle: ...
+
+    @abc.abstractmethod
+    def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
+        """A link from `region` to the peer's region of `region.size_bytes`. Do not trust `peer.fields`."""
+
+    def probe(self, route: Route) -> None:
+        handoff.require_one_machine(route, self.name)
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        return _Exposure(self, region, setup)
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        if setup.traffic != "ping-pong":
+            peer = handoff.take(offer, setup, self.name)
+        else:
+            peer = handoff.take(offer, setup, self.name, lambda pid: self.export(region, pid))
+        try:
+            link = self.attach(region, peer, setup)
+            if setup.traffic != "ping-pong":
+                return link
+            return _AskingLink(link, DramRegion.attach(peer.descriptors[-1], HUGE_PAGE_BYTES))
+        finally:
+            peer.close()
+
+
+class _Exposure(Exposure):
+    def __init__(self, backend: OneSided, region: Region, setup: Setup) -> None:
+        self._backend, self._region, self._setup = backend, region, setup
+        self._bells = DramRegion.allocate(HUGE_PAGE_BYTES) if setup.traffic == "ping-pong" else None
+        self._link_back: Link | None = None
+        self._giver = handoff.Giver(setup, self._give)
+        super().__init__(self._giver.offer)
+        self.cleanup.callback(self._giver.close)
+        if self._bells is not None:
+            self.cleanup.callback(self._bells.close)
+
+    def _give(self, peer: Handle) -> Handle:
+        handle = self._backend.export(self._region, peer.pid)
+        if self._bells is not None:
+            handle.descriptors.append(self._bells.descriptor)
+        return handle
+
+    def answer(self, job: Job) -> Transfer | None:
+        if job.reply is None:
+            return None
+        if self._bells is None:
+            raise RunError("this connection was not opened for ping-pong")
+        if self._link_back is None:
+            self._link_back = self._backend.attach(self._region, self._giver.received(), self._setup)
+            self.cleanup.callback(self._link_back.close)
+        send = self._link_back.prepare(replace(job, blocks=job.reply, reply=None))
+        to_target, to_initiator = _bells_of(self._bells, job.lane)
+        ctypes.memset(to_target, 0, 2 * _BELL_BYTES)
+        return _with_doorbell(send, "xb_doorbell_answer", ring=to_initiator, listen=to_target)
+
+
+class _AskingLink(Link):
+    def __init__(self, link: Link, bells: DramRegion) -> None:
+        super().__init__()
+        self._link, self._bells = link, bells
+        self.peer_memory = link.peer_memory
+        self.cleanup.callback(bells.close)
+        self.cleanup.callback(link.close)
+
+    def engines(self, job: Job) -> list[str]:
+        return list(self._link.engines(job))
+
+    def prepare(self, job: Job) -> Transfer:
+        to_target, to_initiator = _bells_of(self._bells, job.lane)
+        send = self._link.prepare(replace(job, reply=None))
+        return _with_doorbell(send, "xb_doorbell_ask", ring=to_target, listen=to_initiator)
+
+
+def _bells_of(bells: DramRegion, lane: int) -> tuple[int, int]:
+    first = bells.address + lane * 2 * _BELL_BYTES
+    return first, first + _BELL_BYTES
+
+
+def _with_doorbell(send: Transfer, post: str, ring: int, listen: int) -> Transfer:
+    transfer = NativeTransfer(send.path, _Doorbell(send.hooks(), ring, listen), post, enter_thread=send.enter_thread)
+    transfer.warnings = send.warnings
+    transfer.cleanup.callback(send.close)
+    return transfer

@@ -1,0 +1,45 @@
+"""Verified DRAM and VRAM transfer benchmarks.
+
+result = xferbench.run(xferbench.Sweep(block_size="4K,1M", op_type="write"))
+print(result.points[0].bandwidth_gb_s)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError
+    from xferbench.results.model import Result, SweepPoint
+    from xferbench.results.store import load, save
+    from xferbench.roles.initiator import run
+    from xferbench.sweep.options import Sweep
+
+__version__ = "0.1.0"
+__all__ = [
+    "Result",
+    "RunError",
+    "Sweep",
+    "SweepPoint",
+    "Unavailable",
+    "UsageError",
+    "XferbenchError",
+    "load",
+    "run",
+    "save",
+]
+
+# Loaded on first use: every process of a run imports this package, and most need none of these.
+_HOMES = {
+    "errors": ("RunError", "Unavailable", "UsageError", "XferbenchError"),
+    "results.model": ("Result", "SweepPoint"),
+    "results.store": ("load", "save"),
+    "roles.initiator": ("run",),
+    "sweep.options": ("Sweep",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,13 @@
+from xferbench import interrupts
+
+
+def main() -> None:
+    # First of all, so that Ctrl-C during the imports below is as orderly as at any other moment.
+    interrupts.hold()
+    from xferbench.cli.main import run_and_exit
+
+    run_and_exit()
+
+
+if __name__ == "__main__":
+    main()

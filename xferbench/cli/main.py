@@ -1,0 +1,92 @@
+"""Finds the command, and turns its outcome into an exit status."""
+
+import contextlib
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from xferbench import interrupts
+from xferbench.errors import XferbenchError, unknown_choice
+
+INTERRUPTED = 130
+
+# Imported when used. A command returns its exit status, or None for 0.
+COMMANDS = {
+    "run": "sweep:run",
+    "target": "target:target",
+    "initiator": "sweep:initiator",
+    "plot": "plot:plot",
+}
+
+
+class PollingCommand(click.Command):
+    """A command that watches `interrupts.pending` itself. Others get KeyboardInterrupt."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise unknown_choice("command", cmd_name, COMMANDS)
+        module, name = COMMANDS[cmd_name].split(":")
+        command: click.Command = getattr(importlib.import_module(f"xferbench.cli.{module}"), name)
+        if not isinstance(command, PollingCommand):
+            interrupts.release()
+        return command
+
+
+def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from xferbench.system.host import describe_build
+
+        build = describe_build()
+        click.echo(f"xferbench {build.version} ({build.mode} build, commit {build.commit or 'unknown'}, {build.compiler})")
+        context.exit()
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+@click.option("--version", is_flag=True, is_eager=True, expose_value=False, callback=_show_version,
+              help="Show the version and the build mode.")  # fmt: skip
+def commands() -> None:
+    """Measure how fast bytes move between two processes, check that they arrived, and show the ceiling."""
+
+
+def run_command(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return int(commands.main(arguments, prog_name="xferbench", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except XferbenchError as error:
+        click.echo(f"error: {error}", err=True)
+        return error.exit_status
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("interrupted", err=True)
+        return INTERRUPTED
+
+
+def run_and_exit() -> NoReturn:
+    try:
+        status = run_command()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    # A backend's blocked thread or its library's exit handler could otherwise hold the process for ever.
+    os._exit(status)

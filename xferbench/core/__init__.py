@@ -1,0 +1,68 @@
+"""The compiled core. ctypes releases the GIL for every call into it."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xferbench.errors import RunError
+
+FAILED, PENDING, DONE = -1, 0, 1
+LIBRARY_VARIABLE = "XFERBENCH_CORE_LIBRARY"
+
+
+def _load() -> ctypes.CDLL:
+    chosen = os.environ.get(LIBRARY_VARIABLE)
+    # An editable install keeps the library and the sources in different folders of one package.
+    candidates = [Path(chosen)] if chosen else [Path(folder, "libxferbench.so") for folder in __path__]
+    for candidate in candidates:
+        if candidate.is_file():
+            return ctypes.CDLL(str(candidate.resolve()))
+    if chosen:
+        raise RunError(f"{LIBRARY_VARIABLE} names {chosen}, which is not a file")
+    raise RunError("the compiled core is missing; run `pip install .`, and start Python outside the source folder")
+
+
+library = _load()
+
+
+def function(name: str, result: Any, arguments: Sequence[Any] = ()) -> Any:
+    """A typed function of the core."""
+    bound = library[name]
+    bound.restype, bound.argtypes = result, arguments
+    return bound
+
+
+def address_of(name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def text_of(name: str) -> str:
+    """What a function without arguments says."""
+    raw: bytes = function(name, ctypes.c_char_p)()
+    return raw.decode(errors="replace")
+
+
+def last_error() -> RunError:
+    """Why this thread's last native hook failed."""
+    return RunError(text_of("xb_last_error") or "the transfer was stopped")
+
+
+class Hooks(ctypes.Structure):
+    """xb_transfer."""
+
+    _fields_ = (("context", ctypes.c_void_p), ("post", ctypes.c_void_p), ("poll", ctypes.c_void_p))
+
+
+class BlockTable(ctypes.Structure):
+    """xb_blocks."""
+
+    _fields_ = (
+        ("base", ctypes.c_void_p),
+        ("region_bytes", ctypes.c_uint64),
+        ("offsets", ctypes.c_void_p),
+        ("block_bytes", ctypes.c_uint64),
+        ("batch", ctypes.c_uint64),
+        ("slots", ctypes.c_uint64),
+    )

@@ -1,0 +1,27 @@
+"""CPU copy engines between two pieces of memory that this process can address."""
+
+import ctypes
+
+from xferbench import core
+from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Transfer
+from xferbench.errors import Unavailable
+
+ENGINES = ("memcpy", "nt")
+_NT_FLAVOUR = core.text_of("xb_copy_nt_flavour")
+
+
+class _Copy(ctypes.Structure):
+    _fields_ = (("source", core.BlockTable), ("destination", core.BlockTable))
+
+
+def candidates() -> list[str]:
+    return list(ENGINES) if _NT_FLAVOUR else ["memcpy"]
+
+
+def prepare(engine: str, op: str, blocks: Blocks, local: Memory, remote: Memory) -> Transfer:
+    context = _Copy(*blocks.source_and_destination(op, local, remote))
+    if engine == "memcpy":
+        return NativeTransfer("memcpy", context, "xb_copy_memcpy_single" if blocks.batch == 1 else "xb_copy_memcpy")
+    if not _NT_FLAVOUR:
+        raise Unavailable("there are no non-temporal stores for this CPU", "use --engine memcpy")
+    return NativeTransfer(f"nt-{_NT_FLAVOUR}", context, f"xb_copy_nt_{_NT_FLAVOUR}")

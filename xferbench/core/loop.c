@@ -1,0 +1,139 @@
+/* The one timed loop and the one clock. */
+#include <sched.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "xferbench.h"
+
+/* Shared by the threads of one burst. */
+typedef struct {
+    atomic_int stop;
+    atomic_int absent; /* threads that have not reached the start line */
+} xb_gate;
+
+typedef struct {
+    xb_transfer transfer;
+    xb_gate *gate;
+    uint64_t (*clock_ns)(void);
+    uint64_t slots, first_slot, count, depth;
+    uint64_t *total_ns; /* given: time each transfer by itself */
+    uint64_t *post_ns;  /* with total_ns: the part of it spent in post */
+    uint64_t started_ns, ended_ns, done;
+    volatile uint64_t progress;
+} xb_burst;
+
+static _Thread_local char last_error[512];
+static _Thread_local xb_burst *running;
+
+XB_EXPORT uint64_t xb_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+XB_EXPORT int xb_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(last_error, sizeof last_error, format, arguments);
+    va_end(arguments);
+    return XB_FAILED;
+}
+
+XB_EXPORT const char *xb_last_error(void)
+{
+    return last_error;
+}
+
+static inline int stopped(xb_gate *gate)
+{
+    return atomic_load_explicit(&gate->stop, memory_order_relaxed);
+}
+
+XB_EXPORT int xb_stopping(void)
+{
+    return running && stopped(running->gate);
+}
+
+XB_EXPORT void xb_progress(void)
+{
+    if (running)
+        running->progress++;
+}
+
+XB_EXPORT void xb_relax(uint32_t *spins)
+{
+    if (++*spins % 4096 == 0)
+        sched_yield();
+}
+
+/* No clock is read in here. */
+static int stream(xb_burst *burst)
+{
+    const xb_transfer transfer = burst->transfer;
+    const uint64_t count = burst->count, depth = burst->depth, slots = burst->slots;
+    xb_gate *gate = burst->gate;
+    uint64_t posted = 0, done = 0, slot = burst->first_slot;
+    int state = XB_DONE;
+
+    while (done < count && state != XB_FAILED && !stopped(gate)) {
+        if (posted < count && posted - done < depth) {
+            state = transfer.post(transfer.context, slot);
+            posted++;
+            if (++slot == slots)
+                slot = 0;
+            if (state == XB_DONE)
+                burst->progress = done = posted;
+        } else if ((state = transfer.poll(transfer.context)) == XB_DONE) {
+            burst->progress = ++done;
+        }
+    }
+    burst->done = done;
+    return done == count ? XB_DONE : XB_FAILED;
+}
+
+static int one_by_one(xb_burst *burst)
+{
+    const xb_transfer transfer = burst->transfer;
+    uint64_t slot = burst->first_slot;
+
+    for (uint64_t i = 0; i < burst->count; i++) {
+        if (stopped(burst->gate))
+            return XB_FAILED;
+        uint64_t started_ns = burst->clock_ns();
+        int state = transfer.post(transfer.context, slot);
+        uint64_t posted_ns = burst->clock_ns(), ended_ns = posted_ns;
+        if (state == XB_PENDING) {
+            while ((state = transfer.poll(transfer.context)) == XB_PENDING && !stopped(burst->gate))
+                ;
+            ended_ns = burst->clock_ns();
+        }
+        if (state != XB_DONE)
+            return XB_FAILED;
+        burst->post_ns[i] = posted_ns - started_ns;
+        burst->total_ns[i] = ended_ns - started_ns;
+        burst->progress = burst->done = i + 1;
+        if (++slot == burst->slots)
+            slot = 0;
+    }
+    return XB_DONE;
+}
+
+XB_EXPORT int xb_run_burst(xb_burst *burst)
+{
+    assert(burst->depth > 0 && burst->first_slot < burst->slots);
+    running = burst;
+    last_error[0] = '\0';
+    atomic_fetch_sub(&burst->gate->absent, 1);
+    while (atomic_load(&burst->gate->absent) > 0 && !stopped(burst->gate))
+        sched_yield();
+
+    burst->started_ns = burst->clock_ns();
+    int state = burst->total_ns ? one_by_one(burst) : stream(burst);
+    burst->ended_ns = burst->clock_ns();
+    running = NULL;
+    return state;
+}

@@ -1,0 +1,131 @@
+"""Runs bursts of transfers through the C loop, one thread for each lane."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xferbench import core
+from xferbench.core.transfer import Offsets, Transfer
+
+
+class _Gate(ctypes.Structure):
+    _fields_ = (("stop", ctypes.c_int), ("absent", ctypes.c_int))
+
+
+class _Burst(ctypes.Structure):
+    _fields_ = (
+        ("transfer", core.Hooks),
+        ("gate", ctypes.POINTER(_Gate)),
+        ("clock_ns", ctypes.c_void_p),
+        *((name, ctypes.c_uint64) for name in ("slots", "first_slot", "count", "depth")),
+        ("total_ns", ctypes.c_void_p),
+        ("post_ns", ctypes.c_void_p),
+        *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "progress")),
+        ("padding", ctypes.c_char * 128),  # keeps two lanes' progress counters off one cache line
+    )
+
+
+_run_burst = core.function("xb_run_burst", ctypes.c_int, [ctypes.POINTER(_Burst)])
+_current_cpu = ctypes.CDLL(None).sched_getcpu
+REAL_CLOCK = core.address_of("xb_now_ns")
+
+
+@dataclass
+class Burst:
+    """`count` transfers on one lane, through consecutive slots."""
+
+    transfer: Transfer
+    slots: int
+    first_slot: int
+    count: int
+    depth: int = 1
+    cpu: int | None = None
+    time_each: bool = False
+
+
+@dataclass
+class Timing:
+    started_ns: int
+    ended_ns: int
+    done: int
+    cpu: int
+    total_ns: Offsets
+    post_ns: Offsets
+
+
+class Loop:
+    """Another thread may call `progress` and `stop` while `run` is under way."""
+
+    def __init__(self, clock: int = REAL_CLOCK) -> None:
+        self._clock = clock
+        self._gate = _Gate()
+        self._running: list[_Burst] = []
+        self._bursts_run = 0
+
+    def progress(self) -> tuple[int, int]:
+        """A value that changes for as long as transfers advance."""
+        return self._bursts_run, sum(state.progress for state in self._running)
+
+    def stop(self) -> None:
+        """End the current run, and refuse all later ones."""
+        self._gate.stop = 1
+
+    def run(self, bursts: Sequence[Burst]) -> list[Timing]:
+        """Start all bursts together and wait for them. The first failure stops the others."""
+        self._gate.absent = len(bursts)
+        self._running = [_Burst() for _ in bursts]
+        self._bursts_run += 1
+        timings: list[Any] = [None] * len(bursts)
+        errors: list[BaseException] = []
+
+        def run_lane(index: int) -> None:
+            try:
+                timings[index] = self._run_one(bursts[index], self._running[index])
+            except BaseException as error:
+                errors.append(error)
+                self.stop()
+
+        # Daemon threads, so that a backend that blocks for ever cannot keep the process alive.
+        threads = [threading.Thread(target=run_lane, args=(index,), daemon=True) for index in range(1, len(bursts))]
+        for thread in threads:
+            thread.start()
+        run_lane(0)
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
+        return timings
+
+    def _run_one(self, burst: Burst, state: _Burst) -> Timing:
+        # Ones rather than zeros: the pages must be faulted in before the clock starts.
+        total_ns, post_ns = np.ones((2, burst.count if burst.time_each else 0), np.uint64)
+        state.transfer = burst.transfer.hooks()
+        state.gate = ctypes.pointer(self._gate)
+        state.clock_ns = self._clock
+        state.slots, state.first_slot = burst.slots, burst.first_slot
+        state.count, state.depth = burst.count, burst.depth
+        if burst.time_each:
+            state.total_ns, state.post_ns = total_ns.ctypes.data, post_ns.ctypes.data
+        allowed_cpus = os.sched_getaffinity(0) if burst.cpu is not None else None
+        try:
+            if burst.cpu is not None:
+                os.sched_setaffinity(0, [burst.cpu])
+            burst.transfer.enter_thread()
+            succeeded = _run_burst(state) == core.DONE
+            cpu = _current_cpu()
+        finally:
+            if allowed_cpus is not None:
+                os.sched_setaffinity(0, allowed_cpus)
+        if not succeeded:
+            raise burst.transfer.error or core.last_error()
+        return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns)
+
+
+def wall_seconds(timings: Sequence[Timing]) -> float:
+    """From the first start to the last end, and at least the clock's one tick."""
+    return max(max(each.ended_ns for each in timings) - min(each.started_ns for each in timings), 1) / 1e9

@@ -1,0 +1,66 @@
+"""The data pattern, the poison and the check, over host memory."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_uint8, c_uint64, c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+
+from xferbench import core
+from xferbench.core.transfer import Offsets
+
+
+class _Expectation(ctypes.Structure):
+    _fields_ = (
+        ("destination_offsets", c_void_p),
+        ("source_offsets", c_void_p),
+        ("count", c_uint64),
+        ("block_bytes", c_uint64),
+        ("seed", c_uint64),
+        ("poison", c_uint8),
+    )
+
+
+class WrongByte(ctypes.Structure):
+    _fields_ = (("offset", c_uint64), ("expected", c_uint8), ("found", c_uint8))
+
+
+fill: Callable[[int, int, int, int], None] = core.function(
+    "xb_pattern_fill", None, [c_void_p, c_uint64, c_uint64, c_uint64]
+)
+"""fill(address, size_bytes, seed, region_offset)"""
+
+poison: Callable[[int, int, int], None] = core.function("xb_poison", None, [c_void_p, c_uint64, c_uint8])
+"""poison(address, size_bytes, byte)"""
+
+_check = core.function("xb_check", ctypes.c_int, [c_void_p, c_uint64, c_uint64, c_void_p, c_uint64, c_void_p])
+_permutation = core.function("xb_permutation", None, [c_void_p, c_uint64, c_uint64])
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What a destination should hold: the source's pattern in these blocks, and poison everywhere else."""
+
+    destination_offsets: Offsets  # ascending
+    source_offsets: Offsets
+    block_bytes: int
+    seed: int
+    poison: int
+
+    def check(self, address: int, offset: int, size_bytes: int) -> WrongByte | None:
+        """Check the region's bytes from `offset` on, which lie at `address`."""
+        starts = self.destination_offsets
+        first_block = int(starts.searchsorted(np.uint64(max(offset - self.block_bytes + 1, 0))))
+        state = _Expectation(
+            starts.ctypes.data, self.source_offsets.ctypes.data, len(starts), self.block_bytes, self.seed, self.poison
+        )
+        wrong = WrongByte()
+        differs = _check(address, offset, size_bytes, ctypes.byref(state), first_block, ctypes.byref(wrong))
+        return wrong if differs else None
+
+
+def permutation(count: int, seed: int) -> Offsets:
+    values = np.empty(count, np.uint64)
+    _permutation(values.ctypes.data, count, seed)
+    return values

@@ -1,0 +1,43 @@
+"""Faults that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+
+
+class XferbenchError(Exception):
+    exit_status = 1
+
+
+class UsageError(XferbenchError, ValueError):
+    """The options or an input file are wrong."""
+
+    exit_status = 2
+
+
+class RunError(XferbenchError):
+    """A run failed: bad data, a lost peer, a stalled transfer."""
+
+
+class PeerLost(RunError):
+    """The other side died, froze or was cut off."""
+
+
+class Unavailable(RunError):
+    """This case cannot run here. Its points are skipped, with the cause and the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The tail of a message about an unknown word: the nearest known one, or nothing."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def unknown_choice(what: str, word: str, known: Iterable[str]) -> UsageError:
+    choices = list(known)
+    return UsageError(f"unknown {what} {word!r}{suggestion(word, choices)}; choose from {', '.join(choices)}")

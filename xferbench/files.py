@@ -1,0 +1,88 @@
+"""The one place that reads users' text files and writes output files."""
+
+import codecs
+import contextlib
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from xferbench.errors import RunError, UsageError
+from xferbench.units import MIB, format_size
+
+MAX_TEXT_BYTES = 16 * MIB
+
+
+def read_text(path: str | os.PathLike[str], what: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The file's text with Unix line ends, whether it was saved as UTF-8, UTF-16 or Windows-1252."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
+    if len(raw) > max_bytes:
+        raise UsageError(f"{what} {path} is over the limit of {format_size(max_bytes)}")
+    encodings = ["utf-16"] if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        with contextlib.suppress(UnicodeDecodeError):
+            text = raw.decode(encoding)
+            if "\0" not in text:
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise UsageError(f"{what} {path} is not a text file; save it as UTF-8")
+
+
+def read_toml(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
+    import tomllib
+
+    text = read_text(path, what, max_bytes=MIB)
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{what} {path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{what} {path} is nested too deeply") from None
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output that cannot be written, before any work is spent on it. Makes missing folders."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise UsageError(f"cannot write {path}: Permission denied")
+    if _is_device(path):
+        return
+    try:
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        draft = _draft_path(path.resolve())
+        try:
+            draft.write_bytes(b"\n")
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    final = path.resolve()
+    draft = _draft_path(final)
+    try:
+        if _is_device(path):
+            path.write_bytes(content)
+        else:
+            draft.write_bytes(content)
+            draft.replace(final)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_device(path: Path) -> bool:
+    """Renaming over /dev/null or a pipe would replace it."""
+    return path.exists() and not path.is_file()
+
+
+def _draft_path(path: Path) -> Path:
+    return path.with_name(f".xferbench-{threading.get_native_id()}.tmp")

@@ -1,0 +1,231 @@
+"""The CUDA driver, loaded at run time. With `compiler` and `management`, the only code that names vendor calls."""
+
+import ctypes
+import functools
+import uuid
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_void_p
+from typing import Any
+
+from xferbench.errors import RunError, Unavailable
+
+_OUT_OF_MEMORY = 2
+_L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
+_NON_BLOCKING_STREAM = 1
+_UNTIMED_EVENT = 2
+_PORTABLE_AND_MAPPED = 3
+_ENABLE_PEER_ACCESS = 1
+IPC_HANDLE_BYTES = 64
+
+# In the order of xb_gpu in core/gpu.h.
+_TIMED_CALLS = (
+    "cuGetErrorName",
+    "cuMemcpyAsync",
+    "cuMemcpyBatchAsync_v2",
+    "cuMemcpyBatchAsync",
+    "cuGraphAddMemcpyNode",
+    "cuGraphExecMemcpyNodeSetParams",
+    "cuGraphLaunch",
+    "cuLaunchKernel",
+    "cuEventRecord",
+    "cuEventSynchronize",
+    "cuStreamSynchronize",
+)
+
+
+class GpuError(RunError):
+    def __init__(self, doing: str, status: int) -> None:
+        name = c_char_p()
+        _library().cuGetErrorName(status, byref(name))
+        super().__init__(f"{doing} failed: {name.value.decode() if name.value else f'CUDA error {status}'}")
+        self.out_of_memory = status == _OUT_OF_MEMORY
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("data", c_ubyte * IPC_HANDLE_BYTES),)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    """Plain integers go as 64-bit values, which also suits narrower parameters on x86-64 and Arm."""
+    status = getattr(_library(), name)(*(c_void_p(each) if isinstance(each, int) else each for each in arguments))
+    if status:
+        raise GpuError(name.removesuffix("_v2"), status)
+
+
+def _get(name: str, *arguments: Any, kind: Any = c_void_p) -> int:
+    """Call a function that returns its answer through its first parameter."""
+    answer = kind()
+    _call(name, byref(answer), *arguments)
+    return int(answer.value or 0)
+
+
+@functools.cache
+def absence() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        _call("cuInit", 0)
+        return None if _get("cuDeviceGetCount", kind=c_int) else "the NVIDIA driver sees no GPU"
+    except OSError:
+        return "no NVIDIA driver (libcuda.so.1) is installed"
+    except GpuError as error:
+        return str(error)
+
+
+def device_count() -> int:
+    return 0 if absence() else _get("cuDeviceGetCount", kind=c_int)
+
+
+def cuda_version() -> str:
+    version = _get("cuDriverGetVersion", kind=c_int)
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def timed_calls() -> Any:
+    """The xb_gpu table for C code."""
+    found = [getattr(_library(), name, None) for name in _TIMED_CALLS]
+    return (c_void_p * len(found))(*(each and ctypes.cast(each, c_void_p) for each in found))
+
+
+def has_batch_copy() -> bool:
+    return hasattr(_library(), "cuMemcpyBatchAsync") or hasattr(_library(), "cuMemcpyBatchAsync_v2")
+
+
+@functools.cache
+def device(index: int) -> "Device":
+    if not 0 <= index < device_count():
+        raise Unavailable(absence() or f"there is no GPU {index}: this process sees {device_count()}")
+    return Device(index)
+
+
+def device_with_uuid(wanted: str) -> "Device | None":
+    """Indices differ between processes and containers; UUIDs do not."""
+    return next((each for each in map(device, range(device_count())) if each.uuid == wanted), None)
+
+
+class Device:
+    """One GPU, through its primary context, which torch shares. Memory, streams and the like are plain integers."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._handle = _get("cuDeviceGet", index, kind=c_int)
+        raw_uuid = (c_ubyte * 16)()
+        _call("cuDeviceGetUuid_v2", raw_uuid, self._handle)
+        self.uuid = f"GPU-{uuid.UUID(bytes=bytes(raw_uuid))}"
+        self.name = self._text("cuDeviceGetName")
+        self.pci_address = self._text("cuDeviceGetPCIBusId").lower()
+        self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
+        self.l2_bytes = self._attribute(_L2_BYTES)
+        self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
+
+    def _text(self, name: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        _call(name, buffer, len(buffer), self._handle)
+        return buffer.value.decode(errors="replace")
+
+    def _attribute(self, attribute: int) -> int:
+        return _get("cuDeviceGetAttribute", attribute, self._handle, kind=c_int)
+
+    @functools.cached_property
+    def context(self) -> int:
+        return _get("cuDevicePrimaryCtxRetain", self._handle)
+
+    def activate(self) -> None:
+        """Make this GPU the calling thread's current one."""
+        _call("cuCtxSetCurrent", self.context)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        self.activate()
+        _call(name, *arguments)
+
+    def _get(self, name: str, *arguments: Any) -> int:
+        self.activate()
+        return _get(name, *arguments)
+
+    def can_address(self, other: "Device") -> bool:
+        return other is self or bool(_get("cuDeviceCanAccessPeer", self._handle, other._handle, kind=c_int))
+
+    def synchronize(self) -> None:
+        self._call("cuCtxSynchronize")
+
+    def free_bytes(self) -> int:
+        return self._get("cuMemGetInfo_v2", byref(c_size_t()))
+
+    def allocate(self, size_bytes: int) -> int:
+        return self._get("cuMemAlloc_v2", size_bytes)
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree_v2", address)
+
+    def allocate_pinned(self, size_bytes: int) -> int:
+        return self._get("cuMemHostAlloc", size_bytes, _PORTABLE_AND_MAPPED)
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
+    def pin(self, address: int, size_bytes: int) -> int:
+        """Page-lock host memory, and give its address as the GPU sees it."""
+        self._call("cuMemHostRegister_v2", address, size_bytes, _PORTABLE_AND_MAPPED)
+        return self._get("cuMemHostGetDevicePointer_v2", address, 0)
+
+    def unpin(self, address: int) -> None:
+        self._call("cuMemHostUnregister", address)
+
+    def copy(self, destination: int, source: int, size_bytes: int) -> None:
+        """Copy between any two addresses and wait for it."""
+        self._call("cuMemcpy", destination, source, size_bytes)
+        self.synchronize()
+
+    def set_bytes(self, address: int, byte: int, size_bytes: int) -> None:
+        self._call("cuMemsetD8_v2", address, byte, size_bytes)
+        self.synchronize()
+
+    def export(self, address: int) -> bytes:
+        """An IPC handle for the whole allocation that starts at `address`."""
+        handle = _IpcHandle()
+        self._call("cuIpcGetMemHandle", byref(handle), address)
+        return bytes(handle)
+
+    def open_exported(self, handle: bytes) -> tuple[int, int]:
+        """Map another process's allocation, and give its address and its true size."""
+        address = self._get("cuIpcOpenMemHandle_v2", _IpcHandle.from_buffer_copy(handle), _ENABLE_PEER_ACCESS)
+        size_bytes = c_size_t()
+        self._get("cuMemGetAddressRange_v2", byref(size_bytes), address)
+        return address, size_bytes.value
+
+    def close_exported(self, address: int) -> None:
+        self._call("cuIpcCloseMemHandle", address)
+
+    def create_stream(self) -> int:
+        return self._get("cuStreamCreate", _NON_BLOCKING_STREAM)
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+        self._call("cuStreamDestroy_v2", stream)
+
+    def create_event(self) -> int:
+        return self._get("cuEventCreate", _UNTIMED_EVENT)
+
+    def destroy_event(self, event: int) -> None:
+        self._call("cuEventDestroy_v2", event)
+
+    def create_graph(self, fill: Callable[[int], int], stream: int) -> tuple[int, int]:
+        """A graph and its uploaded executable form. `fill` adds the nodes and gives the driver's status."""
+        graph = self._get("cuGraphCreate", 0)
+        if status := fill(graph):
+            raise GpuError("building the graph", status)
+        executable = self._get("cuGraphInstantiateWithFlags", graph, 0)
+        self._call("cuGraphUpload", executable, stream)
+        return graph, executable
+
+    def destroy_graph(self, graph: int, executable: int) -> None:
+        self._call("cuGraphExecDestroy", executable)
+        self._call("cuGraphDestroy", graph)
+
+    def load_kernel(self, image: bytes, name: str) -> int:
+        return self._get("cuModuleGetFunction", self._get("cuModuleLoadData", image), name.encode())

@@ -1,0 +1,1 @@
+"""Regions: the memory that transfers read and write."""

@@ -1,0 +1,130 @@
+"""DRAM as a sealed memfd: shareable, independent of /dev/shm's size, and freed when its last user dies."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import platform
+from ctypes import c_int, c_long, c_size_t, c_void_p
+
+from xferbench.core import pattern
+from xferbench.errors import RunError
+from xferbench.memory.region import Region
+from xferbench.units import MIB, format_size, round_up
+
+HUGE_PAGE_BYTES = 2 * MIB
+_MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
+_MFD_HUGE_2MB = 21 << 26
+_MOVE_PAGES = {"x86_64": 279, "aarch64": 239}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = c_void_p
+_libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+_libc.munmap.argtypes = (c_void_p, c_size_t)
+_libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+
+
+class DramRegion(Region):
+    """Mapped and faulted in. `huge_pages` says whether all of it lies on 2 MiB pages."""
+
+    seg = "dram"
+
+    def __init__(self, descriptor: int, size_bytes: int, *, owned: bool) -> None:
+        """Takes over `descriptor`. Use `allocate` or `attach`."""
+        super().__init__(size_bytes)
+        self.descriptor = descriptor
+        self.cleanup.callback(os.close, descriptor)
+        try:
+            self._map()
+            self._fault_in(owned)
+        except OSError as error:
+            self.close()
+            raise RunError(f"cannot map {format_size(size_bytes, exact=False)} of DRAM: {error.strerror}") from None
+
+    @classmethod
+    def allocate(cls, size_bytes: int) -> "DramRegion":
+        """Pages land on the NUMA node of the calling thread."""
+        size_bytes = round_up(size_bytes, HUGE_PAGE_BYTES)
+        with contextlib.suppress(OSError, RunError):  # most machines reserve no huge pages
+            return cls(_sealed_file(size_bytes, os.MFD_HUGETLB | _MFD_HUGE_2MB), size_bytes, owned=True)
+        return cls(_sealed_file(size_bytes, 0), size_bytes, owned=True)
+
+    @classmethod
+    def attach(cls, descriptor: int, size_bytes: int) -> "DramRegion":
+        """Map another process's region. Only sealed memory is accepted: it is no file, and cannot shrink under us."""
+        try:
+            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        except OSError:
+            sealed = 0
+        if not sealed or os.fstat(descriptor).st_size < size_bytes:
+            raise RunError("the peer's handle is not sealed shared memory of the agreed size")
+        return cls(os.dup(descriptor), size_bytes, owned=False)
+
+    def _map(self) -> None:
+        # Huge pages need an address aligned to their size, so map inside a larger reservation.
+        reserved_bytes = self.size_bytes + HUGE_PAGE_BYTES
+        reserved = _mmap(0, reserved_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        self.cleanup.callback(_libc.munmap, reserved, reserved_bytes)
+        self.address = _mmap(
+            round_up(reserved, HUGE_PAGE_BYTES),
+            self.size_bytes,
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_SHARED | _MAP_FIXED,
+            self.descriptor,
+        )
+
+    def _fault_in(self, owned: bool) -> None:
+        self._advise(mmap.MADV_HUGEPAGE)
+        if owned:
+            # The kernel collapses only ranges that hold a page, and doing so is quicker than 512 small faults.
+            for offset in range(0, self.size_bytes, HUGE_PAGE_BYTES):
+                os.posix_fallocate(self.descriptor, offset, 1)
+        self.huge_pages = self._advise(_MADV_COLLAPSE) or os.fstatvfs(self.descriptor).f_bsize == HUGE_PAGE_BYTES
+        if owned and not self.huge_pages:
+            os.posix_fallocate(self.descriptor, 0, self.size_bytes)  # an error here, rather than SIGBUS later
+        if not self._advise(_MADV_POPULATE_WRITE):  # before Linux 5.14
+            bytes(self.view()[:: mmap.PAGESIZE])
+
+    def _advise(self, advice: int) -> bool:
+        return bool(_libc.madvise(self.address, self.size_bytes, advice) == 0)
+
+    def view(self) -> memoryview:
+        """The bytes, valid until `close`."""
+        return memoryview((ctypes.c_ubyte * self.size_bytes).from_address(self.address)).cast("B")
+
+    def fill(self, offset: int, size_bytes: int, seed: int) -> None:
+        pattern.fill(self.address + offset, size_bytes, seed, offset)
+
+    def poison(self, offset: int, size_bytes: int, byte: int) -> None:
+        pattern.poison(self.address + offset, size_bytes, byte)
+
+    def check(self, offset: int, size_bytes: int, expectation: pattern.Expectation) -> pattern.WrongByte | None:
+        return expectation.check(self.address + offset, offset, size_bytes)
+
+    def numa_node(self) -> int | None:
+        """Where the first page lies. Containers often forbid the question."""
+        call, page, node = _MOVE_PAGES.get(platform.machine()), c_void_p(self.address), c_int(-1)
+        if call is not None:
+            _libc.syscall(c_long(call), c_long(0), c_long(1), ctypes.byref(page), None, ctypes.byref(node), c_long(0))
+        return node.value if node.value >= 0 else None
+
+
+def _sealed_file(size_bytes: int, flags: int) -> int:
+    descriptor = os.memfd_create("xferbench", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+    try:
+        os.ftruncate(descriptor, size_bytes)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _mmap(address: int, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size_bytes, protection, flags, descriptor, 0)
+    if mapped == c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped

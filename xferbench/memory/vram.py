@@ -1,0 +1,44 @@
+"""VRAM as one allocation of our own, since an IPC handle names a whole allocation."""
+
+from typing import Any
+
+from xferbench.gpu import driver
+from xferbench.memory.region import StagedRegion
+from xferbench.units import MIB, round_up
+
+_GRANULE_BYTES = 2 * MIB  # smaller allocations share a granule, and with it an IPC handle
+
+
+class VramRegion(StagedRegion):
+    seg = "vram"
+    staging_bytes = 16 * MIB
+
+    def __init__(self, address: int, size_bytes: int, device: int) -> None:
+        """Wraps memory that someone else frees, such as a tensor's. Use `allocate` for new memory."""
+        super().__init__(size_bytes, device)
+        self.address = address
+        self.gpu = driver.device(device)
+        self.staging_address = self.gpu.allocate_pinned(self.staging_bytes)
+        self.cleanup.callback(self.gpu.free_pinned, self.staging_address)
+
+    @classmethod
+    def allocate(cls, size_bytes: int, device: int) -> "VramRegion":
+        size_bytes = round_up(size_bytes, _GRANULE_BYTES)
+        gpu = driver.device(device)
+        region = cls(gpu.allocate(size_bytes), size_bytes, device)
+        region.cleanup.callback(gpu.free, region.address)
+        return region
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Lets `torch.as_tensor` see the bytes without a copy."""
+        return {"shape": (self.size_bytes,), "typestr": "|u1", "data": (self.address, False), "version": 3}
+
+    def stage_in(self, offset: int, size_bytes: int) -> None:
+        self.gpu.copy(self.staging_address, self.address + offset, size_bytes)
+
+    def stage_out(self, offset: int, size_bytes: int) -> None:
+        self.gpu.copy(self.address + offset, self.staging_address, size_bytes)
+
+    def poison(self, offset: int, size_bytes: int, byte: int) -> None:
+        self.gpu.set_bytes(self.address + offset, byte, size_bytes)

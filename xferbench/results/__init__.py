@@ -1,0 +1,1 @@
+"""The result file: its types, and reading and writing it."""

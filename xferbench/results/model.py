@@ -1,0 +1,171 @@
+"""The result file's types. Field names are a contract: add to them, with a default, but never rename one."""
+
+from typing import Generic, Literal, TypeVar
+
+from msgspec import Struct, field
+
+FORMAT_VERSION = 1
+
+RunStatus = Literal["ok", "failed", "interrupted", "running"]
+PointStatus = Literal["ok", "skipped", "failed"]
+
+
+class Build(Struct, kw_only=True):
+    version: str
+    mode: str
+    commit: str | None = None
+    compiler: str = ""
+
+
+class Gpu(Struct, kw_only=True):
+    index: int
+    name: str
+    uuid: str
+    pci_address: str = ""
+    memory_bytes: int = 0
+    l2_bytes: int = 0
+    numa_node: int | None = None
+    pcie_generation: int | None = None
+    pcie_max_generation: int | None = None
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    peers: list[int] = []  # indices of the GPUs that this one can address directly
+
+
+class Limits(Struct, kw_only=True):
+    """What the container or the login allows; None is unlimited or unknown."""
+
+    memory_bytes: int | None = None
+    cpu_cores: float | None = None
+    locked_memory_bytes: int | None = None
+    dev_shm_bytes: int | None = None
+
+
+class Host(Struct, kw_only=True):
+    role: str
+    pid: int
+    hostname: str = ""
+    machine: str = ""  # equal for two processes under one running kernel
+    kernel: str = ""
+    architecture: str = ""
+    cpu_model: str = ""
+    cpu_count: int = 0
+    cpus: list[int] = []  # where the process may run
+    cache_bytes: dict[str, int] = {}  # one instance of each level
+    last_level_caches: int = 1
+    numa_nodes: dict[int, list[int]] = {}
+    memory_bytes: int = 0
+    gpus: list[Gpu] = []
+    gpu_driver: str | None = None
+    libraries: dict[str, str] = {}
+    limits: Limits = field(default_factory=Limits)
+    environment: dict[str, str] = {}
+    build: Build | None = None
+
+
+class Latency(Struct, kw_only=True):
+    """Microseconds. A percentile without enough samples behind it is None."""
+
+    samples: int
+    mean: float
+    p50: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Mismatch(Struct, kw_only=True):
+    """The first wrong byte at the destination."""
+
+    block: int  # index in the batch
+    offset: int  # from that block's start; outside the block for a stray write
+    expected: int
+    found: int
+    slot: int
+    stray: bool
+
+
+class Share(Struct, kw_only=True):
+    """One device pair's or one direction's part of a point, over the point's wall time, so that the parts add up."""
+
+    op: str
+    initiator_device: int
+    target_device: int
+    bytes: int
+    bandwidth_gb_s: float
+
+
+class Placement(Struct, kw_only=True):
+    """Where one side ran during the bandwidth pass."""
+
+    cpu_cores: float | None = None  # CPU seconds per second
+    cpus: list[int] = []  # where its measuring threads were seen
+    memory_node: int | None = None
+    throttled: list[str] = []
+
+
+class Point(Struct, kw_only=True):
+    """What every kind of point has."""
+
+    status: PointStatus = "ok"
+    reason: str | None = None
+    verified: bool = False
+    shared_gpu: bool = False
+    warnings: list[str] = []
+
+
+class SweepPoint(Point, kw_only=True):
+    backend: str
+    path: str | None = None
+    engine: str | None = None  # as asked for; None when the fastest was taken, which `path` names
+    op: str
+    initiator_seg: str
+    target_seg: str
+    initiator_device: int = 0
+    target_device: int = 0
+    scheme: str | None = None
+    block_bytes: int
+    batch: int
+    layout: str = "contiguous"
+    cache: str = "cold"
+    threads: int = 1
+    depth: int = 1
+    traffic: str = "stream"
+    renew: str | None = None  # "prepare" or "register" when that was done anew inside every timed transfer
+    transfers: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    bandwidth_gb_s: float | None = None
+    repeats_gb_s: list[float] = []
+    ceiling_gb_s: float | None = None
+    ceiling_path: str | None = None
+    windows: int = 0
+    worst_window_gb_s: float | None = None
+    spread_percent: float | None = None
+    latency_us: Latency | None = None
+    round_trip_us: Latency | None = None
+    prepare_us: float | None = None
+    post_us: float | None = None
+    phases_us: dict[str, Latency] = {}
+    pool_bytes: int = 0
+    shares: list[Share] = []
+    placement: dict[str, Placement] = {}
+    mismatch: Mismatch | None = None
+
+
+P = TypeVar("P", bound=Point)
+
+
+class Result(Struct, Generic[P], kw_only=True):
+    format: int = FORMAT_VERSION
+    kind: str
+    status: RunStatus = "running"
+    error: str | None = None
+    command: list[str] = []
+    started: str
+    label: str | None = None
+    ci_url: str | None = None
+    seed: int | None = None
+    build: Build
+    hosts: list[Host] = []
+    warnings: list[str] = []
+    points: list[P] = []

@@ -1,0 +1,157 @@
+"""Dataclass fields that are also command-line options and configuration keys, so that each is declared once."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from xferbench import files
+from xferbench.errors import UsageError, suggestion, unknown_choice
+from xferbench.units import parse_size
+
+T = TypeVar("T")
+Parser = Callable[[Any], T]
+
+
+def setting(default: T, parse: Parser[Any], metavar: str, help_text: str) -> T:
+    return dataclasses.field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_text})
+
+
+def option_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Fields accept what the command line does (`"4K,1M"`) as well as Python values (`[4096, 1 << 20]`)."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            try:
+                parsed = field.default if value is None or value is field.default else field.metadata["parse"](value)
+            except UsageError as error:
+                raise UsageError(f"{option_name(field.name)}: {error}") from None
+            object.__setattr__(self, field.name, parsed)
+
+    def arguments(self) -> list[str]:
+        """The command-line options that give these settings."""
+        words: list[str] = []
+        for field in dataclasses.fields(self):
+            value, name = getattr(self, field.name), option_name(field.name)
+            if value == field.default:
+                continue
+            if field.metadata["parse"] is key_values:
+                words += [word for pair in value for word in (name, pair)]
+            elif value is True:
+                words.append(name)
+            else:
+                words += [name, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+        return words
+
+    def part(self, kind: type[T]) -> T:
+        """The same values as an instance of a base class."""
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+
+
+def read_config(path: str | os.PathLike[str], known: Iterable[str]) -> dict[str, Any]:
+    """A flat TOML file whose keys are option names, with dashes or underscores, in any case."""
+    names, values = list(known), {}
+    for key, value in files.read_toml(path, "config file").items():
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if isinstance(value, dict) and name not in names:
+            raise UsageError(f"config file {path}: keys belong at the top, not under [{key}]")
+        if name not in names:
+            raise UsageError(f"config file {path}: unknown key {key!r}{suggestion(name, names)}")
+        if name in values:
+            raise UsageError(f"config file {path}: {name} is set twice")
+        values[name] = value
+    return values
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise UsageError(f"expected some text, not {value!r}")
+    return str(value)
+
+
+def word(value: Any) -> str:
+    """A name in which case does not matter and dashes equal underscores."""
+    return str(value).strip().lower().replace("_", "-")
+
+
+def flag(value: Any) -> bool:
+    if word(value) not in ("true", "false", "1", "0", "yes", "no", "on", "off"):
+        raise UsageError(f"expected true or false, not {value!r}")
+    return word(value) in ("true", "1", "yes", "on")
+
+
+def choice(what: str, *choices: str) -> Parser[str]:
+    def parse(value: Any) -> str:
+        if word(value) not in choices:
+            raise unknown_choice(what, word(value), choices)
+        return word(value)
+
+    return parse
+
+
+def integer(lowest: int, highest: int) -> Parser[int]:
+    def parse(value: Any) -> int:
+        digits = word(value) if isinstance(value, bool) else str(value).strip().lower()
+        try:
+            number = int(digits, 16 if digits.startswith("0x") else 10)
+        except ValueError:
+            raise UsageError(f"{value!r} is not a whole number") from None
+        if not lowest <= number <= highest:
+            raise UsageError(f"must be from {lowest} to {highest}, not {number}")
+        return number
+
+    return parse
+
+
+def seconds(lowest: float, highest: float) -> Parser[float]:
+    def parse(value: Any) -> float:
+        match = re.fullmatch(r"(.*?)\s*(ms|s|m|min|h)?", str(value).strip().lower(), re.DOTALL)
+        assert match is not None
+        try:
+            number = float(match[1]) * {"ms": 1e-3, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+        except ValueError:
+            raise UsageError(f"{value!r} is not a time; write it like 30, 500ms or 10min") from None
+        if math.isnan(number) or not lowest <= number <= highest:
+            raise UsageError(f"must be from {lowest:g} to {highest:g} seconds, not {number:g}")
+        return number
+
+    return parse
+
+
+def size(value: Any) -> int:
+    if (size_bytes := parse_size(value)) == 0:
+        raise UsageError("a size must be at least 1 byte, not 0")
+    return size_bytes
+
+
+def many(parse: Parser[T]) -> Parser[tuple[T, ...]]:
+    """One value, a comma list or a Python sequence. Repeated values count once."""
+
+    def parse_all(value: Any) -> tuple[T, ...]:
+        if isinstance(value, str):
+            items: Iterable[Any] = [item.strip() for item in value.split(",") if item.strip()]
+        else:
+            items = value if isinstance(value, Iterable) and not isinstance(value, dict) else [value]
+        if not (parsed := tuple(dict.fromkeys(map(parse, items)))):
+            raise UsageError("the list is empty")
+        return parsed
+
+    return parse_all
+
+
+def key_values(value: Any) -> tuple[str, ...]:
+    """Settings of the form KEY=VALUE, whose values may hold commas."""
+    if isinstance(value, dict):
+        return tuple(f"{key}={item}" for key, item in value.items())
+    pairs = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    if not all(re.match(r"[^=]+=", pair) for pair in pairs):
+        raise UsageError("expected KEY=VALUE")
+    return pairs

@@ -1,0 +1,1 @@
+"""Facts about the machine, and the processes that xferbench starts on it."""
