@@ -1,0 +1,191 @@
+"""What every measuring command shows while it runs and when it ends."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from xferbench import files
+from xferbench.cli.main import INTERRUPTED
+from xferbench.errors import XferbenchError
+from xferbench.results import store
+from xferbench.results.model import Point, Result
+from xferbench.results.observer import Observer
+from xferbench.views.kinds import view_of
+from xferbench.views.plot_file import can_plot, check_plot_path, save_plot
+from xferbench.views.table import Table
+from xferbench.views.text import printable
+
+if TYPE_CHECKING:
+    from xferbench.views.progress import Progress
+
+FORMATS = ("table", "json", "csv")
+
+
+class Output(Observer):
+    """Data goes to stdout and all else to stderr. The runner writes the result file, at `path`."""
+
+    def __init__(
+        self, path: Path | None = None, plot: Path | None = None, data_format: str = "table", label: str | None = None
+    ) -> None:
+        self.path = path or store.default_output()
+        # An argument that is not UTF-8 arrives with surrogates, which JSON cannot hold.
+        self.label = label.encode(errors="replace").decode() if label else None
+        if plot is not None:
+            check_plot_path(plot, [self.path])
+        files.check_writable(self.path)
+        self._plot = plot
+        self._format = data_format
+        self._table: Table | None = None
+        self._shown: list[Point] = []
+        self._progress: Progress | None = None
+        self._warned: set[str] = set()
+        self._stdout_error: OSError | None = None
+
+    def planned(self, result: Result[Any], points: Sequence[Point], repeats: int) -> None:
+        if self._format == "table":
+            self._table = Table(result, points, repeats)
+            self._print_lines(self._table.start())
+        if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            from xferbench.views.progress import Progress
+
+            self._progress = Progress(len(points) * repeats, sys.stderr)
+            self._draw_progress()
+
+    def advanced(self) -> None:
+        if self._progress is not None:
+            self._progress.done_steps += 1
+            self._draw_progress()
+
+    def finished(self, point: Point) -> None:
+        if self._table is not None:
+            self._shown.append(point)
+            self._print_lines(self._table.add(point))
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._say(f"warning: {message}")
+
+    def conclude(self, result: Result[Any]) -> int:
+        """Print what is left, draw the plot, and give the exit status."""
+        self.close()
+        if self._format == "table":
+            self._end_table(result)
+        elif self._format == "json":
+            self._print(store.encode(result))
+        else:
+            from xferbench.views.spreadsheet import format_csv
+
+            self._print(format_csv([result]).encode())
+        for message in result.warnings:
+            self.warn(message)
+        errors = [result.error] if result.error else []
+        if self.path.exists():
+            self._say(f"result: {self.path}")
+        try:
+            self._draw_plot(result)
+        except XferbenchError as error:
+            errors.append(str(error))
+        # A reader that left, like `head`, has all it wants; a full disk has lost data.
+        if self._stdout_error is not None and not isinstance(self._stdout_error, BrokenPipeError):
+            errors.append(f"cannot write to standard output: {self._stdout_error.strerror}")
+        if result.status == "interrupted":
+            self._say("interrupted")
+            errors = [message for message in errors if message != "interrupted"]
+        elif result.status != "ok" and not errors:
+            errors.append(
+                next((p.reason for p in result.points if p.status == "failed" and p.reason), "the run failed")
+            )
+        for message in errors:
+            self._say(f"error: {message}")
+        return INTERRUPTED if result.status == "interrupted" else 1 if errors else 0
+
+    def close(self) -> None:
+        """Take the progress bar off the terminal."""
+        self._erase_progress()
+        self._progress = None
+
+    def _end_table(self, result: Result[Any]) -> None:
+        if self._table is None:
+            if all(point.status == "skipped" for point in result.points) and result.status != "ok":
+                return  # the error says it all
+            self._table = Table.of(result)
+            self._print_lines(self._table.start())
+        # A run that was cut short may keep points that it never announced.
+        key = view_of(result.kind).key
+        shown = set(map(key, self._shown))
+        for point in result.points:
+            if key(point) not in shown:
+                self.finished(point)
+        self._print_lines(self._table.end())
+
+    def _draw_plot(self, result: Result[Any]) -> None:
+        if self._plot is not None and can_plot(result):
+            save_plot([result], self._plot)
+            self._say(f"plot: {self._plot}")
+        elif self._plot is not None and result.status == "ok":
+            self.warn(f"{self._plot} was not drawn: no point has figures")
+
+    def _print_lines(self, lines: Sequence[str]) -> None:
+        if lines:
+            self._erase_progress()
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            self._print("\n".join([*lines, ""]).encode(encoding, "backslashreplace"))
+            self._draw_progress()
+
+    def _print(self, data: bytes) -> None:
+        """The run goes on without stdout, because its result file is still worth having."""
+        if self._stdout_error is None:
+            try:
+                click.echo(data, nl=False)
+            except OSError as error:
+                self._stdout_error = error
+
+    def _say(self, message: str) -> None:
+        self._erase_progress()
+        _write_stderr(printable(message) + "\n")
+        self._draw_progress()
+
+    def _draw_progress(self) -> None:
+        if self._progress is not None:
+            _write_stderr(self._progress.line())
+
+    def _erase_progress(self) -> None:
+        if self._progress is not None:
+            _write_stderr(self._progress.ERASE)
+
+
+def _write_stderr(text: str) -> None:
+    with contextlib.suppress(OSError):
+        click.echo(text, err=True, nl=False)
+
+
+def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add -o, --plot, --format and --label to a command's function, which gets them as one keyword, `output`."""
+    path_type = click.Path(path_type=Path, readable=False)
+
+    @click.option("-o", "--output", "output_path", type=path_type, metavar="FILE",
+                  help="Where to write the result.  [default: results/runs/<time>.json]")  # fmt: skip
+    @click.option("--plot", "plot_path", type=path_type, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf.")
+    @click.option("--format", "data_format", type=click.Choice(FORMATS, case_sensitive=False), default="table",
+                  show_default=True, help="What to print on standard output.")  # fmt: skip
+    @click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots.")
+    @functools.wraps(command)
+    def gather(
+        *arguments: Any,
+        output_path: Path | None,
+        plot_path: Path | None,
+        data_format: str,
+        label: str | None,
+        **options: Any,
+    ) -> Any:
+        with contextlib.closing(Output(output_path, plot_path, data_format, label)) as output:
+            return command(*arguments, output=output, **options)
+
+    return gather

@@ -1,0 +1,16 @@
+"""The view of each kind of result."""
+
+import importlib
+from typing import Any
+
+from xferbench.views.view import View
+
+# Imported when used. Each module has a `VIEW`.
+VIEW_MODULES = {
+    "sweep": "xferbench.views.sweep",
+}
+
+
+def view_of(kind: str) -> View[Any]:
+    view: View[Any] = importlib.import_module(VIEW_MODULES[kind]).VIEW
+    return view

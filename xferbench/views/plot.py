@@ -1,0 +1,230 @@
+"""Draws results with matplotlib: lines along the number that varies, or bars when none does."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import matplotlib.figure
+import matplotlib.style
+from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from xferbench.results.model import Point, Result
+from xferbench.views.series import Chart, Series, arrange
+from xferbench.views.text import format_number, printable
+from xferbench.views.view import Figure, Option
+
+_WIDTH_INCHES = 13.0
+_PANEL_INCHES = 5.0
+_TEXT_LINE_INCHES = 0.2
+_BAR_INCHES = 0.32
+_CAPTION_CHARACTERS = 165
+_TITLE_CHARACTERS = 115
+_MAX_NAMES = 64  # bars, or entries of a legend
+_MAX_TICKS = 9
+_GREY = "#555555"
+# Okabe and Ito's colours, which stay apart for colour-blind readers, without their yellow.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
+_MARKERS: tuple[dict[str, Any], ...] = (
+    {"marker": "o", "markersize": 4.5},
+    {"marker": "s", "markersize": 7, "markerfacecolor": "none"},
+    {"marker": "^", "markersize": 6},
+    {"marker": "x", "markersize": 7},
+)
+_STYLE = {
+    "text.parse_math": False,  # a dollar sign in a label is a dollar sign
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "legend.title_fontsize": 9,
+    "savefig.dpi": 130,
+    "svg.hashsalt": "xferbench",
+}
+
+
+def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequence[str] = ()) -> bytes:
+    """`file_format` is png, svg or pdf. `names` stand for results that have no label."""
+    content = io.BytesIO()
+    # "default" sets aside the user's matplotlibrc, which could hand labels to TeX.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw(arrange(results, names)).savefig(content, format=file_format)
+    return content.getvalue()
+
+
+def draw(chart: Chart) -> matplotlib.figure.Figure:
+    points = [point for series in chart.series for point in series.points]
+    figures = [figure for figure in chart.view.figures if any(_positive(figure.value(point)) for point in points)]
+    canvas = matplotlib.figure.Figure(layout="constrained")
+    panels = list(canvas.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0])
+    styles = _styles(chart.series)
+    for panel, figure in zip(panels, figures, strict=True):
+        panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)
+        if chart.axis is None:
+            _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
+        else:
+            _draw_lines(panel, figure, chart.axis, chart.series, styles)
+    caption = list(chart.caption)
+    if len(chart.series) > _MAX_NAMES:
+        what = "bars are drawn" if chart.axis is None else "lines are named"
+        caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")
+    caption = [line for text in caption for line in textwrap.wrap(text, _CAPTION_CHARACTERS)]
+    panel_inches = _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
+    canvas.suptitle(textwrap.fill(chart.title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
+    _add_footer(canvas, panel_inches, _legend(chart, figures, styles), caption)
+    return canvas
+
+
+def _styles(series: Sequence[Series]) -> list[dict[str, Any]]:
+    """Markers stand for the part with the fewest values and colours for the rest, so that kin look alike."""
+    values = [list(dict.fromkeys(column)) for column in zip(*(one.parts for one in series), strict=True)]
+    marked = min(reversed(range(len(values))), key=lambda index: len(values[index])) if len(values) > 1 else None
+    if marked is not None and len(values[marked]) > len(_MARKERS):
+        marked = None
+    families = [tuple(part for index, part in enumerate(one.parts) if index != marked) for one in series]
+    numbers = {family: number for number, family in enumerate(dict.fromkeys(families))}
+    colours: Sequence[Any] = _COLOURS
+    if len(numbers) > len(colours):
+        colours = [matplotlib.colormaps["turbo"](number / (len(numbers) - 1)) for number in numbers.values()]
+    markers = [numbers[family] if marked is None else values[marked].index(one.parts[marked])
+               for one, family in zip(series, families, strict=True)]  # fmt: skip
+    return [
+        {"color": colours[numbers[family]], "linewidth": 1.5, **_MARKERS[marker % len(_MARKERS)]}
+        for family, marker in zip(families, markers, strict=True)
+    ]
+
+
+def _draw_lines(
+    panel: Axes, figure: Figure[Any], axis: Option[Any], series: Sequence[Series], styles: Sequence[dict[str, Any]]
+) -> None:
+    assert axis.number is not None
+    panel.set_xscale("log", base=2)
+    panel.set_yscale("log")
+    for one, style in zip(series, styles, strict=True):
+        places = [axis.number(point) for point in one.points]
+        panel.plot(places, [_positive(figure.value(point)) or math.nan for point in one.points], zorder=3, **style)
+        ceilings = [_positive(figure.ceiling(point)) for point in one.points]
+        if any(ceilings):
+            alone = "_" if sum(map(bool, ceilings)) == 1 else ""  # a line through one point is invisible
+            heights = [ceiling or math.nan for ceiling in ceilings]
+            panel.plot(places, heights, "--", color=style["color"], linewidth=1, alpha=0.7, marker=alone, markersize=14)
+        spans = [_span(figure, point) for point in one.points]
+        if any(spans):
+            lows, highs = zip(*(span or (math.nan, math.nan) for span in spans), strict=True)
+            panel.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0.5)
+    _label_places(panel, {axis.number(point): axis.text(point) for one in series for point in one.points})
+    _label_heights(panel)
+    panel.set_xlabel(axis.title)
+    panel.set_ylabel(figure.unit)
+    panel.grid()
+
+
+def _label_places(panel: Axes, labels: dict[float, str]) -> None:
+    """Ticks at measured values only, as many as have room."""
+    places = sorted(place for place in labels if place > 0)
+    least_step = math.log2(places[-1] / places[0]) / _MAX_TICKS
+    ticks = places[:1]
+    for place in places[1:]:
+        if math.log2(place / ticks[-1]) >= least_step:
+            ticks.append(place)
+    panel.set_xticks(ticks, [printable(labels[place]) for place in ticks], fontsize=9)
+    panel.xaxis.set_minor_locator(ticker.NullLocator())
+
+
+def _label_heights(panel: Axes) -> None:
+    low, high = panel.get_ylim()
+    # A flat line must look flat, not have its noise fill the panel.
+    stretch = math.sqrt(max(1.0, 4 * low / high))
+    panel.set_ylim(low / stretch, high * stretch)
+    steps = (1, 2, 3, 5, 7) if high / low < 20 else (1, 2, 5) if high / low < 2e4 else (1,)
+    panel.yaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=20))
+    panel.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e9 else f"{value:g}")
+    panel.yaxis.set_minor_locator(ticker.NullLocator())
+    panel.tick_params(axis="y", labelsize=9)
+
+
+def _draw_bars(panel: Axes, figure: Figure[Any], series: Sequence[Series], styles: Sequence[dict[str, Any]]) -> None:
+    ends = []
+    for row, (one, style) in enumerate(zip(series, styles, strict=False)):
+        point = one.points[0]
+        if not (value := _positive(figure.value(point))):
+            continue
+        panel.barh(row, value, height=0.6, color=style["color"])
+        span, ceiling = _span(figure, point), _positive(figure.ceiling(point))
+        if span:
+            panel.barh(row, span[1] - span[0], left=span[0], height=0.8, color=_GREY, alpha=0.3)
+        if ceiling:
+            panel.plot([ceiling, ceiling], [row - 0.45, row + 0.45], "--", color="black", linewidth=1)
+        end = max(value, ceiling or 0, *(span or ()))
+        text = format_number(value) + (f" of {format_number(ceiling)}" if ceiling else "")
+        panel.annotate(text, (end, row), xytext=(5, 0), textcoords="offset points", va="center", fontsize=9)
+        ends.append(end)
+    panel.set_xlim(0, 1.25 * max(ends, default=1))
+    panel.set_ylim(len(series) - 0.4, -0.6)
+    panel.set_yticks(range(len(series)), [textwrap.fill(one.name, 70) for one in series], fontsize=9)
+    panel.tick_params(axis="y", length=0)
+    panel.grid(axis="x")
+
+
+def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[str, Any]]) -> list[tuple[Artist, str]]:
+    entries: list[tuple[Artist, str]] = []
+    if chart.axis is not None and chart.part_titles:
+        entries += [(Line2D([], [], **style), one.name) for one, style in zip(chart.series, styles, strict=True)]
+        del entries[_MAX_NAMES:]
+    cases = [(figure, point) for figure in figures for one in chart.series for point in one.points]
+    if any(_positive(figure.ceiling(point)) for figure, point in cases):
+        entries.append((Line2D([], [], linestyle="--", color=_GREY, linewidth=1), "ceiling"))
+    if any(_span(figure, point) for figure, point in cases):
+        entries.append((Patch(color=_GREY, alpha=0.25, linewidth=0), "range of repeats"))
+    return entries
+
+
+def _add_footer(
+    canvas: matplotlib.figure.Figure, panel_inches: float, legend: list[tuple[Artist, str]], caption: list[str]
+) -> None:
+    """The picture grows to hold the legend and the caption, so that the panels keep their size."""
+    longest = max((len(name) for _, name in legend), default=0)
+    columns = max(1, _CAPTION_CHARACTERS // (longest + 10))
+    rows = math.ceil(len(legend) / columns)
+    caption_inches = _TEXT_LINE_INCHES * (0.85 * len(caption) + 0.8)
+    footer_inches = caption_inches + _TEXT_LINE_INCHES * (rows + 0.5)
+    height_inches = panel_inches + footer_inches
+    canvas.set_size_inches(_WIDTH_INCHES, height_inches)
+    canvas.set_layout_engine(
+        "constrained", rect=(0, footer_inches / height_inches, 0.995, panel_inches / height_inches)
+    )
+    canvas.text(0.01, 0.08 / height_inches, "\n".join(caption), fontsize=9, color=_GREY, va="bottom", linespacing=1.35)
+    if legend:
+        handles, names = zip(*legend, strict=True)
+        box = canvas.legend(
+            handles,
+            [""] * len(names),
+            ncols=math.ceil(len(legend) / rows),
+            loc="upper center",
+            bbox_to_anchor=(0.5, footer_inches / height_inches),
+            borderaxespad=0,
+            handlelength=3,
+        )
+        # Set afterwards, because some matplotlib versions drop a name that starts with an underscore.
+        for text, name in zip(box.get_texts(), names, strict=True):
+            text.set_text(name)
+
+
+def _positive(value: float | None) -> float | None:
+    """A log axis has no place for anything else."""
+    return value if value is not None and 0 < value < math.inf else None
+
+
+def _span(figure: Figure[Any], point: Point) -> tuple[float, float] | None:
+    repeats = [value for value in figure.repeats(point) if _positive(value)]
+    return (min(repeats), max(repeats)) if len(repeats) > 1 else None

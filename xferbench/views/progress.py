@@ -1,0 +1,31 @@
+"""A one-line progress bar for a terminal."""
+
+import time
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+
+_BAR_WIDTH = 40
+
+
+class Progress:
+    """Gives text to print. rich's live display would hide the cursor, and a killed run could not show it again."""
+
+    ERASE = "\r\x1b[K"
+
+    def __init__(self, total_steps: int, terminal: TextIO) -> None:
+        self.done_steps = 0
+        self._total_steps = total_steps
+        self._started_s = time.monotonic()
+        self._console = Console(file=terminal)
+
+    def line(self) -> str:
+        count = f" {self.done_steps}/{self._total_steps}  {time.monotonic() - self._started_s:.0f} s"
+        # A line that wraps cannot be erased.
+        room = self._console.width - 1
+        with self._console.capture() as bar:
+            if room > len(count):
+                width = min(_BAR_WIDTH, room - len(count))
+                self._console.print(ProgressBar(self._total_steps, self.done_steps, width), end="")
+        return self.ERASE + bar.get().rstrip("\n") + count[:room]

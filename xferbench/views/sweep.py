@@ -1,0 +1,96 @@
+"""How a sweep is shown. Kinds whose points extend SweepPoint can start from these parts."""
+
+from xferbench.results.model import Latency, Share, SweepPoint
+from xferbench.units import format_size
+from xferbench.views.text import MISSING, format_number, format_share
+from xferbench.views.view import Column, Figure, Option, View
+
+# A calibrated pass ends well before this; a longer one was asked for, to find stalls.
+_SOAK_SECONDS = 1.0
+
+
+def _memory(point: SweepPoint) -> str:
+    sides = [(point.initiator_seg, point.initiator_device), (point.target_seg, point.target_device)]
+    numbered = any(device for seg, device in sides if seg == "vram")
+    return "/".join(f"{seg}{device}" if numbered and seg == "vram" else seg for seg, device in sides)
+
+
+def _percentile(latency: Latency | None, name: str) -> str:
+    return format_number(getattr(latency, name) if latency else None)
+
+
+def _typical_us(point: SweepPoint) -> float | None:
+    latency = point.latency_us
+    return None if latency is None else latency.mean if latency.p50 is None else latency.p50
+
+
+def _spread(point: SweepPoint) -> str:
+    rates = point.repeats_gb_s
+    return format_share(max(rates) - min(rates), point.bandwidth_gb_s) if len(rates) > 1 else MISSING
+
+
+def _ping_pong(point: SweepPoint) -> bool:
+    return point.traffic == "ping-pong" or point.round_trip_us is not None
+
+
+def _share(share: Share, with_devices: bool) -> str:
+    devices = f", devices {share.initiator_device}/{share.target_device}" if with_devices else ""
+    return f"{share.op}{devices}: {format_number(share.bandwidth_gb_s)} GB/s"
+
+
+def details(point: SweepPoint) -> list[str]:
+    several_pairs = len({(share.initiator_device, share.target_device) for share in point.shares}) > 1
+    shares = [_share(share, several_pairs) for share in point.shares] if len(point.shares) > 1 else []
+    lines = ["; ".join(shares[start : start + 3]) for start in range(0, len(shares), 3)]
+    if point.worst_window_gb_s is not None and point.seconds >= _SOAK_SECONDS * max(1, len(point.repeats_gb_s)):
+        lines.append(
+            f"worst of {point.windows} windows in {format_number(point.seconds)} s: "
+            f"{format_number(point.worst_window_gb_s)} GB/s"
+        )
+    return lines
+
+
+OPTIONS: tuple[Option[SweepPoint], ...] = (
+    Option("backend", lambda p: p.backend, undecided="auto", width=len("cuda-ipc")),
+    Option("engine", lambda p: p.engine or "fastest", "{} engine", usual="fastest"),
+    Option("init/target", _memory),
+    Option("scheme", lambda p: p.scheme or MISSING, "{} scheme", usual=MISSING),
+    Option("op", lambda p: p.op),
+    Option("layout", lambda p: p.layout),
+    Option("cache", lambda p: p.cache, "{} cache"),
+    Option("traffic", lambda p: p.traffic, usual="stream"),
+    Option("renew", lambda p: p.renew or "nothing", "renew {}", usual="nothing"),
+    Option("block", lambda p: format_size(p.block_bytes), "block {}", always_column=True, number=lambda p: p.block_bytes),
+    Option("batch", lambda p: str(p.batch), "batch {}", always_column=True, number=lambda p: p.batch),
+    Option("threads", lambda p: str(p.threads), "threads {}", usual="1", number=lambda p: p.threads),
+    Option("depth", lambda p: str(p.depth), "depth {}", usual="1", number=lambda p: p.depth),
+)  # fmt: skip
+
+COLUMNS: tuple[Column[SweepPoint], ...] = (
+    Column("GB/s", lambda p: format_number(p.bandwidth_gb_s), 6),
+    Column("range", _spread, needs_repeats=True),
+    Column("ceiling", lambda p: format_number(p.ceiling_gb_s)),
+    Column("share", lambda p: format_share(p.bandwidth_gb_s, p.ceiling_gb_s)),
+    Column("p50 us", lambda p: _percentile(p.latency_us, "p50")),
+    Column("p99 us", lambda p: _percentile(p.latency_us, "p99")),
+    Column("trip p50", lambda p: _percentile(p.round_trip_us, "p50"), when=_ping_pong),
+    Column("trip p99", lambda p: _percentile(p.round_trip_us, "p99"), when=_ping_pong),
+    Column("verified", lambda p: "yes" if p.verified else "no", left=True),
+    Column("path", lambda p: p.path or MISSING, left=True),
+)
+
+BANDWIDTH: Figure[SweepPoint] = Figure(
+    "Bandwidth", "GB/s", lambda p: p.bandwidth_gb_s, repeats=lambda p: p.repeats_gb_s, ceiling=lambda p: p.ceiling_gb_s
+)
+LATENCY: Figure[SweepPoint] = Figure("Latency of one transfer", "µs", _typical_us, higher_is_better=False)
+
+VIEW = View(
+    identity=(
+        "backend", "engine", "op", "initiator_seg", "target_seg", "initiator_device", "target_device", "scheme",
+        "block_bytes", "batch", "layout", "cache", "threads", "depth", "traffic", "renew",
+    ),
+    options=OPTIONS,
+    columns=COLUMNS,
+    figures=(BANDWIDTH, LATENCY),
+    details=details,
+)  # fmt: skip

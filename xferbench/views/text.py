@@ -1,0 +1,29 @@
+"""Numbers and users' text, fit to be shown."""
+
+import math
+
+MISSING = "-"
+
+
+def printable(text: str) -> str:
+    """One line, in which control characters are spelled out so that a terminal cannot act on them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def format_number(value: float | None) -> str:
+    """At least three significant digits, and no exponent in the range that measurements have."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    if not 1e-5 <= abs(value) < 1e12:
+        return f"{value:.3g}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+
+
+def format_share(part: float | None, whole: float | None) -> str:
+    return f"{part / whole:.0%}" if part is not None and whole else MISSING
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

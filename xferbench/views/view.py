@@ -1,0 +1,81 @@
+"""What a kind of result declares, so that the table and the plots can show it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from xferbench.results.model import Point
+
+P = TypeVar("P", bound=Point)
+
+
+@dataclass(frozen=True)
+class Option(Generic[P]):
+    """Something that was asked for: said once in the heading if constant, else a column and a part of lines' names."""
+
+    title: str
+    text: Callable[[P], str]
+    phrase: str = "{}"  # how a value reads away from its column, like "batch {}"
+    usual: str | None = None  # a value not worth saying when every point has it
+    undecided: str | None = None  # a planned value that the run replaces, so that it needs a column
+    width: int = 0  # room for what replaces it
+    always_column: bool = False
+    number: Callable[[P], float] | None = None  # its place on a plot's x axis; the first that varies is taken
+
+    def values(self, points: Sequence[P]) -> list[str]:
+        return list(dict.fromkeys(map(self.text, points)))
+
+
+@dataclass(frozen=True)
+class Column(Generic[P]):
+    """Something that was measured. Rows are printed before later ones are known, so the width is declared."""
+
+    title: str
+    text: Callable[[P], str]
+    width: int = 0
+    left: bool = False
+    when: Callable[[P], bool] | None = None  # shown only if true of some point, which may be merely planned
+    needs_repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Figure(Generic[P]):
+    """A measured quantity: one panel of a plot."""
+
+    title: str
+    unit: str
+    value: Callable[[P], float | None]
+    higher_is_better: bool = True
+    repeats: Callable[[P], Sequence[float]] = lambda _: ()
+    ceiling: Callable[[P], float | None] = lambda _: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Generic[P]):
+    identity: tuple[str, ...]  # the fields that are equal for the same case in two runs
+    options: tuple[Option[P], ...]
+    columns: tuple[Column[P], ...]
+    figures: tuple[Figure[P], ...]  # the headline first
+    details: Callable[[P], Sequence[str]] = lambda _: ()  # lines under a point's row
+
+    @property
+    def headline(self) -> Figure[P]:
+        return self.figures[0]
+
+    def key(self, point: P) -> tuple[object, ...]:
+        return tuple(getattr(point, name) for name in self.identity)
+
+    def has_figures(self, point: P) -> bool:
+        """A failed point may carry numbers, but they are not those of a correct transfer."""
+        return point.status == "ok" and any((figure.value(point) or 0) > 0 for figure in self.figures)
+
+    def varying(self, points: Sequence[P]) -> list[Option[P]]:
+        return [option for option in self.options if len(option.values(points)) > 1]
+
+    def constants(self, points: Sequence[P], without: Sequence[Option[P]] = ()) -> str:
+        """The options that all of `points` share, as a phrase."""
+        return ", ".join(
+            option.phrase.format(values[0])
+            for option in self.options
+            if option not in without and len(values := option.values(points)) == 1 and values[0] != option.usual
+        )
