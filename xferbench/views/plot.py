@@ -58,11 +58,11 @@ def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequenc
     # "default" sets aside the user's matplotlibrc, which could hand labels to TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(arrange(results, names)).savefig(content, format=file_format)
+        _draw(arrange(results, names)).savefig(content, format=file_format)
     return content.getvalue()
 
 
-def draw(chart: Chart) -> matplotlib.figure.Figure:
+def _draw(chart: Chart) -> matplotlib.figure.Figure:
     points = [point for series in chart.series for point in series.points]
     figures = [figure for figure in chart.view.figures if any(_positive(figure.value(point)) for point in points)]
     canvas = matplotlib.figure.Figure(layout="constrained")
@@ -74,7 +74,8 @@ def draw(chart: Chart) -> matplotlib.figure.Figure:
             _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
         else:
             _draw_lines(panel, figure, chart.axis, chart.series, styles)
-    caption = list(chart.caption)
+    caption = [f"Names give {', '.join(chart.part_titles)}."] if len(chart.part_titles) > 1 else []
+    caption += chart.caption
     if len(chart.series) > _MAX_NAMES:
         what = "bars are drawn" if chart.axis is None else "lines are named"
         caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")

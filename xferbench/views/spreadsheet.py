@@ -19,7 +19,7 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
     names: dict[str, None] = {}
     rows = []
     for result in results:
-        run = dict(_flatten(_run_fields(result), "run"))
+        run = _run_fields(result)
         rows += [dict(_flatten(msgspec.to_builtins(point))) | run for point in result.points]
         # From the type, so that a column does not come and go with what was measured.
         names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(POINT_TYPES[result.kind])), *run])
@@ -32,8 +32,11 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
 
 
 def _run_fields(result: Result[Any]) -> dict[str, Any]:
-    fields = {name: getattr(result, name) for name in ("kind", "status", "error", "started", "label", "seed")}
-    return fields | {"build": msgspec.to_builtins(result.build), "hostnames": [host.hostname for host in result.hosts]}
+    return {
+        **{f"run.{name}": getattr(result, name) for name in ("kind", "status", "error", "started", "label", "seed")},
+        **{f"run.build.{name}": value for name, value in msgspec.structs.asdict(result.build).items()},
+        "run.hostnames": [host.hostname for host in result.hosts],
+    }
 
 
 def _declared(info: msgspec.inspect.Type, name: str = "") -> Iterator[str]:

@@ -15,6 +15,10 @@ def _memory(point: SweepPoint) -> str:
     return "/".join(f"{seg}{device}" if numbered and seg == "vram" else seg for seg, device in sides)
 
 
+def _block(point: SweepPoint) -> str:
+    return format_size(point.block_bytes)
+
+
 def _percentile(latency: Latency | None, name: str) -> str:
     return format_number(getattr(latency, name) if latency else None)
 
@@ -60,7 +64,7 @@ OPTIONS: tuple[Option[SweepPoint], ...] = (
     Option("cache", lambda p: p.cache, "{} cache"),
     Option("traffic", lambda p: p.traffic, usual="stream"),
     Option("renew", lambda p: p.renew or "nothing", "renew {}", usual="nothing"),
-    Option("block", lambda p: format_size(p.block_bytes), "block {}", always_column=True, number=lambda p: p.block_bytes),
+    Option("block", _block, "block {}", always_column=True, number=lambda p: p.block_bytes),
     Option("batch", lambda p: str(p.batch), "batch {}", always_column=True, number=lambda p: p.batch),
     Option("threads", lambda p: str(p.threads), "threads {}", usual="1", number=lambda p: p.threads),
     Option("depth", lambda p: str(p.depth), "depth {}", usual="1", number=lambda p: p.depth),
@@ -82,7 +86,9 @@ COLUMNS: tuple[Column[SweepPoint], ...] = (
 BANDWIDTH: Figure[SweepPoint] = Figure(
     "Bandwidth", "GB/s", lambda p: p.bandwidth_gb_s, repeats=lambda p: p.repeats_gb_s, ceiling=lambda p: p.ceiling_gb_s
 )
-LATENCY: Figure[SweepPoint] = Figure("Latency of one transfer", "µs", _typical_us, higher_is_better=False)
+LATENCY: Figure[SweepPoint] = Figure(
+    "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False
+)
 
 VIEW = View(
     identity=(
