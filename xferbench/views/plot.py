@@ -29,6 +29,8 @@ _CAPTION_CHARACTERS = 165
 _TITLE_CHARACTERS = 115
 _MAX_NAMES = 64  # bars, or entries of a legend
 _MAX_TICKS = 9
+# The ticks of one decade, by the widest ratio of top to bottom that has room for them.
+_TICK_STEPS = {10: (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), 100: (1, 1.5, 2, 3, 5, 7), 2e4: (1, 2, 5), math.inf: (1,)}
 _GREY = "#555555"
 # Okabe and Ito's colours, which stay apart for colour-blind readers, without their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
@@ -147,9 +149,9 @@ def _label_heights(panel: Axes) -> None:
     # A flat line must look flat, not have its noise fill the panel.
     stretch = math.sqrt(max(1.0, 4 * low / high))
     panel.set_ylim(low / stretch, high * stretch)
-    steps = (1, 2, 3, 5, 7) if high / low < 20 else (1, 2, 5) if high / low < 2e4 else (1,)
+    steps = next(steps for widest, steps in _TICK_STEPS.items() if high / low <= widest)
     panel.yaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=20))
-    panel.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1 <= value < 1e9 else f"{value:g}")
+    panel.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:g}")
     panel.yaxis.set_minor_locator(ticker.NullLocator())
     panel.tick_params(axis="y", labelsize=9)
 
