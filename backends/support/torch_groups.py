@@ -1,0 +1,157 @@
+"""Two-rank process groups that exchange a request for a response. Importing this imports torch.
+
+They are built directly, so torch's default group stays the user's.
+"""
+
+import abc
+import os
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xferbench.backends.contract import Setup
+from xferbench.backends.support import environment
+from xferbench.backends.support.torch_store import PairStore
+from xferbench.core.transfer import progress
+from xferbench.system import network
+
+Finish = Callable[[], bool]
+"""Advances one exchange, and says whether it is over. It may block."""
+
+_TAG = 0
+_GRACE_S = 1  # lets the watchdog, which knows the phase and the point, report a stall first
+
+# Left alone, torch's NCCL watchdog aborts the whole process on an error.
+_SURVIVE_ERRORS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
+
+class Group(abc.ABC):
+    """One lane's group. Exchanges finish in the order in which they start."""
+
+    name: str
+
+    def __init__(self, connection: socket.socket, setup: Setup, device: torch.device) -> None:
+        self._store = PairStore(connection)
+        self._rank = int(setup.role == "target")
+        self._peer = 1 - self._rank
+        self._timeout = timedelta(seconds=setup.timeout_s + _GRACE_S)
+        self._group: Any = None
+        self.token = [torch.zeros(1, dtype=torch.uint8, device=device)]  # a request or response with no data
+
+    @abc.abstractmethod
+    def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        """Send `request`, and receive into `response`."""
+
+    @abc.abstractmethod
+    def answer(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        """Receive all of `request`, and only then send `response`."""
+
+    def greet(self) -> None:
+        """One empty exchange, since the first one opens connections."""
+        finish = (self.answer if self._rank else self.ask)(self.token, self.token)
+        while not finish():
+            os.sched_yield()
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()  # unlike a shutdown, this does not wait for the peer
+
+
+class Gloo(Group):
+    name = "gloo"
+
+    def __init__(self, connection: socket.socket, setup: Setup) -> None:
+        super().__init__(connection, setup, torch.device("cpu"))
+        gloo: Any = torch.distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=setup.local_address)]
+        options._threads = 1  # they serve collectives only
+        options._timeout = self._timeout
+        self._group = gloo(self._store, self._rank, 2, options)
+
+    def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        # gloo sends nothing until the receiver has announced a buffer, so announce ours first.
+        receiving = self._start(self._group.recv, response)
+        sending = self._start(self._group.send, request)
+        return lambda: self._wait(sending) and self._wait(receiving)
+
+    def answer(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        receiving = self._start(self._group.recv, request)
+        return lambda: self._wait(receiving) and self._wait(self._start(self._group.send, response))
+
+    def _start(self, operation: Callable[..., Any], blocks: Sequence[Tensor]) -> list[Any]:
+        works = []
+        for block in blocks:
+            works.append(operation([block], self._peer, _TAG))
+            progress()
+        return works
+
+    def _wait(self, works: list[Any]) -> bool:
+        # gloo's sends and receives cannot be polled: they count as complete only once waited for.
+        for work in works:
+            work.wait()
+            progress()
+        return True
+
+
+class Nccl(Group):
+    """On ROCm builds of torch, the same calls reach RCCL."""
+
+    name = "NCCL"
+
+    def __init__(self, connection: socket.socket, setup: Setup) -> None:
+        super().__init__(connection, setup, torch.device("cuda", setup.device))
+        # NCCL reads this once for each process, while it waits for the peer, so it cannot be taken back.
+        if interface := network.interface_of(setup.local_address):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        nccl: Any = torch.distributed.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = self._timeout
+        with environment.defaults(_SURVIVE_ERRORS):
+            self._group = nccl(self._store, self._rank, 2, options)
+
+    def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        self._enqueue(self._group.send, request)
+        return self._enqueue(self._group.recv, response)
+
+    def answer(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
+        self._enqueue(self._group.recv, request)
+        return self._enqueue(self._group.send, response)
+
+    def _enqueue(self, operation: Callable[..., Any], blocks: Sequence[Tensor]) -> Finish:
+        """One NCCL group call, as batch_isend_irecv makes. All of them run in order on the group's one stream."""
+        self._group._start_coalescing()
+        for block in blocks:
+            operation([block], self._peer, _TAG)
+        work = self._group._end_coalescing()
+        return lambda: self._has_ended(work)
+
+    def _has_ended(self, work: Any) -> bool:
+        if not work.is_completed():
+            return False
+        # Failed work counts as completed, and only wait() raises its error. It makes the current stream wait too,
+        # which costs nothing now.
+        work.wait()
+        return True
+
+
+def open_group(connection: socket.socket, setup: Setup) -> Group:
+    """Blocks until the peer has done the same."""
+    connection.settimeout(setup.timeout_s)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    group = Nccl(connection, setup) if setup.seg == "vram" else Gloo(connection, setup)
+    try:
+        group.greet()
+    except BaseException:
+        group.close()
+        raise
+    return group

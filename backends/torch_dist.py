@@ -1,0 +1,191 @@
+"""torch.distributed point to point: gloo for DRAM, NCCL for VRAM.
+
+A returned send says nothing of delivery, so every transfer is a request and a response. A write sends the blocks and
+gets one byte back, a read sends one byte and gets the blocks, and ping-pong sends blocks both ways.
+"""
+
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.support import keyed, tensors
+from xferbench.backends.support.data_address import data_address
+from xferbench.core.transfer import Blocks, Transfer
+from xferbench.errors import RunError, Unavailable
+from xferbench.memory.region import Region
+from xferbench.memory.vram import VramRegion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from xferbench.backends.support.torch_groups import Finish, Group
+
+_SHARED_GPU_WARNING = "two NCCL ranks share one GPU: this proves function, not speed"
+
+
+class _Exchange(Transfer):
+    """Either side's part in a job: both name the same request and response, in their own memory."""
+
+    def __init__(self, group: "Group", tensor: "Tensor", job: Job, asking: bool) -> None:
+        ending = "answered" if job.reply else "acknowledged" if job.op == "write" else "read emulated by a request"
+        super().__init__(f"{group.name} send/recv, {ending}")
+        self._doing = f"a {group.name} transfer"
+        self._start: Callable[[Sequence[Tensor], Sequence[Tensor]], Finish] = group.ask if asking else group.answer
+        self._token = group.token
+        self._in_flight: deque[Finish] = deque()
+        self.cleanup.callback(self._in_flight.clear)
+        blocks = self._views(tensor, job.blocks)
+        self.path += blocks.note
+        reply = self._views(tensor, job.reply) if job.reply else None
+        self._request = blocks if job.op == "write" else None
+        self._response = reply if job.op == "write" else blocks
+
+    def _views(self, tensor: "Tensor", blocks: Blocks) -> tensors.BlockViews:
+        views = tensors.BlockViews(tensor, blocks.local, blocks.block_bytes)
+        self.cleanup.callback(views.close)
+        return views
+
+    def post(self, slot: int) -> bool:
+        request = self._token if self._request is None else self._request[slot]
+        response = self._token if self._response is None else self._response[slot]
+        try:
+            self._in_flight.append(self._start(request, response))
+        except RuntimeError as error:
+            raise tensors.failure(self._doing, error) from None
+        return False
+
+    def poll(self) -> bool:
+        try:
+            if not self._in_flight[0]():
+                return False
+        except RuntimeError as error:
+            raise tensors.failure(self._doing, error) from None
+        self._in_flight.popleft()
+        return True
+
+
+def _open_groups(setup: Setup, connection_of: Callable[[int], socket.socket]) -> list["Group"]:
+    """A group for each lane, since NCCL's are not thread-safe and gloo's would share one socket."""
+    from xferbench.backends.support.torch_groups import open_group
+
+    groups: list[Group] = []
+    with contextlib.ExitStack() as undo, tensors.failing_as("connecting through torch.distributed"):
+        for lane in range(setup.lanes):
+            groups.append(open_group(connection_of(lane), setup))
+            undo.callback(groups[-1].close)
+        undo.pop_all()
+    return groups
+
+
+def _close_groups(groups: list["Group"]) -> None:
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # a group whose peer died
+            group.close()
+
+
+class _TorchExposure(Exposure):
+    def __init__(self, region: Region, setup: Setup) -> None:
+        family = socket.AF_INET6 if ":" in setup.local_address else socket.AF_INET
+        with tensors.failing_as(f"listening on {setup.local_address}"):
+            listener = socket.create_server((setup.local_address, 0), family=family)
+        gpu = region.gpu.uuid if isinstance(region, VramRegion) else None
+        super().__init__({"address": setup.local_address, "port": listener.getsockname()[1], "gpu": gpu})
+        self._tensor, self._setup = tensors.tensor_of(region), setup
+        self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
+        self._groups: Future[list[Group]] = Future()
+        self.cleanup.callback(self._listener.close)
+        self.cleanup.callback(self._groups.add_done_callback, self._close_if_opened)
+        threading.Thread(target=self._open, daemon=True).start()
+
+    def _open(self) -> None:
+        setup = self._setup
+        try:
+            self._groups.set_result(_open_groups(setup, lambda lane: self._listener.connection(lane, setup.timeout_s)))
+        except Exception as error:
+            self._groups.set_exception(error)
+
+    def _close_if_opened(self, groups: Future[list["Group"]]) -> None:
+        if groups.exception() is None:
+            _close_groups(groups.result())
+
+    def answer(self, job: Job) -> Transfer:
+        try:
+            groups = self._groups.result(self._setup.timeout_s)
+        except TimeoutError:
+            raise RunError(f"the initiator did not join the process group within {self._setup.timeout_s:g} s") from None
+        return _Exchange(groups[job.lane], self._tensor, job, asking=False)
+
+
+class _TorchLink(Link):
+    def __init__(self, region: Region, offer: Offer, setup: Setup) -> None:
+        super().__init__()
+        self._tensor = tensors.tensor_of(region)
+        self._shared_gpu = isinstance(region, VramRegion) and region.gpu.uuid == offer["gpu"]
+        if setup.seg == "dram":  # NCCL does not say which way it goes
+            self.interface_address = setup.local_address
+        try:
+            self._groups = _open_groups(setup, lambda lane: self._connect(offer, setup, lane))
+        except BaseException:
+            self.close()
+            raise
+        self.cleanup.callback(_close_groups, self._groups)
+
+    def _connect(self, offer: Offer, setup: Setup, lane: int) -> socket.socket:
+        place = (offer["address"], offer["port"])
+        try:
+            connection = socket.create_connection(place, setup.timeout_s, (setup.local_address, 0))
+        except OSError as error:
+            raise RunError(f"cannot reach the target's data port {place[1]} at {place[0]}: {error}") from None
+        self.cleanup.enter_context(connection)
+        keyed.introduce(connection, setup.key, lane)
+        return connection
+
+    def prepare(self, job: Job) -> Transfer:
+        transfer = _Exchange(self._groups[job.lane], self._tensor, job, asking=True)
+        if self._shared_gpu:
+            transfer.warnings.append(_SHARED_GPU_WARNING)
+        return transfer
+
+
+def _may_share_gpu(route: Route) -> bool:
+    near, far = route.initiator.host.environment, route.target.host.environment
+    allowed = all(side.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0") for side in (near, far))
+    return allowed or near.get("NCCL_HOSTID") != far.get("NCCL_HOSTID")
+
+
+class TorchDist(Backend):
+    ping_pong = True
+
+    def probe(self, route: Route) -> None:
+        if route.initiator.seg != route.target.seg:
+            raise Unavailable(
+                "torch.distributed cannot send between DRAM and VRAM", "use torch-copy, cuda-ipc, nixl or tcp"
+            )
+        if route.shared_gpu and not _may_share_gpu(route):
+            raise Unavailable(
+                "NCCL refuses two ranks on one GPU",
+                "name two GPUs with --initiator-device and --target-device, or use torch-copy or cuda-ipc",
+            )
+
+    def load(self, setup: Setup) -> dict[str, str]:
+        versions = tensors.load_torch(needs_gpu=setup.seg == "vram")
+        import torch.distributed
+
+        library = "nccl" if setup.seg == "vram" else "gloo"
+        if not (torch.distributed.is_available() and torch.distributed.is_backend_available(library)):
+            raise Unavailable(f"torch {versions['torch']} was built without {library}", "install a build that has it")
+        if library == "nccl":
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return versions
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        return _TorchExposure(region, replace(setup, local_address=data_address(setup)))
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        return _TorchLink(region, offer, replace(setup, local_address=data_address(setup)))
