@@ -7,17 +7,26 @@ from typing import TYPE_CHECKING
 from xferbench.errors import UsageError, unknown_choice
 
 if TYPE_CHECKING:
-    from xferbench.backends.contract import Backend
+    from xferbench.backends.contract import Backend, Route
 
 BUILT_IN = {
     "shm": "xferbench.backends.shm:Shm",
     "cuda-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
+    "torch": "xferbench.backends.torch_dist:TorchDist",
+    "torch-copy": "xferbench.backends.torch_copy:TorchCopy",
+    "nixl": "xferbench.backends.nixl:Nixl",
     "null": "xferbench.backends.null:Null",
 }
 
 AUTO = "auto"
 AUTO_ORDER = ("shm", "cuda-ipc")
 """What `auto` tries, best first."""
+
+
+def auto_order(route: "Route") -> list[str]:
+    """Without RDMA, NIXL would only be a slower TCP."""
+    has_rdma = route.initiator.host.rdma_devices and route.target.host.rdma_devices
+    return [name for name in AUTO_ORDER if name != "nixl" or has_rdma]
 
 
 @functools.cache

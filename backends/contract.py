@@ -40,7 +40,7 @@ class End:
 
     @property
     def gpu(self) -> Gpu | None:
-        return self.host.gpus[self.device] if self.seg == "vram" else None
+        return self.host.gpus[self.device] if self.seg == "vram" and self.host.gpus else None
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ class _IpcLink(Link):
 
 def _find_gpu(uuid: str) -> driver.Device:
     if (gpu := driver.device_with_uuid(uuid)) is None:
-        raise Unavailable(f"this process cannot see the peer's GPU {uuid}", f"check CUDA_VISIBLE_DEVICES; {_CONTAINER_REMEDY}")
+        raise Unavailable(
+            f"this process cannot see the peer's GPU {uuid}", f"check CUDA_VISIBLE_DEVICES; {_CONTAINER_REMEDY}"
+        )
     return gpu
 
 
@@ -93,6 +95,10 @@ class CudaIpc(OneSided):
     engines = engines.ENGINES
 
     def probe(self, route: Route) -> None:
+        if not (route.initiator.host.gpus or route.target.host.gpus):
+            raise Unavailable(
+                f"cuda-ipc needs a GPU, and there is none ({route.initiator.host.gpu_absence})", "use shm"
+            )
         if "vram" not in route.segs:
             raise Unavailable("cuda-ipc needs VRAM on at least one side", "use shm for DRAM")
         super().probe(route)

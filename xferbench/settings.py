@@ -14,6 +14,9 @@ from xferbench.units import parse_size
 T = TypeVar("T")
 Parser = Callable[[Any], T]
 
+SECRET_WORDS = "key|token|secret|pass|cred|auth|connection|endpoint|url"
+_SECRET_PAIR = re.compile(rf"^([^=]*(?:{SECRET_WORDS})[^=]*)=.*", re.IGNORECASE | re.DOTALL)
+
 
 def setting(default: T, parse: Parser[Any], metavar: str, help_text: str) -> T:
     return dataclasses.field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_text})
@@ -31,20 +34,23 @@ class Settings:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             try:
-                parsed = field.default if value is None or value is field.default else field.metadata["parse"](value)
+                parsed = field.default if value is None or _is_default(value, field) else field.metadata["parse"](value)
             except UsageError as error:
                 raise UsageError(f"{option_name(field.name)}: {error}") from None
             object.__setattr__(self, field.name, parsed)
 
+    def changed(self) -> dict[str, Any]:
+        """The values that are not the defaults."""
+        fields = dataclasses.fields(self)
+        return {field.name: getattr(self, field.name) for field in fields if getattr(self, field.name) != field.default}
+
     def arguments(self) -> list[str]:
-        """The command-line options that give these settings."""
+        """The command-line options that give these settings, less any secret."""
         words: list[str] = []
-        for field in dataclasses.fields(self):
-            value, name = getattr(self, field.name), option_name(field.name)
-            if value == field.default:
-                continue
-            if field.metadata["parse"] is key_values:
-                words += [word for pair in value for word in (name, pair)]
+        for field_name, value in self.changed().items():
+            name = option_name(field_name)
+            if self.__dataclass_fields__[field_name].metadata["parse"] is key_values:
+                words += [word for pair in value for word in (name, _SECRET_PAIR.sub(r"\1=HIDDEN", pair))]
             elif value is True:
                 words.append(name)
             else:
@@ -54,6 +60,10 @@ class Settings:
     def part(self, kind: type[T]) -> T:
         """The same values as an instance of a base class."""
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+
+
+def _is_default(value: Any, field: "dataclasses.Field[Any]") -> bool:
+    return type(value) is type(field.default) and bool(value == field.default)
 
 
 def read_config(path: str | os.PathLike[str], known: Iterable[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import threading
 import time
 
 from xferbench.errors import RunError
+from xferbench.system.sockets import receive_exactly
 
 _CHALLENGE_BYTES = 16
 _PROOF_BYTES = 32
@@ -18,15 +19,6 @@ _MAX_STRANGERS = 64
 
 def _proof(key: bytes, challenge: bytes, number: bytes) -> bytes:
     return hmac.digest(key, challenge + number, "sha256")
-
-
-def receive_exactly(connection: socket.socket, size_bytes: int) -> bytes:
-    received = b""
-    while len(received) < size_bytes:
-        if not (part := connection.recv(size_bytes - len(received))):
-            raise ConnectionResetError("the peer closed the connection")
-        received += part
-    return received
 
 
 def introduce(connection: socket.socket, key: bytes, number: int) -> None:

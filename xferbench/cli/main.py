@@ -47,7 +47,9 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
         from xferbench.system.host import describe_build
 
         build = describe_build()
-        click.echo(f"xferbench {build.version} ({build.mode} build, commit {build.commit or 'unknown'}, {build.compiler})")
+        click.echo(
+            f"xferbench {build.version} ({build.mode} build, commit {build.commit or 'unknown'}, {build.compiler})"
+        )
         context.exit()
 
 

@@ -19,9 +19,12 @@ def candidates() -> list[str]:
 
 
 def prepare(engine: str, op: str, blocks: Blocks, local: Memory, remote: Memory) -> Transfer:
-    context = _Copy(*blocks.source_and_destination(op, local, remote))
     if engine == "memcpy":
-        return NativeTransfer("memcpy", context, "xb_copy_memcpy_single" if blocks.batch == 1 else "xb_copy_memcpy")
-    if not _NT_FLAVOUR:
+        path, post = "memcpy", "xb_copy_memcpy_single" if blocks.batch == 1 else "xb_copy_memcpy"
+    elif _NT_FLAVOUR:
+        path, post = f"nt-{_NT_FLAVOUR}", f"xb_copy_nt_{_NT_FLAVOUR}"
+    else:
         raise Unavailable("there are no non-temporal stores for this CPU", "use --engine memcpy")
-    return NativeTransfer(f"nt-{_NT_FLAVOUR}", context, f"xb_copy_nt_{_NT_FLAVOUR}")
+    transfer = NativeTransfer(path, _Copy(*blocks.source_and_destination(op, local, remote)), post)
+    transfer.is_plain_copy = True
+    return transfer

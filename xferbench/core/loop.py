@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,7 +75,7 @@ class Loop:
         """End the current run, and refuse all later ones."""
         self._gate.stop = 1
 
-    def run(self, bursts: Sequence[Burst]) -> list[Timing]:
+    def run(self, bursts: Sequence[Burst], when_ready: Callable[[], None] = lambda: None) -> list[Timing]:
         """Start all bursts together and wait for them. The first failure stops the others."""
         self._gate.absent = len(bursts)
         self._running = [_Burst() for _ in bursts]
@@ -94,6 +94,7 @@ class Loop:
         threads = [threading.Thread(target=run_lane, args=(index,), daemon=True) for index in range(1, len(bursts))]
         for thread in threads:
             thread.start()
+        when_ready()
         run_lane(0)
         for thread in threads:
             thread.join()

@@ -17,6 +17,11 @@ _POST = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64)
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
 
+def pointer_to(array: NDArray[Any]) -> ctypes.c_void_p:
+    """Unlike numpy's own pointers, this one keeps the array alive from inside any struct that it is stored in."""
+    return ctypes.cast((ctypes.c_char * array.nbytes).from_buffer(array.data), ctypes.c_void_p)
+
+
 class Memory(Protocol):
     address: int
     size_bytes: int
@@ -55,8 +60,7 @@ class Blocks:
         return (near, far) if op == "write" else (far, near)
 
     def _table(self, memory: Memory, offsets: Offsets) -> core.BlockTable:
-        # The cast pointer holds a reference to the array, and so does every struct that this table is put in.
-        pointer = offsets.ctypes.data_as(ctypes.c_void_p)
+        pointer = pointer_to(offsets)
         return core.BlockTable(memory.address, memory.size_bytes, pointer, self.block_bytes, self.batch, self.slots)
 
 
@@ -69,6 +73,7 @@ class Transfer:
     def __init__(self, path: str) -> None:
         self.path = path  # the route that the bytes really take, in a few words
         self.warnings: list[str] = []
+        self.is_plain_copy = False  # one of the copies that ceilings are measured with, and nothing around it
         self.cleanup = contextlib.ExitStack()
         self.error: BaseException | None = None
         self._hooks: core.Hooks | None = None

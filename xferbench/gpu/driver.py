@@ -1,5 +1,6 @@
 """The CUDA driver, loaded at run time. With `compiler` and `management`, the only code that names vendor calls."""
 
+import contextlib
 import ctypes
 import functools
 import uuid
@@ -9,7 +10,6 @@ from typing import Any
 
 from xferbench.errors import RunError, Unavailable
 
-_OUT_OF_MEMORY = 2
 _L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
 _NON_BLOCKING_STREAM = 1
 _UNTIMED_EVENT = 2
@@ -38,7 +38,6 @@ class GpuError(RunError):
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
         super().__init__(f"{doing} failed: {name.value.decode() if name.value else f'CUDA error {status}'}")
-        self.out_of_memory = status == _OUT_OF_MEMORY
 
 
 class _IpcHandle(ctypes.Structure):
@@ -149,6 +148,11 @@ class Device:
 
     def can_address(self, other: "Device") -> bool:
         return other is self or bool(_get("cuDeviceCanAccessPeer", self._handle, other._handle, kind=c_int))
+
+    def enable_peer_access(self, other: "Device") -> None:
+        if other is not self and self.can_address(other):
+            with contextlib.suppress(GpuError):  # it is on already
+                self._call("cuCtxEnablePeerAccess", other.context, 0)
 
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from xferbench import core
-from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Transfer
+from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Transfer, pointer_to
 from xferbench.errors import Unavailable
 from xferbench.gpu import compiler, driver
 from xferbench.units import MIB
@@ -63,12 +63,13 @@ def prepare(
         path, post = _SETUPS[engine](copy, device, cleanup)
         device.synchronize()
         transfer = NativeTransfer(path, copy, post, "xb_gpu_poll", device.activate)
+        transfer.is_plain_copy = True
         transfer.cleanup.push(cleanup.pop_all())
         return transfer
 
 
 def _pointer_to(values: object) -> c_void_p:
-    return np.array(values, np.uint64).ctypes.data_as(c_void_p)
+    return pointer_to(np.array(values, np.uint64))
 
 
 def _set_up_copy(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:

@@ -9,7 +9,12 @@ from xferbench.gpu import driver
 from xferbench.results.model import Gpu
 
 # NVML's clock event bits that mean a slowdown rather than an idle or deliberately set clock.
-_THROTTLE_REASONS = {0x4: "GPU power cap", 0x8: "GPU hardware slowdown", 0x60: "GPU temperature", 0x80: "GPU power brake"}
+_THROTTLE_REASONS = {
+    0x4: "GPU power cap",
+    0x8: "GPU hardware slowdown",
+    0x60: "GPU temperature",
+    0x80: "GPU power brake",
+}
 
 
 @functools.cache
@@ -53,6 +58,12 @@ def driver_version() -> str | None:
     if driver.absence():
         return None
     return f"{_ask('nvmlSystemGetDriverVersion') or 'unknown'} (CUDA {driver.cuda_version()})"
+
+
+def free_vram_bytes() -> list[int]:
+    """For each GPU. Asking the driver would make a context on every one, so without NVML this is the whole memory."""
+    devices = map(driver.device, range(driver.device_count()))
+    return [getattr(_ask("nvmlDeviceGetMemoryInfo", each.uuid), "free", each.memory_bytes) for each in devices]
 
 
 def throttle_reasons(index: int) -> list[str]:

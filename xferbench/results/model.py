@@ -44,6 +44,7 @@ class Limits(Struct, kw_only=True):
 class Host(Struct, kw_only=True):
     role: str
     pid: int
+    worker_pid: int | None = None  # the target's child that holds its memory
     hostname: str = ""
     machine: str = ""  # equal for two processes under one running kernel
     kernel: str = ""
@@ -57,6 +58,8 @@ class Host(Struct, kw_only=True):
     memory_bytes: int = 0
     gpus: list[Gpu] = []
     gpu_driver: str | None = None
+    gpu_absence: str | None = None  # why `gpus` is empty
+    rdma_devices: list[str] = []
     libraries: dict[str, str] = {}
     limits: Limits = field(default_factory=Limits)
     environment: dict[str, str] = {}

@@ -20,6 +20,7 @@ RUNS_FOLDER = Path("results/runs")
 
 def start_result(kind: str, command: list[str], build: Build, label: str | None = None) -> Result[Any]:
     started = datetime.now(UTC).isoformat(timespec="milliseconds")
+    command = [os.fsencode(word).decode(errors="replace") for word in command]  # JSON holds UTF-8 alone
     return Result(kind=kind, command=command, started=started, build=build, label=label, ci_url=_ci_url())
 
 

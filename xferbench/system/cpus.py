@@ -26,8 +26,10 @@ def numa_nodes() -> dict[int, list[int]]:
     return dict(sorted((int(each.name[4:]), parse_cpu_list(read_text(each / "cpulist"))) for each in folders))
 
 
-def resolve_cpus(text: str, role: str) -> list[int]:
-    """The CPUs that `0-3,8` or `node1` mean on this machine."""
+def pin(text: str | None, role: str) -> list[int]:
+    """Keep the calling thread, and those it starts, to the CPUs that `0-3,8` or `node1` mean, and give them."""
+    if text is None:
+        return []
     allowed = os.sched_getaffinity(0)
     if match := re.fullmatch(r"(?:node|numa):?([0-9]{1,4})", text):
         cpus = [cpu for cpu in numa_nodes().get(int(match[1]), []) if cpu in allowed]
@@ -35,6 +37,7 @@ def resolve_cpus(text: str, role: str) -> list[int]:
         cpus = parse_cpu_list(text)
     if not cpus or not allowed.issuperset(cpus):
         raise UsageError(f"--{role}-cpus {text}: the {role} may run only on CPUs {format_cpu_list(sorted(allowed))}")
+    os.sched_setaffinity(0, cpus)
     return cpus
 
 

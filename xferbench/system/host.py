@@ -9,14 +9,15 @@ from pathlib import Path
 
 import xferbench
 from xferbench import core
-from xferbench.gpu import management
+from xferbench.gpu import driver, management
 from xferbench.results.model import Build, Host
-from xferbench.system import cpus, limits
+from xferbench.settings import SECRET_WORDS
+from xferbench.system import cpus, limits, network
 from xferbench.system.limits import read_text
 from xferbench.units import parse_size
 
 _TUNING_VARIABLES = re.compile(r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES")
-_SECRET_VARIABLES = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH|ENDPOINT|URL")
+_SECRET_VARIABLES = re.compile(SECRET_WORDS, re.IGNORECASE)
 _LIBRARIES = ("numpy", "zmq", "torch", "triton")
 
 
@@ -49,6 +50,8 @@ def describe_host(role: str) -> Host:
         memory_bytes=limits.read_counters("/proc/meminfo").get("MemTotal", 0) * 1024,
         gpus=management.describe_gpus(),
         gpu_driver=management.driver_version(),
+        gpu_absence=driver.absence(),
+        rdma_devices=network.rdma_devices(),
         libraries=loaded_libraries(),
         limits=limits.describe_limits(),
         environment={

@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import namespaces
+from tests.harness import Cli
+from xferbench.gpu import driver
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and driver.absence():
+        pytest.skip(f"needs a GPU: {driver.absence()}")
+    if item.get_closest_marker("netns") and not (os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("needs root, iproute2 and nftables to make network namespaces")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    runner = Cli(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def two_hosts():
+    """The initiator's host and the target's. Mark the test `netns`."""
+    hosts = namespaces.make_hosts()
+    yield hosts
+    namespaces.remove_hosts(hosts)
+
+
+@pytest.fixture(scope="session")
+def fake_gpu(tmp_path_factory):
+    """Environment variables under which a child process finds the stand-in driver, with two GPUs."""
+    folder = tmp_path_factory.mktemp("fake_gpu")
+    source = Path(__file__).with_name("fake_gpu") / "driver.c"
+    subprocess.run(
+        ["cc", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True
+    )
+    (folder / "libnvrtc.so.13").symlink_to("libcuda.so.1")
+    return {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": "2"}
+
+
+@pytest.fixture(scope="session")
+def plugins():
+    """Environment variables under which a child process finds the backends in tests/plugins."""
+    paths = [str(Path(__file__).with_name("plugins")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths)}

@@ -1,0 +1,46 @@
+"""Click options made from a Settings class, and the options that name a target."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import click
+
+from xferbench import settings
+from xferbench.control.secret import TOKEN_VARIABLE
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+token_file_option = click.option(
+    "--token-file", metavar="FILE", help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}."
+)
+
+
+def settings_options(kind: type[settings.Settings], keyword: str, omit: Collection[str] = ()) -> Decorator:
+    """Adds an option for each field of `kind`, and --config. The command gets one instance, as `keyword`."""
+    fields = [field for field in dataclasses.fields(kind) if field.name not in omit]
+    # A class's own options come first in the help, ahead of those it inherits.
+    fields.sort(key=lambda field: field.name not in vars(kind).get("__annotations__", ()))
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def gather(config: str | None, **keywords: Any) -> Any:
+            values = settings.read_config(config, (field.name for field in fields)) if config else {}
+            given = {field.name: keywords.pop(field.name) for field in fields}
+            values |= {name: value for name, value in given.items() if value not in (None, (), False)}
+            return command(**{keyword: kind(**values)}, **keywords)
+
+        config_help = "Read these options from a TOML file. The command line wins."
+        options = [*map(_option, fields), click.option("--config", metavar="FILE.toml", help=config_help)]
+        return functools.reduce(lambda function, option: option(function), reversed(options), gather)
+
+    return decorate
+
+
+def _option(field: "dataclasses.Field[Any]") -> Any:
+    parse, name = field.metadata["parse"], settings.option_name(field.name)
+    if parse is settings.flag:
+        return click.option(name, is_flag=True, help=field.metadata["help"])
+    multiple = parse is settings.key_values
+    return click.option(name, metavar=field.metadata["metavar"], multiple=multiple, help=field.metadata["help"])

@@ -1,0 +1,60 @@
+"""`xferbench target`."""
+
+import click
+
+from xferbench import interrupts, settings
+from xferbench.backends.options import NetworkOptions
+from xferbench.cli.main import INTERRUPTED, PollingCommand
+from xferbench.cli.options import settings_options, token_file_option
+from xferbench.control import address
+from xferbench.control.secret import TOKEN_VARIABLE, find_token
+from xferbench.errors import UsageError
+from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+
+
+def _log(message: str) -> None:
+    # An initiator chooses some of these words.
+    click.echo("".join(each if each.isprintable() else "?" for each in message), err=True)
+
+
+@click.command(cls=PollingCommand)
+@click.option(
+    "--listen", default=address.DEFAULT_ADDRESS, metavar="HOST:PORT", show_default=True, help="Port 0 takes a free one."
+)
+@click.option("--once", is_flag=True, help="Serve one run, and exit 0 if it went well.")
+@token_file_option
+@click.option("--no-auth", is_flag=True, help="Without a secret, serve anyone who can reach the address.")
+@click.option(
+    "--max-memory", type=settings.size, metavar="SIZE", help="Most that a run may allocate. Default: what is free."
+)
+@click.option(
+    "--timeout",
+    type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
+    metavar="SECONDS",
+    help="Longest silence from an initiator. Default: that initiator's --timeout.",
+)
+@settings_options(NetworkOptions, "options")
+def target(
+    listen: str,
+    once: bool,
+    token_file: str | None,
+    no_auth: bool,
+    max_memory: int | None,
+    timeout: float | None,
+    options: NetworkOptions,
+) -> int:
+    """Serve initiators, one after another."""
+    from xferbench.roles.target import Target, TargetSettings
+
+    wanted, token = address.parse_address(listen), find_token(token_file)
+    if token is None and not no_auth and not all(address.is_loopback(each.host) for _, each in address.resolve(wanted)):
+        raise UsageError(
+            f"a target on {wanted} can be reached by others, so it needs a shared secret: set {TOKEN_VARIABLE} or "
+            "give --token-file on both sides, or allow anyone with --no-auth"
+        )
+    listener = address.listen(wanted)
+    bound = address.Address(*listener.getsockname()[:2])
+    server = Target(listener, TargetSettings(token, once, timeout, max_memory, options), _log)
+    _log(f"listening on {bound}, {'with' if token else 'without'} a secret")
+    server.serve()
+    return INTERRUPTED if interrupts.take() else int(server.failure is not None)

@@ -1,0 +1,1 @@
+"""The ZeroMQ channel between the two roles."""

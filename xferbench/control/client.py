@@ -1,0 +1,170 @@
+"""The initiator's end of the control channel."""
+
+import collections
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from xferbench.control import messages
+from xferbench.control.address import Address, plain_ip, resolve
+from xferbench.control.messages import Failure, Message, Ping, Reply
+from xferbench.control.secret import TOKEN_VARIABLE, derive_keys
+from xferbench.errors import PeerLost, RunError
+
+_RETRY_S = 0.05
+_CONNECT_S = 3.0
+_WAIT_SLICE_MS = 50
+_LINGER_MS = 200
+_GREETING_BYTES = 32  # a ZMTP 3 greeting, up to the end of its security mechanism
+
+
+class Client:
+    """Two threads may share it: the one that asks, and one that calls `tend` meanwhile."""
+
+    def __init__(self, address: Address, token: str | None, timeout_s: float, check_stop: Callable[[], None]) -> None:
+        """Waits up to `timeout_s` for the target to appear. `check_stop` raises to end any wait."""
+        self.address = address
+        self._timeout_s = timeout_s
+        self._check_stop = check_stop
+        reached, self.local_address, needs_secret = self._find_target()
+        self.peer_address = reached.host
+        if needs_secret and token is None:
+            raise RunError(f"the target at {address} needs a secret; set {TOKEN_VARIABLE} or give --token-file")
+        if token is not None and not needs_secret:
+            raise RunError(
+                f"the target at {address} has no secret, so it cannot prove that it knows ours; "
+                f"give it the same secret, or unset {TOKEN_VARIABLE} here"
+            )
+        self._has_secret = token is not None
+        self._lock = threading.Lock()
+        self._inbox: collections.deque[Reply] = collections.deque()
+        self._lost: RunError | None = None
+        self._is_secured = False
+        self._heard_s = self._pinged_s = time.monotonic()
+        self._open_socket(reached, token)
+
+    def _find_target(self) -> tuple[Address, str, bool]:
+        """Connects as a plain socket first: ZeroMQ would hide both a wrong port and the target's need for a secret."""
+        deadline_s = time.monotonic() + self._timeout_s
+        while True:
+            try:
+                places, cause = resolve(self.address), ""
+            except RunError as error:  # a container's name appears only once it runs
+                places, cause = [], str(error)
+            for family, place in places:
+                with socket.socket(family) as plain:
+                    try:
+                        plain.settimeout(min(_CONNECT_S, max(deadline_s - time.monotonic(), _RETRY_S)))
+                        plain.connect(place)
+                        plain.settimeout(max(deadline_s - time.monotonic(), _RETRY_S))
+                        needs_secret = self._read_mechanism(plain) == b"CURVE"
+                        return (
+                            place._replace(host=plain_ip(plain.getpeername()[0])),
+                            plain.getsockname()[0],
+                            needs_secret,
+                        )
+                    except OSError as error:
+                        cause = error.strerror or str(error)
+            if time.monotonic() > deadline_s:
+                raise PeerLost(
+                    f"no target answered at {self.address} within {self._timeout_s:g} s ({cause}); "
+                    "start `xferbench target` there, and check the address and any firewall"
+                )
+            self._check_stop()
+            time.sleep(_RETRY_S)
+
+    def _read_mechanism(self, plain: socket.socket) -> bytes:
+        plain.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+        greeting = b""
+        while len(greeting) < _GREETING_BYTES:
+            if not (part := plain.recv(_GREETING_BYTES - len(greeting))):
+                raise ConnectionResetError("the connection was closed")
+            if (greeting := greeting + part)[0] != 0xFF:
+                raise RunError(f"what listens at {self.address} is not an xferbench target")
+        return greeting[12:].rstrip(b"\0")
+
+    def _open_socket(self, reached: Address, token: str | None) -> None:
+        self._context = zmq.Context()
+        self._socket = dealer = self._context.socket(zmq.DEALER)
+        dealer.linger = _LINGER_MS
+        dealer.maxmsgsize = messages.MAX_MESSAGE_BYTES
+        dealer.reconnect_ivl = -1  # a new connection would be a new session
+        dealer.ipv6 = ":" in reached.host
+        if token is not None:
+            target, own = derive_keys(token)
+            dealer.curve_serverkey, dealer.curve_publickey, dealer.curve_secretkey = target.public, *own
+        self._monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._poller = zmq.Poller()
+        self._poller.register(dealer, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        dealer.connect(f"tcp://{reached}")
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._check_stop()
+            self._send(message)
+
+    def _send(self, message: Message) -> None:
+        with contextlib.suppress(zmq.Again):  # the connection is gone, which `_pump` reports
+            self._socket.send_multipart([messages.HEADER, messages.encode(message)], zmq.NOBLOCK)
+
+    def receive(self) -> Reply:
+        while True:
+            with self._lock:
+                self._check_stop()
+                self._pump(0 if self._inbox else _WAIT_SLICE_MS)
+                if self._inbox:
+                    return self._inbox.popleft()
+                if self._lost is not None:
+                    raise self._lost
+
+    def tend(self) -> None:
+        """Keep the target assured, and raise if it is lost or has reported a failure."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._pump(0)
+            for reply in self._inbox:
+                if isinstance(reply, Failure) and reply.kind in ("failed", "ended"):
+                    raise reply.error()
+            if self._lost is not None and not self._inbox:
+                raise self._lost
+        finally:
+            self._lock.release()
+
+    def _pump(self, wait_ms: int) -> None:
+        ready = dict(self._poller.poll(wait_ms))
+        now_s = time.monotonic()
+        while self._socket.poll(0):
+            reply = messages.decode_reply(messages.body_of(self._socket.recv_multipart()))
+            self._heard_s = now_s
+            if not isinstance(reply, Ping):
+                self._inbox.append(reply)
+        if self._monitor in ready:
+            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._is_secured = True
+            elif self._has_secret and not self._is_secured:
+                self._lost = RunError(f"the target at {self.address} refused our secret; give both sides the same one")
+            else:
+                self._lost = PeerLost(f"lost the target at {self.address}: it closed the connection or died")
+        if self._lost is None and now_s - self._heard_s > self._timeout_s:
+            self._lost = PeerLost(
+                f"lost the target at {self.address}: silent for {self._timeout_s:g} s, so frozen or cut off"
+            )
+        if now_s - self._pinged_s >= messages.PING_INTERVAL_S:
+            self._pinged_s = now_s
+            self._send(Ping())
+
+    def close(self, failure: str | None) -> None:
+        """`check_stop` must raise from now on."""
+        with self._lock:
+            self._send(messages.Bye(failure and failure[:2000]))
+            self._socket.disable_monitor()
+            self._monitor.close(linger=0)
+            self._socket.close()
+            self._context.term()

@@ -1,0 +1,35 @@
+"""The shared secret, and the CURVE keys that both sides derive from it."""
+
+import hashlib
+import os
+from typing import NamedTuple
+
+from xferbench import files
+from xferbench.errors import UsageError
+from xferbench.units import KIB
+
+TOKEN_VARIABLE = "XFERBENCH_TOKEN"
+_STRETCH_ROUNDS = 10_000
+
+
+class KeyPair(NamedTuple):
+    public: bytes  # Z85, as ZeroMQ takes them
+    secret: bytes
+
+
+def find_token(token_file: str | os.PathLike[str] | None = None) -> str | None:
+    if token_file is None:
+        return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    if not (token := files.read_text(token_file, "token file", max_bytes=64 * KIB).strip()):
+        raise UsageError(f"token file {token_file} is empty")
+    return token
+
+
+def derive_keys(token: str) -> tuple[KeyPair, KeyPair]:
+    """The target's pair and the initiator's."""
+    import zmq
+    from zmq.utils import z85
+
+    material = hashlib.pbkdf2_hmac("sha512", os.fsencode(token), b"xferbench control", _STRETCH_ROUNDS)
+    target, initiator = z85.encode(material[:32]), z85.encode(material[32:])
+    return KeyPair(zmq.curve_public(target), target), KeyPair(zmq.curve_public(initiator), initiator)

@@ -1,0 +1,1 @@
+"""Measuring one point: warm-up, the passes, their statistics and the ceiling."""

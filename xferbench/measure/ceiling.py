@@ -1,0 +1,142 @@
+"""The ceiling: what a point's bytes reach between the same memories, in one piece, by the most direct route."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import structs
+
+from xferbench.backends.contract import End, Route
+from xferbench.core import cpu_copy
+from xferbench.core.transfer import Memory, Transfer
+from xferbench.errors import RunError
+from xferbench.gpu import driver, engines
+from xferbench.measure.pace import brief_rate_gb_s
+from xferbench.measure.runner import Runner
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import Region
+from xferbench.memory.vram import VramRegion
+from xferbench.roles.pairing import Pairing
+from xferbench.roles.watchdog import SLOWEST_MEMORY_BYTES_S
+from xferbench.sweep import layout
+from xferbench.sweep.area import Area
+from xferbench.sweep.case import Case, Lane
+from xferbench.system import limits, network
+
+_MAX_GRAPH_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    gb_s: float
+    path: str
+
+
+@dataclass(frozen=True)
+class _Memories:
+    local: Memory
+    remote: Memory
+    gpu: driver.Device | None
+
+
+class Ceilings:
+    """One pairing's ceilings. Where the target's memory is not mapped here, memory of the same kind stands in."""
+
+    def __init__(self, pairing: Pairing, routes: list[Route]) -> None:
+        self._pairing = pairing
+        self._routes = routes
+        self._cleanup = contextlib.ExitStack()
+        self._memories: list[_Memories] | None = None
+        self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
+
+    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float]) -> Ceiling | None:
+        """For the lanes that are arranged now. It overwrites their destinations, so verify first.
+
+        `seen_gb_s` holds what plain copy engines have just reached on those lanes. They need no second timing.
+        """
+        pairing = self._pairing
+        if not pairing.backend.moves_data or pairing.backend.own_target_seg:
+            return None
+        if not self._routes[0].one_machine:
+            return self._link_rate(case)
+        if not (memories := self._find_memories()):
+            return None
+        lanes = [structs.replace(lane, area=_in_one_piece(lane.area), reply=None) for lane in pairing.side.lanes]
+        key = (case.depth, *((lane.op, lane.area.block_bytes, lane.area.slots) for lane in lanes))
+        rates_gb_s = self._rates_gb_s.setdefault(key, {})
+        if lanes == pairing.side.lanes:
+            rates_gb_s |= {engine: max(rate, rates_gb_s.get(engine, 0)) for engine, rate in seen_gb_s.items()}
+        pairing.watchdog.enter("measuring the ceiling", pairing.gpu_allowance_s)
+        for engine in _engines(memories, lanes):
+            if engine not in rates_gb_s:
+                transfers = [_direct_copy(engine, lane, memories[lane.connection], case.depth) for lane in lanes]
+                with contextlib.closing(Runner(pairing, lanes, transfers, case.depth)) as runner:
+                    rates_gb_s[engine] = brief_rate_gb_s(runner, burst_s)
+        best = max(rates_gb_s, key=rates_gb_s.__getitem__)
+        return Ceiling(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}")
+
+    def _link_rate(self, case: Case) -> Ceiling | None:
+        address = self._pairing.links[0].interface_address
+        near_gb_s, far_gb_s = network.link_gb_s(address) if address else None, self._pairing.target_link_gb_s
+        if near_gb_s is None:
+            return None
+        directions = 2 if case.traffic == "bidirectional" else 1
+        return Ceiling(directions * min(near_gb_s, far_gb_s or near_gb_s), "line rate")
+
+    def _find_memories(self) -> list[_Memories]:
+        if self._memories is None:
+            self._memories = []
+            with contextlib.suppress(RunError):  # no room for a stand-in, or a GPU that this process cannot see
+                self._memories = [self._memories_of(index, route) for index, route in enumerate(self._routes)]
+        return self._memories
+
+    def _memories_of(self, connection: int, route: Route) -> _Memories:
+        region, mapped = self._pairing.side.regions[connection], self._pairing.links[connection].peer_memory
+        near_gpu, far_gpu = _device(route.initiator), _device(route.target)
+        gpu = near_gpu or far_gpu
+        if mapped is not None:
+            return _Memories(region, mapped, gpu)
+        self._pairing.watchdog.enter("allocating for the ceiling", 2 * region.size_bytes / SLOWEST_MEMORY_BYTES_S)
+        if near_gpu and far_gpu:
+            near_gpu.enable_peer_access(far_gpu)
+        # Pinning the backend's own region would change what its later points measure.
+        local = self._stand_in(region.size_bytes, None, gpu) if gpu and not near_gpu else region
+        return _Memories(local, self._stand_in(region.size_bytes, far_gpu, gpu), gpu)
+
+    def _stand_in(self, size_bytes: int, home: driver.Device | None, user: driver.Device | None) -> Region:
+        if 2 * size_bytes > (home.free_bytes() if home else limits.free_dram_bytes()):
+            raise RunError("no room for a stand-in")
+        region = VramRegion.allocate(size_bytes, home.index) if home else DramRegion.allocate(size_bytes)
+        self._cleanup.callback(region.close)
+        region.fill(0, size_bytes, seed=0)
+        if user and not home:
+            user.pin(region.address, region.size_bytes)
+            self._cleanup.callback(user.unpin, region.address)
+        return region
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _in_one_piece(area: Area) -> Area:
+    return structs.replace(area, block_bytes=area.block_bytes * area.batch, batch=1, layout="contiguous")
+
+
+def _device(end: End) -> driver.Device | None:
+    device = end.gpu and driver.device_with_uuid(end.gpu.uuid)
+    if end.gpu and not device:
+        raise RunError("the GPU is not visible here")
+    return device or None
+
+
+def _engines(memories: list[_Memories], lanes: list[Lane]) -> list[str]:
+    if memories[0].gpu is None:
+        return cpu_copy.candidates()
+    return ["copy", "graph"] if lanes[0].area.slots <= _MAX_GRAPH_SLOTS else ["copy"]
+
+
+def _direct_copy(engine: str, lane: Lane, memories: _Memories, depth: int) -> Transfer:
+    blocks = layout.blocks_of(lane.area, "initiator")
+    if memories.gpu is None:
+        return cpu_copy.prepare(engine, lane.op, blocks, memories.local, memories.remote)
+    return engines.prepare(engine, lane.op, blocks, memories.local, memories.remote, memories.gpu, depth)

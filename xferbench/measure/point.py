@@ -1,0 +1,81 @@
+"""One repeat of one point, from choosing the engine to the ceiling."""
+
+import contextlib
+import functools
+
+from xferbench.errors import Unavailable
+from xferbench.measure import passes
+from xferbench.measure.ceiling import Ceiling, Ceilings
+from xferbench.measure.pace import brief_rate_gb_s
+from xferbench.measure.runner import BackendRunner
+from xferbench.measure.tally import Tally
+from xferbench.results.model import SweepPoint
+from xferbench.roles.pairing import Pairing
+from xferbench.sweep.case import Case, Lane
+from xferbench.sweep.study import Study
+
+# A network needs longer than a copy to reach its pace.
+_MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
+_TRIAL_SHARE = 1 / 25
+
+
+class PointMeasurement:
+    """Lives through all repeats of a point, which keep the engine that the first one chose."""
+
+    def __init__(self, study: Study, case: Case, lanes: list[Lane]) -> None:
+        self._study, self._case, self._lanes = study, case, lanes
+        self._engine = case.engine
+        self._tally = Tally(case, lanes)
+        self._ceilings: list[Ceiling] = []
+
+    def repeat(self, pairing: Pairing, ceilings: Ceilings, point: SweepPoint) -> None:
+        """Measure once more, and fill in `point` with the figures of all repeats so far."""
+        study, case = self._study, self._case
+        if case.engine not in (None, *pairing.backend.engines):
+            raise Unavailable(f"{pairing.backend.name} has no engine {case.engine!r}", "name one of its own")
+        is_mapped = pairing.links[0].peer_memory is not None
+        schedule = self._schedule(is_mapped or not pairing.backend.moves_data)
+        pairing.arrange(self._lanes)
+        plain_copies_gb_s: dict[str, float] = {}
+        runner = self._fastest_runner(pairing, schedule.measure_s * _TRIAL_SHARE, plain_copies_gb_s)
+        self._engine, point.path = runner.engine, runner.transfers[0].path
+        passes.measure(runner, schedule, self._tally, functools.partial(study.before_timing, case))
+        point.warnings += dict.fromkeys(warning for transfer in runner.transfers for warning in transfer.warnings)
+        if runner.engine and runner.transfers[0].is_plain_copy:
+            trial_gb_s = plain_copies_gb_s.get(runner.engine, 0.0)
+            plain_copies_gb_s[runner.engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
+        runner.close()
+        self._tally.fill_in(point)
+        point.verified = pairing.backend.moves_data
+
+        burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
+        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s)):
+            self._ceilings.append(ceiling)
+            point.ceiling_gb_s = sum(each.gb_s for each in self._ceilings) / len(self._ceilings)
+            point.ceiling_path = ceiling.path
+        study.complete(point, case)
+
+    def _schedule(self, is_quick: bool) -> passes.Schedule:
+        sweep = self._study.sweep
+        per_lane = [
+            None if total is None else -(-total // self._case.lanes_per_flow)
+            for total in self._study.iterations(self._case)
+        ]
+        measure_s = sweep.measure_time or (_MAPPED_MEASURE_S if is_quick else _UNMAPPED_MEASURE_S)
+        return passes.Schedule(measure_s, sweep.duration, *per_lane)
+
+    def _fastest_runner(self, pairing: Pairing, burst_s: float, plain_copies_gb_s: dict[str, float]) -> BackendRunner:
+        depth, renew = self._case.depth, self._study.sweep.renew
+        pairing.watchdog.enter("preparing", pairing.gpu_allowance_s)
+        candidates = [self._engine] if self._engine else pairing.links[0].engines(pairing.side.jobs(None, depth)[0])
+        rates_gb_s: dict[str, float] = {}
+        for engine in candidates if len(candidates) > 1 else ():
+            with contextlib.suppress(Unavailable):
+                runner = BackendRunner(pairing, engine, depth, renew)
+                pairing.watchdog.enter(f"trying the {engine} engine", pairing.gpu_allowance_s)
+                rates_gb_s[engine] = brief_rate_gb_s(runner, burst_s)
+                if runner.transfers[0].is_plain_copy:
+                    plain_copies_gb_s[engine] = rates_gb_s[engine]
+                runner.close()
+        best = max(candidates, key=lambda engine: rates_gb_s.get(engine, 0.0), default=None)
+        return BackendRunner(pairing, best, depth, renew)

@@ -1,0 +1,49 @@
+"""Arithmetic on samples. It sees numbers only."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xferbench.results.model import Latency
+
+_SAMPLES_FOR_P50 = 3
+_SAMPLES_FOR_P99 = 100
+_QUIET_WINDOWS = 5
+_QUIET_ERROR = 0.01
+_UNSTABLE_WINDOWS = 6
+_UNSTABLE_RATIO = 1.5
+
+
+def latency_of(samples_ns: ArrayLike) -> Latency:
+    """Nearest-rank percentiles: each is a sample that really occurred."""
+    ordered_us = np.sort(np.asarray(samples_ns, np.float64)) / 1000
+    count = len(ordered_us)
+
+    def percentile(percent: int, fewest_samples: int) -> float | None:
+        return float(ordered_us[math.ceil(count * percent / 100) - 1]) if count >= fewest_samples else None
+
+    return Latency(
+        samples=count,
+        mean=float(ordered_us.mean()),
+        p50=percentile(50, _SAMPLES_FOR_P50),
+        p99=percentile(99, _SAMPLES_FOR_P99),
+        max=float(ordered_us[-1]),
+    )
+
+
+def relative_spread(rates: Sequence[float]) -> float | None:
+    """The standard deviation over the mean."""
+    return float(np.std(rates, ddof=1) / np.mean(rates)) if len(rates) > 1 else None
+
+
+def is_quiet(rates: Sequence[float]) -> bool:
+    """Whether the mean's standard error is small enough to stop."""
+    return len(rates) >= _QUIET_WINDOWS and (relative_spread(rates) or 0) / math.sqrt(len(rates)) < _QUIET_ERROR
+
+
+def is_unstable(rates: Sequence[float]) -> bool:
+    """Whether the quartiles lie far apart, as after a step. A lone stall shows in the worst window instead."""
+    ordered, quarter = sorted(rates), len(rates) // 4
+    return len(rates) >= _UNSTABLE_WINDOWS and ordered[-1 - quarter] > _UNSTABLE_RATIO * ordered[quarter]

@@ -1,0 +1,99 @@
+"""A point's raw measurements over all its repeats, and the figures that follow from them."""
+
+from collections import Counter
+
+import numpy as np
+
+from xferbench.core.loop import Timing
+from xferbench.core.transfer import Offsets
+from xferbench.measure import statistics
+from xferbench.results.model import Placement, Share, SweepPoint
+from xferbench.sweep.case import Case, Lane, burst_bytes
+from xferbench.units import gb_per_s
+
+UNSTABLE_WARNING = "unstable: the rate changed by more than half during the pass"
+
+
+class Tally:
+    def __init__(self, case: Case, lanes: list[Lane]) -> None:
+        self._case = case
+        self._lanes = lanes
+        self._turns = [0] * len(lanes)
+        self._repeat_bytes: list[int] = []
+        self._repeat_seconds: list[float] = []
+        self._repeat_windows_gb_s: list[list[float]] = []
+        self._total_ns: list[Offsets] = []
+        self._post_ns: list[Offsets] = []
+        self._prepare_ns: list[int] = []
+        self.placement: dict[str, Placement] = {}
+
+    def begin_repeat(self) -> None:
+        self._repeat_bytes.append(0)
+        self._repeat_seconds.append(0.0)
+        self._repeat_windows_gb_s.append([])
+
+    @property
+    def repeat_seconds(self) -> float:
+        return self._repeat_seconds[-1]
+
+    @property
+    def repeat_windows_gb_s(self) -> list[float]:
+        return self._repeat_windows_gb_s[-1]
+
+    def add_window(self, counts: list[int], seconds: float) -> None:
+        window_bytes = burst_bytes(self._lanes, counts)
+        self._turns = [turns + count for turns, count in zip(self._turns, counts, strict=True)]
+        self._repeat_bytes[-1] += window_bytes
+        self._repeat_seconds[-1] += seconds
+        self._repeat_windows_gb_s[-1].append(gb_per_s(window_bytes, seconds))
+
+    def add_latencies(self, timings: list[Timing], prepare_ns: list[int]) -> None:
+        self._total_ns += [timing.total_ns for timing in timings]
+        self._post_ns += [timing.post_ns for timing in timings]
+        self._prepare_ns += prepare_ns
+
+    def fill_in(self, point: SweepPoint) -> None:
+        point.transfers = sum(
+            turns * lane.transfers_per_turn for turns, lane in zip(self._turns, self._lanes, strict=True)
+        )
+        point.bytes, point.seconds = sum(self._repeat_bytes), sum(self._repeat_seconds)
+        point.bandwidth_gb_s = gb_per_s(point.bytes, point.seconds)
+        point.repeats_gb_s = list(map(gb_per_s, self._repeat_bytes, self._repeat_seconds))
+        point.pool_bytes = sum(area.pool_bytes for lane in self._lanes for area in lane.areas)
+        point.placement = self.placement
+        point.shares = self._shares(point.seconds)
+        self._fill_in_windows(point)
+        self._fill_in_latencies(point)
+
+    def _fill_in_windows(self, point: SweepPoint) -> None:
+        rates = [rate for repeat in self._repeat_windows_gb_s for rate in repeat]
+        point.windows, point.worst_window_gb_s = len(rates), min(rates)
+        spread = statistics.relative_spread(rates)
+        point.spread_percent = None if spread is None else round(100 * spread, 2)
+        if any(map(statistics.is_unstable, self._repeat_windows_gb_s)):
+            point.warnings.append(UNSTABLE_WARNING)
+
+    def _fill_in_latencies(self, point: SweepPoint) -> None:
+        total_ns, post_ns = np.concatenate(self._total_ns), np.concatenate(self._post_ns)
+        if self._case.traffic == "ping-pong":
+            point.round_trip_us = statistics.latency_of(total_ns)
+        point.latency_us = statistics.latency_of(total_ns / self._lanes[0].transfers_per_turn)
+        phases_ns = {"prepare": np.array(self._prepare_ns), "post": post_ns, "wait": total_ns - post_ns}
+        point.phases_us = {name: statistics.latency_of(samples_ns) for name, samples_ns in phases_ns.items()}
+        point.prepare_us, point.post_us = point.phases_us["prepare"].mean, point.phases_us["post"].mean
+
+    def _shares(self, seconds: float) -> list[Share]:
+        moved_bytes: Counter[tuple[int, str]] = Counter()
+        for turns, lane in zip(self._turns, self._lanes, strict=True):
+            moved_bytes[lane.connection, lane.op] += turns * lane.bytes_per_turn
+        shares = [
+            Share(
+                op=op,
+                initiator_device=self._case.flows[connection].initiator_device,
+                target_device=self._case.flows[connection].target_device,
+                bytes=share_bytes,
+                bandwidth_gb_s=gb_per_s(share_bytes, seconds),
+            )
+            for (connection, op), share_bytes in moved_bytes.items()
+        ]
+        return shares if len(shares) > 1 else []

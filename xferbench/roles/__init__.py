@@ -1,0 +1,1 @@
+"""The two processes of a run: the initiator, and the target with its worker."""

@@ -1,0 +1,167 @@
+"""The initiator's measuring thread: it plans the cases, pairs up for each group of them, and measures."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field, replace
+
+from xferbench import backends
+from xferbench.backends.contract import Backend
+from xferbench.control.messages import Capacity
+from xferbench.errors import Unavailable
+from xferbench.measure.ceiling import Ceilings
+from xferbench.measure.point import PointMeasurement
+from xferbench.results.model import SweepPoint
+from xferbench.roles.ledger import Ledger
+from xferbench.roles.pairing import Pairing
+from xferbench.roles.peer import InProcessPeer, Peer
+from xferbench.roles.session import Surroundings
+from xferbench.roles.watchdog import Watchdog
+from xferbench.sweep.capacity import check_fits
+from xferbench.sweep.case import Case, region_sizes
+from xferbench.sweep.study import Hosts, Study
+from xferbench.units import format_size
+
+
+@dataclass
+class _Group:
+    """Consecutive cases that share regions and links."""
+
+    cases: list[tuple[int, Case]]
+    region_bytes: dict[int, int] = field(default_factory=dict)
+    candidates: list[Backend] = field(default_factory=list)
+    obstacle: Unavailable | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Campaign:
+    def __init__(
+        self,
+        study: Study,
+        hosts: Hosts,
+        peer: Peer | None,
+        surroundings: Surroundings,
+        watchdog: Watchdog,
+        ledger: Ledger,
+    ) -> None:
+        self._study, self._hosts, self._peer = study, hosts, peer
+        self._surroundings, self._watchdog, self._ledger = surroundings, watchdog, ledger
+        self._groups: list[_Group] = []
+        self._measurements: dict[int, PointMeasurement] = {}
+
+    def plan(self, capacities: tuple[Capacity, Capacity], share_dram: bool) -> None:
+        """Find every fault that can be found before measuring."""
+        self._watchdog.enter("planning", allowance_s=60)
+        study, hosts = self._study, self._hosts
+        cases = study.cases(hosts)
+        for _, members in itertools.groupby(enumerate(cases), key=lambda member: member[1].connection_key):
+            group = _Group(list(members))
+            self._groups.append(group)
+            for _, case in group.cases:
+                for connection, size_bytes in region_sizes(study.lanes(case, hosts)).items():
+                    group.region_bytes[connection] = max(size_bytes, group.region_bytes.get(connection, 0))
+            try:
+                group.candidates = study.candidates(case, hosts)
+                check_fits(case, group.region_bytes, hosts, capacities, share_dram)
+            except Unavailable as obstacle:
+                group.obstacle = obstacle
+        self._ledger.plan([self._blank_point(case) for case in cases], study.sweep.repeats)
+
+    def run(self) -> None:
+        # Whole sweeps in turn, so that a point's repeats see the machine at different times.
+        for repeat in range(self._study.sweep.repeats):
+            for group in self._groups:
+                self._run_group(group, is_last_repeat=repeat + 1 == self._study.sweep.repeats)
+
+    def _run_group(self, group: _Group, is_last_repeat: bool) -> None:
+        pairing = self._pair_up(group)
+        if pairing is None:
+            for index, case in group.cases:
+                self._skip(index, self._blank_point(case), str(group.obstacle), is_last_repeat)
+            return
+        ceilings = Ceilings(pairing, self._study.routes(group.cases[0][1], self._hosts))
+        try:
+            for index, case in group.cases:
+                self._run_case(index, case, group, pairing, ceilings, is_last_repeat)
+        except BaseException as error:
+            self._ledger.note_failure(error, self._watchdog.where)
+            self._abandon(pairing, ceilings)
+            raise
+        ceilings.close()
+        pairing.close()
+
+    @staticmethod
+    def _abandon(pairing: Pairing, *others: Ceilings) -> None:
+        with contextlib.suppress(Exception):
+            for other in others:
+                other.close()
+            pairing.close(tell_target=isinstance(pairing.peer, InProcessPeer))
+
+    def _pair_up(self, group: _Group) -> Pairing | None:
+        """The first candidate that really connects. Later repeats keep to it."""
+        index, case = group.cases[0]
+        while group.candidates:
+            backend = group.candidates[0]
+            self._begin(index, case, backend)
+            peer = InProcessPeer(replace(self._surroundings, role="target")) if backend.own_target_seg else self._peer
+            assert peer is not None
+            pairing = Pairing(backend, case, peer, self._surroundings, self._watchdog)
+            try:
+                pairing.open(group.region_bytes)
+            except Unavailable as obstacle:
+                pairing.close()
+                group.obstacle = obstacle
+                group.notes.append(f"{backends.AUTO} passed over {group.candidates.pop(0).name}: {obstacle}")
+            except BaseException as error:
+                self._ledger.note_failure(error, self._watchdog.where)
+                self._abandon(pairing)
+                raise
+            else:
+                del group.candidates[1:]
+                self._ledger.add_libraries(pairing.libraries)
+                return pairing
+        return None
+
+    def _blank_point(self, case: Case) -> SweepPoint:
+        point = self._study.blank_point(case)
+        point.shared_gpu = self._shares_a_gpu(case)
+        return point
+
+    def _begin(self, index: int, case: Case, backend: Backend) -> SweepPoint:
+        point = self._blank_point(case)
+        point.backend = backend.name
+        self._watchdog.subject = case.describe(backend.name)
+        self._ledger.begin(index, point)
+        return point
+
+    def _run_case(
+        self, index: int, case: Case, group: _Group, pairing: Pairing, ceilings: Ceilings, is_last_repeat: bool
+    ) -> None:
+        point = self._begin(index, case, pairing.backend)
+        if index not in self._measurements:
+            self._measurements[index] = PointMeasurement(self._study, case, self._study.lanes(case, self._hosts))
+        measurement = self._measurements.pop(index) if is_last_repeat else self._measurements[index]
+        try:
+            measurement.repeat(pairing, ceilings, point)
+        except Unavailable as obstacle:
+            self._skip(index, point, str(obstacle), is_last_repeat)
+            return
+        point.warnings += group.notes + self._cache_warnings(case, point)
+        self._ledger.record(index, point, is_last_repeat)
+
+    def _skip(self, index: int, point: SweepPoint, reason: str, is_last_repeat: bool) -> None:
+        point.status, point.reason = "skipped", reason
+        self._ledger.record(index, point, is_last_repeat)
+
+    def _shares_a_gpu(self, case: Case) -> bool:
+        """Whether two of the devices that the case stands for are one card."""
+        routes, sweep = self._study.routes(case, self._hosts), self._study.sweep
+        near = {route.initiator.gpu.uuid for route in routes if route.initiator.gpu}
+        far = {route.target.gpu.uuid for route in routes if route.target.gpu}
+        too_few = 0 < len(near) < sweep.num_initiator_dev or 0 < len(far) < sweep.num_target_dev
+        return too_few or any(route.shared_gpu for route in routes)
+
+    def _cache_warnings(self, case: Case, point: SweepPoint) -> list[str]:
+        if case.cache == "hot" or not point.verified or point.pool_bytes >= self._study.cache_bytes(case, self._hosts):
+            return []
+        pool = format_size(point.pool_bytes, exact=False)
+        return [f"not really cold: a pool of {pool} fits in the cache; raise --total-buffer-size"]

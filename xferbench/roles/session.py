@@ -1,0 +1,187 @@
+"""The target's work for one initiator. Every request is checked as if it came from a stranger."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xferbench import backends
+from xferbench.backends.contract import Backend, Exposure, Setup
+from xferbench.backends.options import BackendOptions
+from xferbench.control import messages as m
+from xferbench.core.loop import Burst, Loop
+from xferbench.core.transfer import Transfer
+from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.roles.side import Side, measure_capacity
+from xferbench.sweep.area import TABLE_BYTES_PER_DESCRIPTOR
+from xferbench.system import network
+from xferbench.system.host import loaded_libraries
+from xferbench.units import format_size
+
+_KEY_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What is the same for all of one side's connections."""
+
+    role: str
+    local_address: str
+    peer_address: str
+    timeout_s: float
+    options: BackendOptions
+    cpus: list[int]  # empty unless pinned
+
+    def setup(self, endpoint: m.Endpoint, key: bytes = b"") -> Setup:
+        return Setup(
+            self.role,
+            endpoint.seg,
+            endpoint.device,
+            endpoint.peer_seg,
+            endpoint.lanes,
+            endpoint.traffic,
+            self.local_address,
+            self.peer_address,
+            key,
+            self.timeout_s,
+            self.options,
+        )
+
+    def cpu_of_lane(self, index: int) -> int | None:
+        return self.cpus[index % len(self.cpus)] if self.cpus else None
+
+
+class Session:
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        notify: Callable[[m.Reply], None],
+        max_memory_bytes: int | None = None,
+        in_initiator: bool = False,
+    ) -> None:
+        """`notify` sends a reply ahead of the final one. `in_initiator` serves a backend that has no target process."""
+        self._surroundings = surroundings
+        self._notify = notify
+        self._max_memory_bytes = max_memory_bytes
+        self._in_initiator = in_initiator
+        self._side = Side("target")
+        self._endpoints: dict[int, m.Endpoint] = {}
+        self._exposures: dict[int, Exposure] = {}
+        self._answers: list[Transfer] = []
+        self._depth = 0
+
+    def handle(self, request: m.Work) -> m.Reply:
+        match request:
+            case m.Load(endpoint):
+                versions = self._backend(endpoint).load(self._surroundings.setup(endpoint))
+                return m.Loaded(loaded_libraries() | versions)
+            case m.Allocate():
+                self._allocate(request)
+            case m.Expose(connection):
+                return self._expose(connection)
+            case m.Arrange():
+                self._arrange(request)
+            case m.Prepare():
+                return self._prepare(request)
+            case m.Poison(windows, byte):
+                self._side.poison(windows, byte)
+            case m.Answer():
+                return self._answer(request)
+            case m.Check(windows):
+                return self._side.check(windows)
+            case m.Close():
+                self.close()
+        return m.Done()
+
+    def _backend(self, endpoint: m.Endpoint) -> Backend:
+        try:
+            backend = backends.get(endpoint.backend)
+        except UsageError as error:
+            raise Unavailable(str(error), "install the same backends on both sides") from None
+        if not self._in_initiator and (backend.own_target_seg or "file" in (endpoint.seg, endpoint.peer_seg)):
+            raise RunError("a target never touches files; that backend runs in the initiator alone")
+        if endpoint.traffic == "ping-pong" and not backend.ping_pong:
+            raise Unavailable(f"{backend.name} has no ping-pong")
+        return backend
+
+    def _require_memory(self, seg: str, device: int, size_bytes: int) -> None:
+        total_bytes = size_bytes + sum(region.size_bytes for region in self._side.regions.values())
+        if self._max_memory_bytes is not None and total_bytes > self._max_memory_bytes:
+            raise UsageError(
+                f"the run needs {format_size(total_bytes, exact=False)} on the target, "
+                f"over its --max-memory of {format_size(self._max_memory_bytes)}"
+            )
+        capacity = measure_capacity()
+        if seg == "vram" and device >= len(capacity.vram_bytes):
+            raise Unavailable(f"there is no GPU {device}")
+        if seg != "file" and size_bytes > (capacity.vram_bytes[device] if seg == "vram" else capacity.dram_bytes):
+            raise RunError(f"{format_size(size_bytes, exact=False)} of {seg.upper()} is not free")
+
+    def _allocate(self, request: m.Allocate) -> None:
+        endpoint, backend = request.endpoint, self._backend(request.endpoint)
+        if request.connection in self._endpoints:
+            raise RunError("the connection is already allocated")
+        self._require_memory(endpoint.seg, endpoint.device, request.size_bytes)
+        self._side.regions[request.connection] = backend.allocate(
+            self._surroundings.setup(endpoint), request.size_bytes
+        )
+        self._endpoints[request.connection] = endpoint
+
+    def _expose(self, connection: int) -> m.Exposed:
+        if connection not in self._endpoints or connection in self._exposures:
+            raise RunError("the connection is not waiting to be exposed")
+        endpoint = self._endpoints[connection]
+        setup = self._surroundings.setup(endpoint, os.urandom(_KEY_BYTES))
+        self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
+        return m.Exposed(
+            exposure.offer, setup.key, network.link_gb_s(setup.options.data_address or setup.local_address)
+        )
+
+    def _arrange(self, request: m.Arrange) -> None:
+        self._drop_answers()
+        for lane in request.lanes:
+            if lane.connection not in self._exposures or lane.number >= self._endpoints[lane.connection].lanes:
+                raise RunError("a lane belongs to no open connection")
+        descriptors = sum(area.descriptors for lane in request.lanes for area in lane.areas)
+        self._require_memory("dram", 0, descriptors * TABLE_BYTES_PER_DESCRIPTOR)
+        self._side.arrange(request.lanes)
+
+    def _prepare(self, request: m.Prepare) -> m.Prepared:
+        self._drop_answers()
+        for lane, job in zip(self._side.lanes, self._side.jobs(request.engine, request.depth), strict=True):
+            if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
+                raise Unavailable(f"there is no engine {job.engine!r}")
+            if (answer := self._exposures[lane.connection].answer(job)) is not None:
+                self._answers.append(answer)
+        self._depth = request.depth
+        return m.Prepared(answers=bool(self._answers))
+
+    def _answer(self, request: m.Answer) -> m.Answered:
+        self._side.check_windows(request.windows)
+        if len(self._answers) != len(request.windows) or request.depth > self._depth:
+            raise RunError("no such answer was prepared")
+        bursts = [
+            Burst(
+                answer,
+                lane.area.slots,
+                window.first_slot,
+                window.count,
+                request.depth,
+                self._surroundings.cpu_of_lane(n),
+            )
+            for n, (answer, lane, window) in enumerate(
+                zip(self._answers, self._side.lanes, request.windows, strict=True)
+            )
+        ]
+        timings = Loop().run(bursts, when_ready=lambda: self._notify(m.Started()))
+        return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
+
+    def _drop_answers(self) -> None:
+        while self._answers:
+            self._answers.pop().close()
+
+    def close(self) -> None:
+        self._drop_answers()
+        while self._exposures:
+            self._exposures.popitem()[1].close()
+        self._endpoints.clear()
+        self._side.close()

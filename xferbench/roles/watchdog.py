@@ -1,0 +1,53 @@
+"""Knows what the sweep is doing, and when it has been doing it for too long."""
+
+import time
+
+from xferbench.core.loop import Loop
+from xferbench.errors import RunError
+
+# Lets the control channel speak first: "the target is frozen" says more than "a transfer stalled".
+_GRACE_S = 0.6
+# The slowest that touching memory may be, in a virtual machine under load, without counting as a stall.
+SLOWEST_MEMORY_BYTES_S = 100e6
+
+
+class Stopped(Exception):
+    """Unwinds the sweep's thread once the run is over."""
+
+
+class Watchdog:
+    """The sweep's thread calls `enter`; the main thread calls `check` and `stop`."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.loop = Loop()
+        self.subject = ""
+        self._timeout_s = timeout_s
+        self._phase = ("starting", 0.0, time.monotonic())
+        self._progress = (self.loop.progress(), time.monotonic())
+        self._is_stopped = False
+
+    def enter(self, phase: str, allowance_s: float = 0.0) -> None:
+        """`allowance_s` is time beyond the timeout that the phase may need without showing progress."""
+        self.check_stop()
+        self._phase = (phase, allowance_s, time.monotonic())
+
+    @property
+    def where(self) -> str:
+        return f"{self._phase[0]}: {self.subject}" if self.subject else self._phase[0]
+
+    def check(self) -> None:
+        now_s, progress = time.monotonic(), self.loop.progress()
+        if progress != self._progress[0]:
+            self._progress = (progress, now_s)
+        _, allowance_s, entered_s = self._phase
+        limit_s = self._timeout_s + allowance_s
+        if now_s - max(entered_s, self._progress[1]) > limit_s + _GRACE_S:
+            raise RunError(f"stalled: no progress for {limit_s:.3g} s (see --timeout)")
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self.loop.stop()
+
+    def check_stop(self) -> None:
+        if self._is_stopped:
+            raise Stopped

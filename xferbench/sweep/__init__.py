@@ -1,0 +1,1 @@
+"""What to measure: options, the cases they mean, and where blocks lie."""

@@ -1,0 +1,70 @@
+"""The part of a region that one stream of transfers uses, in a form small enough to send."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from xferbench.sweep.bounds import MAX_BATCH
+from xferbench.units import MAX_SIZE_BYTES, round_up
+
+GUARD_BYTES = 4096  # poisoned on either side, to catch stray writes
+LINE_BYTES = 64
+MAX_DESCRIPTORS = 1 << 21  # unless one transfer alone has more
+TABLE_BYTES_PER_DESCRIPTOR = 64  # both sides' offsets, and the check's sorted copies
+
+Bytes = Annotated[int, Meta(ge=0, le=MAX_SIZE_BYTES)]
+
+
+class Area(Struct, frozen=True, array_like=True):
+    """Lies at the same offset in both regions: a guard, `slots` transfers' worth of blocks, and a guard."""
+
+    block_bytes: Annotated[int, Meta(ge=1, le=MAX_SIZE_BYTES)]
+    batch: Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+    layout: Literal["contiguous", "strided", "scattered"]
+    slots: Annotated[int, Meta(ge=1, le=MAX_DESCRIPTORS)] = 1
+    offset: Bytes = 0
+    seed: Annotated[int, Meta(ge=0)] = 0
+
+    @property
+    def descriptors(self) -> int:
+        return self.slots * self.batch
+
+    @property
+    def step_bytes(self) -> int:
+        """From one possible place of a block to the next."""
+        return {
+            "contiguous": self.block_bytes,
+            "strided": 2 * self.block_bytes,
+            "scattered": round_up(self.block_bytes, LINE_BYTES),
+        }[self.layout]
+
+    @property
+    def slot_bytes(self) -> int:
+        return round_up(self.batch * self.step_bytes, LINE_BYTES)
+
+    @property
+    def cells(self) -> int:
+        """Scattered blocks leave one cell in nine empty, so that there is something between them to check."""
+        return self.descriptors + self.descriptors // 8
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.cells * self.step_bytes if self.layout == "scattered" else self.slots * self.slot_bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + round_up(self.pool_bytes, GUARD_BYTES) + 2 * GUARD_BYTES
+
+
+class Window(Struct, frozen=True, array_like=True):
+    """Consecutive transfers. After the last slot comes the first again."""
+
+    first_slot: Annotated[int, Meta(ge=0, lt=MAX_DESCRIPTORS)]
+    count: Annotated[int, Meta(ge=0, le=1 << 62)]
+
+    def slot_ranges(self, slots: int) -> list[range]:
+        """The slots touched, ascending."""
+        end = self.first_slot + self.count
+        if self.count >= slots:
+            return [range(slots)]
+        return [range(self.first_slot, end)] if end <= slots else [range(end - slots), range(self.first_slot, slots)]

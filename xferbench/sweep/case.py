@@ -1,0 +1,137 @@
+"""One point to measure, and the lanes and areas that it takes."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from xferbench.errors import UsageError
+from xferbench.results.model import SweepPoint
+from xferbench.sweep.area import MAX_DESCRIPTORS, Area
+from xferbench.sweep.bounds import MAX_CONNECTIONS, MAX_LANES
+from xferbench.units import format_size, round_up
+
+ConnectionId = Annotated[int, Meta(ge=0, lt=MAX_CONNECTIONS)]
+
+
+class Lane(Struct, frozen=True, array_like=True):
+    """One thread's stream of transfers."""
+
+    connection: ConnectionId
+    number: Annotated[int, Meta(ge=0, lt=MAX_LANES)]  # within the connection
+    op: Literal["write", "read"]
+    area: Area
+    reply: Area | None = None
+
+    @property
+    def transfers_per_turn(self) -> int:
+        return 1 if self.reply is None else 2
+
+    @property
+    def bytes_per_turn(self) -> int:
+        return self.transfers_per_turn * self.area.block_bytes * self.area.batch
+
+    @property
+    def areas(self) -> tuple[Area, ...]:
+        return (self.area,) if self.reply is None else (self.area, self.reply)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A pair of devices with a region each. All of a case's flows move data at once."""
+
+    initiator_device: int
+    target_device: int
+    block_bytes: int | None = None  # if it differs from the case's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    backend: str
+    engine: str | None = None
+    op: str
+    initiator_seg: str
+    target_seg: str
+    flows: tuple[Flow, ...]
+    scheme: str | None = None
+    block_bytes: int
+    batch: int = 1
+    layout: str = "contiguous"
+    cache: str = "cold"
+    threads: int = 1
+    depth: int = 1
+    traffic: str = "stream"
+
+    @property
+    def connection_key(self) -> tuple[Any, ...]:
+        """Consecutive cases with equal keys share their regions and links."""
+        devices = tuple((flow.initiator_device, flow.target_device) for flow in self.flows)
+        return self.backend, self.initiator_seg, self.target_seg, devices, self.threads, self.traffic
+
+    @property
+    def lanes_per_flow(self) -> int:
+        return self.threads * (2 if self.traffic == "bidirectional" else 1)
+
+    def describe(self, backend: str) -> str:
+        return (
+            f"{backend} {self.op if self.traffic == 'stream' else self.traffic}, {self.initiator_seg} and "
+            f"{self.target_seg}, block {format_size(self.block_bytes)}, batch {self.batch}"
+        )
+
+    def point_fields(self) -> dict[str, Any]:
+        """The case's part of a SweepPoint."""
+        first = self.flows[0]
+        shared = {name: value for name, value in vars(self).items() if name in SweepPoint.__struct_fields__}
+        return shared | {"initiator_device": first.initiator_device, "target_device": first.target_device}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """How much memory a flow's transfers rotate through."""
+
+    size_bytes: int
+    is_limit: bool  # the user's --total-buffer-size, gaps included, rather than a payload to aim for
+    hot_slots: int = 1
+
+
+def lay_out(case: Case, pool: Pool, seed: int) -> list[Lane]:
+    """Depends on the case alone, so a point has the same layout by itself as within a sweep."""
+    if len(case.flows) > MAX_CONNECTIONS or len(case.flows) * case.lanes_per_flow > MAX_LANES:
+        raise UsageError(f"a point may have at most {MAX_CONNECTIONS} device pairs and {MAX_LANES} threads in all")
+    lanes = []
+    for connection, flow in enumerate(case.flows):
+        areas = _areas(case, flow.block_bytes or case.block_bytes, pool, seed)
+        if case.traffic == "ping-pong":
+            lanes += [Lane(connection, n, "write", areas[2 * n], areas[2 * n + 1]) for n in range(case.threads)]
+        else:
+            ops: list[Any] = [case.op] if case.traffic == "stream" else ["write", "read"]
+            lanes += [Lane(connection, n, ops[n % len(ops)], area) for n, area in enumerate(areas)]
+    return lanes
+
+
+def _areas(case: Case, block_bytes: int, pool: Pool, seed: int) -> list[Area]:
+    count = case.threads * (1 if case.traffic == "stream" else 2)
+    single = Area(block_bytes, case.batch, case.layout)  # type: ignore[arg-type]
+    share_bytes = pool.size_bytes // count
+    if pool.is_limit:
+        span_bytes = block_bytes * case.batch if case.layout == "contiguous" else single.pool_bytes
+        if span_bytes > share_bytes:
+            raise UsageError(
+                f"{case.batch} x {format_size(block_bytes)} blocks, {case.layout}, on {count} stream(s) take "
+                f"{format_size(span_bytes * count)}: larger than --total-buffer-size {format_size(pool.size_bytes)}"
+            )
+        slots = share_bytes // single.slot_bytes * 8 // (9 if case.layout == "scattered" else 8)
+    else:
+        slots = -(-share_bytes // round_up(block_bytes * case.batch, 64))
+    wanted = pool.hot_slots if case.cache == "hot" else slots
+    sized = structs.replace(single, slots=max(1, min(wanted, MAX_DESCRIPTORS // count // case.batch)))
+    return [structs.replace(sized, offset=index * sized.end, seed=(seed + index) % (1 << 63)) for index in range(count)]
+
+
+def region_sizes(lanes: list[Lane]) -> dict[int, int]:
+    """The bytes that each connection's regions need."""
+    return {lane.connection: lane.areas[-1].end for lane in lanes}  # a connection's last lane lies highest
+
+
+def burst_bytes(lanes: list[Lane], counts: list[int]) -> int:
+    return sum(count * lane.bytes_per_turn for count, lane in zip(counts, lanes, strict=True))

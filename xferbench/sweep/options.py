@@ -1,0 +1,166 @@
+"""The sweep's options: the Python API, the command line and the config file all come from this class."""
+
+from dataclasses import dataclass
+
+from xferbench import backends
+from xferbench.backends.options import BackendOptions
+from xferbench.errors import UsageError, unknown_choice
+from xferbench.settings import choice, flag, integer, many, option_name, seconds, setting, size, word
+from xferbench.sweep.bounds import LAYOUTS, MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S, TRAFFIC
+from xferbench.units import KIB, MIB, format_size
+
+_DEFAULT_BLOCK_BYTES = (4 * KIB, 64 * MIB)
+_segs = many(choice("memory type", "dram", "vram"))
+_batch = integer(1, MAX_BATCH)
+_device = integer(0, 255)
+_MAX_ITERATIONS = 1 << 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(BackendOptions):
+    """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
+
+    backend: tuple[str, ...] = setting(
+        ("auto",), many(word), "NAME,...", f"auto (the best that works), {', '.join(backends.BUILT_IN)}."
+    )
+    engine: tuple[str, ...] = setting(
+        ("auto",), many(word), "NAME,...", "A backend's copy engines. Default: the fastest for each point."
+    )
+    op_type: tuple[str, ...] = setting(
+        ("write", "read"), many(choice("operation", "write", "read")), "OP,...", "write, read. Default: both."
+    )
+    initiator_seg_type: tuple[str, ...] = setting(
+        (), _segs, "SEG,...", "dram, vram. Default: dram, or all four pairs if both sides have a GPU."
+    )
+    target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.")
+    initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
+    target_device: int | None = setting(None, _device, "GPU", "Default: 1 if there are two GPUs, else 0.")
+    initiator_cpus: str | None = setting(None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).")
+    target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.")
+    start_block_size: int | None = setting(None, size, "SIZE", "First block size; sizes double. Default: 4KiB.")
+    max_block_size: int | None = setting(None, size, "SIZE", "Default: 64MiB.")
+    block_size: tuple[int, ...] = setting((), many(size), "SIZE,...", "Exactly these block sizes.")
+    start_batch_size: int | None = setting(None, _batch, "N", "First number of blocks per transfer. Default: 1.")
+    max_batch_size: int | None = setting(None, _batch, "N", "Default: 1.")
+    batch_size: tuple[int, ...] = setting((), many(_batch), "N,...", "Exactly these batch sizes.")
+    layout: tuple[str, ...] = setting(
+        ("contiguous",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "contiguous (default), strided, scattered."
+    )
+    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the scattering and the data pattern. Default: 1.")
+    cache: tuple[str, ...] = setting(
+        ("cold",),
+        many(choice("cache state", "cold", "hot")),
+        "STATE,...",
+        "cold (default) rotates through a pool larger than the caches; hot re-uses one buffer.",
+    )
+    hot_slots: int = setting(1, integer(1, MAX_DEPTH), "N", "Buffers per thread that hot re-uses. Default: 1.")
+    total_buffer_size: int | None = setting(
+        None, size, "SIZE", "The pool, per side and device pair. Default: from the caches and the largest transfer."
+    )
+    num_iter: int | None = setting(
+        None, integer(1, _MAX_ITERATIONS), "N", "Timed transfers, shared among the threads. Default: calibrated."
+    )
+    warmup_iter: int | None = setting(
+        None, integer(0, _MAX_ITERATIONS), "N", "Warm-up transfers, shared likewise. Default: by time."
+    )
+    measure_time: float | None = setting(
+        None,
+        seconds(0.001, 3600),
+        "SECONDS",
+        "Time limit of a point's bandwidth pass. Default: 0.05 over mapped memory, else 0.2.",
+    )
+    duration: float | None = setting(
+        None, seconds(0.01, 30 * 86400), "SECONDS", "Soak: run each point this long and report its worst window."
+    )
+    repeats: int = setting(1, integer(1, 1000), "N", "Run the sweep this often, each time on fresh regions.")
+    num_threads: tuple[int, ...] = setting((1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.")
+    pipeline_depth: tuple[int, ...] = setting(
+        (1,), many(integer(1, MAX_DEPTH)), "N,...", "Transfers in flight per thread."
+    )
+    traffic: tuple[str, ...] = setting(
+        ("stream",), many(choice("traffic", *TRAFFIC)), "KIND,...", "stream (default), ping-pong, bidirectional."
+    )
+    recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.")
+    reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.")
+    scheme: str = setting(
+        "pairwise",
+        choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
+        "SCHEME",
+        "How several devices pair up: pairwise (default), onetomany, manytoone, tp.",
+    )
+    num_initiator_dev: int = setting(1, integer(1, 64), "N", "Initiator devices that move data at once.")
+    num_target_dev: int = setting(1, integer(1, 64), "N", "Target devices.")
+    no_ceiling: bool = setting(False, flag, "", "Do not measure the ceiling beside each point.")
+    timeout: float = setting(
+        30.0,
+        seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
+        "SECONDS",
+        "Longest silence from the peer, or stall of a transfer. Default: 30.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.block_sizes()
+        self.batch_sizes()
+        self._check_engines()
+        self._check_scheme()
+        if self.duration is not None and self.num_iter is not None:
+            raise UsageError("--duration and --num-iter both set a point's length; give one")
+        if self.renew and "ping-pong" in self.traffic:
+            raise UsageError("--recreate-xfer and --reregister-mem do not go with --traffic ping-pong")
+        if self.reregister_mem and ({*self.num_threads, *self.pipeline_depth} != {1} or self.traffic != ("stream",)):
+            raise UsageError(
+                "--reregister-mem needs one stream, one thread and depth 1: it would pull memory from under the others"
+            )
+        if self.traffic == ("ping-pong",) and self.pipeline_depth != (1,):
+            raise UsageError("ping-pong has one transfer in flight; drop --pipeline-depth")
+
+    @property
+    def renew(self) -> str | None:
+        return "register" if self.reregister_mem else "prepare" if self.recreate_xfer else None
+
+    def block_sizes(self) -> tuple[int, ...]:
+        return self._listed_or_doubling("block_size", *_DEFAULT_BLOCK_BYTES)
+
+    def batch_sizes(self) -> tuple[int, ...]:
+        return self._listed_or_doubling("batch_size", 1, 1)
+
+    def _listed_or_doubling(self, name: str, default_start: int, default_max: int) -> tuple[int, ...]:
+        start_name, max_name = f"start_{name}", f"max_{name}"
+        listed: tuple[int, ...] = getattr(self, name)
+        start, largest = getattr(self, start_name), getattr(self, max_name)
+        if listed and (start or largest):
+            raise UsageError(
+                f"give {option_name(name)} or {option_name(start_name)} and {option_name(max_name)}, not both"
+            )
+        start, largest = start or default_start, largest or default_max
+        if start > largest:
+            show = format_size if name == "block_size" else str
+            raise UsageError(
+                f"{option_name(start_name)} ({show(start)}) is above {option_name(max_name)} ({show(largest)})"
+            )
+        return listed or tuple(start << step for step in range((largest // start).bit_length()))
+
+    def _check_engines(self) -> None:
+        named = [backends.get(name) for name in self.backend if name != backends.AUTO]
+        if self.engine == (backends.AUTO,):
+            return
+        if backends.AUTO in self.backend:
+            named += map(backends.get, backends.AUTO_ORDER)
+        known = [backends.AUTO, *dict.fromkeys(engine for backend in named for engine in backend.engines)]
+        for engine in self.engine:
+            if engine not in known:
+                raise unknown_choice(f"{','.join(self.backend)} engine", engine, known)
+
+    def _check_scheme(self) -> None:
+        initiators, targets = self.num_initiator_dev, self.num_target_dev
+        holds, need = {
+            "pairwise": (initiators == targets, "equal device counts"),
+            "onetomany": (initiators == 1, "one initiator device"),
+            "manytoone": (targets == 1, "one target device"),
+            "tp": (max(initiators, targets) % min(initiators, targets) == 0, "one count to divide the other"),
+        }[self.scheme]
+        if not holds:
+            raise UsageError(
+                f"--scheme {self.scheme} needs {need}, not --num-initiator-dev {initiators} --num-target-dev {targets}"
+            )
