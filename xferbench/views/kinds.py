@@ -8,6 +8,8 @@ from xferbench.views.view import View
 # Imported when used. Each module has a `VIEW`.
 VIEW_MODULES = {
     "sweep": "xferbench.views.sweep",
+    "kv": "xferbench.views.kv",
+    "matrix": "xferbench.views.matrix",
 }
 
 

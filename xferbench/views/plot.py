@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -17,6 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from xferbench.results.model import Point, Result
+from xferbench.views.grid import Grid
+from xferbench.views.heat_map import draw_heat_maps
 from xferbench.views.series import Chart, Series, arrange
 from xferbench.views.text import format_number, printable
 from xferbench.views.view import Figure, Option
@@ -28,6 +30,7 @@ _BAR_INCHES = 0.32
 _CAPTION_CHARACTERS = 165
 _TITLE_CHARACTERS = 115
 _MAX_NAMES = 64  # bars, or entries of a legend
+_MAX_HEAT_MAPS = 12
 _MAX_TICKS = 9
 # The ticks of one decade, by the widest ratio of top to bottom that has room for them.
 _TICK_STEPS = {10: (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), 100: (1, 1.5, 2, 3, 5, 7), 2e4: (1, 2, 5), math.inf: (1,)}
@@ -56,11 +59,29 @@ _STYLE = {
 
 def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequence[str] = ()) -> bytes:
     """`file_format` is png, svg or pdf. `names` stand for results that have no label."""
+    chart = arrange(results, names)
+    if chart.grids:
+        return render_heat_maps(chart.grids, file_format, chart.title, chart.caption)
+    return _render(lambda: _draw(chart), file_format)
+
+
+def render_heat_maps(grids: Sequence[Grid], file_format: str, title: str = "", caption: Sequence[str] = ()) -> bytes:
+    def draw() -> matplotlib.figure.Figure:
+        canvas = matplotlib.figure.Figure(layout="constrained")
+        panel_inches = draw_heat_maps(canvas, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
+        cut = [f"Only the first {_MAX_HEAT_MAPS} of {len(grids)} maps are drawn."] if grids[_MAX_HEAT_MAPS:] else []
+        _frame(canvas, title, panel_inches, [], [*caption, *cut])
+        return canvas
+
+    return _render(draw, file_format)
+
+
+def _render(draw: Callable[[], matplotlib.figure.Figure], file_format: str) -> bytes:
     content = io.BytesIO()
     # "default" sets aside the user's matplotlibrc, which could hand labels to TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        _draw(arrange(results, names)).savefig(content, format=file_format)
+        draw().savefig(content, format=file_format)
     return content.getvalue()
 
 
@@ -81,10 +102,8 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
     if len(chart.series) > _MAX_NAMES:
         what = "bars are drawn" if chart.axis is None else "lines are named"
         caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")
-    caption = [line for text in caption for line in textwrap.wrap(text, _CAPTION_CHARACTERS)]
     panel_inches = _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
-    canvas.suptitle(textwrap.fill(chart.title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
-    _add_footer(canvas, panel_inches, _legend(chart, figures, styles), caption)
+    _frame(canvas, chart.title, panel_inches, _legend(chart, figures, styles), caption)
     return canvas
 
 
@@ -192,10 +211,16 @@ def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[
     return entries
 
 
-def _add_footer(
-    canvas: matplotlib.figure.Figure, panel_inches: float, legend: list[tuple[Artist, str]], caption: list[str]
+def _frame(
+    canvas: matplotlib.figure.Figure,
+    title: str,
+    panel_inches: float,
+    legend: list[tuple[Artist, str]],
+    caption: list[str],
 ) -> None:
     """The picture grows to hold the legend and the caption, so that the panels keep their size."""
+    canvas.suptitle(textwrap.fill(title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
+    caption = [line for text in caption for line in textwrap.wrap(text, _CAPTION_CHARACTERS)]
     longest = max((len(name) for _, name in legend), default=0)
     columns = max(1, _CAPTION_CHARACTERS // (longest + 10))
     rows = math.ceil(len(legend) / columns)

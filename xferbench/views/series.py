@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xferbench.errors import UsageError
 from xferbench.results.model import Point, Result
+from xferbench.views.grid import Grid
 from xferbench.views.hardware import SHARED_GPU, describe_setup
 from xferbench.views.kinds import view_of
 from xferbench.views.text import counted, printable
@@ -35,6 +36,7 @@ class Chart:
     part_titles: list[str]
     series: list[Series]
     caption: list[str]
+    grids: list[Grid]  # if there are any, they are drawn in place of the series
 
 
 def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
@@ -67,7 +69,18 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
         part_titles=["run"] * several + [option.title for option in parts],
         series=[Series(key, group) for key, group in groups.items()],
         caption=_caption(view, results, runs),
+        grids=_grids(view, results, runs),
     )
+
+
+def _grids(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str]) -> list[Grid]:
+    if view.grids is None:
+        return []
+    return [
+        replace(grid, title=f"{run}, {grid.title}") if len(results) > 1 else grid
+        for run, result in zip(runs, results, strict=True)
+        for grid in view.grids(list(filter(view.has_figures, result.points)))
+    ]
 
 
 def _run_names(results: Sequence[Result[Any]], names: Sequence[str]) -> list[str]:

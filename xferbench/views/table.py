@@ -32,6 +32,7 @@ class Table:
         self._shared_gpu_planned = any(point.shared_gpu for point in points)
         self._shared_gpu_found = False
         self._skipped: list[Point] = []
+        self._measured: list[Point] = []
         self._footnotes: dict[str, int] = {}
 
     @classmethod
@@ -60,6 +61,8 @@ class Table:
             case = self._line([column.text(point) for column in self._option_columns])
             failure = f"FAILED: {printable(point.reason or _NO_REASON)}{marks}"
             return [*lines, f"{case}  {failure}" if case else failure]
+        if self._view.has_figures(point):
+            self._measured.append(point)
         row = self._line([column.text(point) for column in self.columns]) + marks
         return [*lines, row, *(_INDENT + printable(line) for line in self._view.details(point))]
 
@@ -67,7 +70,8 @@ class Table:
         notes = [f"[{number}] {printable(text)}" for text, number in self._footnotes.items()]
         if self._shared_gpu_found and not self._shared_gpu_planned:
             notes.append(SHARED_GPU)
-        return self._fold_skipped() + (["", *notes] if notes else [])
+        summary = list(map(printable, self._view.summary(self._measured)))
+        return self._fold_skipped() + [line for part in (summary, notes) if part for line in ("", *part)]
 
     def _fold_skipped(self) -> list[str]:
         points, self._skipped = self._skipped, []

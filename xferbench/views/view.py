@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from xferbench.results.model import Point
+
+if TYPE_CHECKING:
+    from xferbench.views.grid import Grid
 
 P = TypeVar("P", bound=Point)
 
@@ -57,6 +60,9 @@ class View(Generic[P]):
     columns: tuple[Column[P], ...]
     figures: tuple[Figure[P], ...]  # the headline first
     details: Callable[[P], Sequence[str]] = lambda _: ()  # lines under a point's row
+    # These two get the points that have figures.
+    summary: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # lines under the table
+    grids: Callable[[Sequence[P]], Sequence["Grid"]] | None = None  # plotted as heat maps, in place of lines
 
     @property
     def headline(self) -> Figure[P]:
@@ -71,6 +77,14 @@ class View(Generic[P]):
 
     def varying(self, points: Sequence[P]) -> list[Option[P]]:
         return [option for option in self.options if len(option.values(points)) > 1]
+
+    def groups(self, points: Sequence[P], within: Sequence[Option[P]]) -> dict[str, list[P]]:
+        """Sets of points that differ in the options `within` alone, named by what tells the sets apart."""
+        parts = [option for option in self.varying(points) if option not in within]
+        groups: dict[str, list[P]] = {}
+        for point in points:
+            groups.setdefault(", ".join(part.phrase.format(part.text(point)) for part in parts), []).append(point)
+        return groups
 
     def constants(self, points: Sequence[P], without: Sequence[Option[P]] = ()) -> str:
         """The options that all of `points` share, as a phrase."""
