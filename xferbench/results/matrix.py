@@ -1,6 +1,6 @@
 """The point of `xferbench matrix`."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from xferbench.results.model import SweepPoint
 
@@ -23,4 +23,4 @@ class MatrixPoint(SweepPoint, kw_only=True):
     matrix_digest: str | None = None  # of the cells, so that a renamed file is the same case and an edited one is not
     ranks: int | None = None
     ms_per_round: float | None = None  # a round moves every cell once
-    pairs: list[PairTraffic] = []
+    pairs: list[PairTraffic] = field(default_factory=list)
