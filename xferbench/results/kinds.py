@@ -3,9 +3,12 @@
 from xferbench.results.kv import KvPoint
 from xferbench.results.matrix import MatrixPoint
 from xferbench.results.model import Point, SweepPoint
+from xferbench.results.ranks import AllToAllPoint, GemmScatterPoint
 
 POINT_TYPES: dict[str, type[Point]] = {
     "sweep": SweepPoint,
     "kv": KvPoint,
     "matrix": MatrixPoint,
+    "alltoall": AllToAllPoint,
+    "gemm-scatter": GemmScatterPoint,
 }

@@ -10,6 +10,8 @@ VIEW_MODULES = {
     "sweep": "xferbench.views.sweep",
     "kv": "xferbench.views.kv",
     "matrix": "xferbench.views.matrix",
+    "alltoall": "xferbench.views.alltoall",
+    "gemm-scatter": "xferbench.views.gemm_scatter",
 }
 
 
