@@ -5,6 +5,7 @@ Each lane has an agent of its own on both sides, so lanes share no lock and no U
 
 import base64
 import contextlib
+import ctypes
 import re
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import nixl_agent, ucx_log
 from xferbench.backends.support.data_address import data_address
@@ -22,8 +24,9 @@ from xferbench.errors import RunError
 from xferbench.memory.region import Region
 from xferbench.system import network
 
-_MAX_KEPT_REQUESTS = 1 << 17  # each takes a call of its own to make
+_MAX_KEPT_REQUESTS = 1 << 16  # each takes a call of its own to make
 _CHECKS_IN_POST = 256  # then the loop takes over, since it can be stopped
+_POST_HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64)
 _DOING = "a NIXL transfer"
 _SLOW_READ_WARNING = (
     "UCX emulates this read in software; between GPUs of one host, UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on may avoid that"
@@ -102,7 +105,7 @@ class _Requests(Transfer):
             if first == len(self._requests):
                 self._requests.extend(map(self._make_request, range(self._slots)))
             request = self._requests[first + slot]
-            self._post(request)
+            self._post(request, "")
         except Exception as error:
             raise nixl_agent.failure(_DOING, error) from None
         self._in_flight.append(request)
@@ -111,7 +114,7 @@ class _Requests(Transfer):
     def poll(self) -> bool:
         # NIXL raises its errors. Of the two other statuses, success is 0 and "in progress" is 1.
         try:
-            if self._status(self._in_flight[0]).__index__():
+            if self._status(self._in_flight[0]).value:
                 return False
         except Exception as error:
             raise nixl_agent.failure(_DOING, error) from None
@@ -132,21 +135,38 @@ class _Requests(Transfer):
 
 
 class _OneAtATime(_Requests):
-    """Depth 1: finishing inside `post` saves a second trip from the loop into Python."""
+    """Depth 1, where each Python call shows: at 4 KiB, one is 2% of a transfer."""
 
-    def post(self, slot: int) -> bool:
-        request = self._requests[slot]
-        try:
-            if not self._post(request).__index__():
+    _post_hook: Any = None
+
+    def hooks(self) -> core.Hooks:
+        """The loop calls NIXL through one function, which also waits, to save a second trip into Python."""
+        hooks = super().hooks()
+        if self._post_hook is None:
+            post, requests = self._post, self._requests
+
+            def post_hook(_: int, slot: int) -> int:
+                try:
+                    return not post(requests[slot], "").value or self._wait(requests[slot])
+                except BaseException as error:
+                    self.error = nixl_agent.failure(_DOING, error)
+                    return core.FAILED
+
+            self._post_hook = _POST_HOOK(post_hook)
+            hooks.post = ctypes.cast(self._post_hook, ctypes.c_void_p).value
+        return hooks
+
+    def _wait(self, request: int) -> bool:
+        status = self._status
+        for _ in range(_CHECKS_IN_POST):
+            if not status(request).value:
                 return True
-            status = self._status
-            for _ in range(_CHECKS_IN_POST):
-                if not status(request).__index__():
-                    return True
-        except Exception as error:
-            raise nixl_agent.failure(_DOING, error) from None
         self._in_flight.append(request)
         return False
+
+    def _let_go(self) -> None:
+        super()._let_go()
+        self._post_hook = None
 
 
 class _MadeOnTheClock(_Requests):
@@ -158,7 +178,7 @@ class _MadeOnTheClock(_Requests):
     def post(self, slot: int) -> bool:
         try:
             self._in_flight.append(self._make_request(slot))
-            self._post(self._in_flight[-1])
+            self._post(self._in_flight[-1], "")
         except Exception as error:
             raise nixl_agent.failure(_DOING, error) from None
         return False
@@ -203,10 +223,10 @@ class _NixlLink(Link):
         first_byte = np.zeros((1, 1), np.uint64)
         for op in ("read", "write"):
             job = Job(op, Blocks(1, first_byte, first_byte))
-            with contextlib.closing(_OneAtATime("", self._lanes[lane], job)) as transfer:
-                done = transfer.post(0)
+            with contextlib.closing(_Requests("", self._lanes[lane], job)) as transfer:
+                transfer.post(0)
                 deadline_s = time.monotonic() + self._timeout_s
-                while not (done or transfer.poll()):
+                while not transfer.poll():
                     if time.monotonic() > deadline_s:
                         raise nixl_agent.failure("reaching the target through NIXL", TimeoutError("no answer in time"))
 

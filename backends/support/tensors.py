@@ -13,7 +13,7 @@ from xferbench.memory.region import Region
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MAX_KEPT_VIEWS = 1 << 17  # each takes microseconds to make, and hundreds of bytes to keep
+_MAX_KEPT_VIEWS = 1 << 16  # each takes microseconds to make, and hundreds of bytes to keep
 
 
 def load_torch(needs_gpu: bool) -> dict[str, str]:
