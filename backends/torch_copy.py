@@ -92,6 +92,7 @@ class _CopyLink(Link):
     def __init__(self, region: Region, peer: Handle, setup: Setup) -> None:
         super().__init__()
         self._warnings: list[str] = []
+        self._pinned: list[tuple[driver.Device, int, int]] = []
         self._tensors: list[Tensor] = []  # this side's, then the target's
         self.cleanup.callback(self._tensors.clear)
         try:
@@ -136,7 +137,13 @@ class _CopyLink(Link):
             self._warnings.append(f"the DRAM could not be pinned, which slows copies: {error}")
             return False
         self.cleanup.callback(gpu.unpin, tensor.data_ptr())
+        self._pinned.append((gpu, tensor.data_ptr(), len(tensor)))
         return True
+
+    def reregister(self) -> None:
+        for gpu, address, size_bytes in self._pinned:
+            gpu.unpin(address)
+            gpu.pin(address, size_bytes)
 
     def prepare(self, job: Job) -> Transfer:
         near = BlockViews(self._tensors[0], job.blocks.local, job.blocks.block_bytes)
