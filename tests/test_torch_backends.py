@@ -182,10 +182,11 @@ def test_a_target_killed_under_nccl_is_reported(cli):
     target = cli.target(env=posing_as("target"))
     initiator = cli.start(
         f"initiator --target {target.address} --backend torch {ONE_GPU} --op-type write",
-        "--start-block-size 4K --max-block-size 1M --cache hot --no-ceiling --duration 1 --timeout 5",
+        "--start-block-size 4K --max-block-size 1M --cache hot --no-ceiling --duration 2 --timeout 5",
         env=posing_as("initiator"),
     )
     wait_until(lambda: initiator.output.exists() and '"ok"' in initiator.output.read_text(), "a first point")
+    time.sleep(1)  # into the second point's transfers
     target.process.kill()
     outcome = initiator.finish(limit_s=7)
     print(outcome.stderr)
