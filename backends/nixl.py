@@ -17,7 +17,7 @@ import numpy as np
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import nixl_agent, ucx_log
-from xferbench.backends.support.data_address import data_address
+from xferbench.backends.support.data_address import single_data_address
 from xferbench.backends.support.nixl_agent import Agent
 from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
@@ -215,7 +215,7 @@ class _NixlLink(Link):
             raise
         self._complaints = [f"UCX: {each}" for each in ucx_log.of_this_process().take_complaints()]
         used = {name for table in self._protocols.values() for each in table for name in _transports(each)}
-        if used == {f"tcp/{network.interface_of(address := data_address(setup))}"}:
+        if used == {f"tcp/{network.interface_of(address := single_data_address(setup))}"}:
             self.interface_address = address
 
     def _try_out(self, lane: int) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import keyed, tensors
-from xferbench.backends.support.data_address import data_address
+from xferbench.backends.support.data_address import single_data_address
 from xferbench.core.transfer import Blocks, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
@@ -185,7 +185,7 @@ class TorchDist(Backend):
         return versions
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        return _TorchExposure(region, replace(setup, local_address=data_address(setup)))
+        return _TorchExposure(region, replace(setup, local_address=single_data_address(setup)))
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
-        return _TorchLink(region, offer, replace(setup, local_address=data_address(setup)))
+        return _TorchLink(region, offer, replace(setup, local_address=single_data_address(setup)))

@@ -86,10 +86,11 @@ def test_gloo_listens_only_on_the_address_of_control(address, hexadecimal):
         assert {each.split(":")[0] for each in listening_addresses() - before} == {hexadecimal}
 
 
-def test_data_address_overrides_the_address_of_control():
-    with Pair("torch", data_address="127.0.0.2") as pair:
+@pytest.mark.parametrize(("given", "used"), [("127.0.0.2", "127.0.0.2"), ("0.0.0.0", "127.0.0.1")])
+def test_data_address_overrides_the_address_of_control_unless_it_is_a_wildcard(given, used):
+    with Pair("torch", data_address=given) as pair:
         pair.move("write", blocks_of(100))
-        assert pair.exposure.offer["address"] == pair.link.interface_address == "127.0.0.2"
+        assert pair.exposure.offer["address"] == pair.link.interface_address == used
 
 
 def test_a_wrong_key_cannot_join_the_group():

@@ -13,7 +13,7 @@ from typing import Any
 
 from xferbench.backends.contract import Setup
 from xferbench.backends.support import environment, ucx_log
-from xferbench.backends.support.data_address import data_address
+from xferbench.backends.support.data_address import single_data_address
 from xferbench.errors import RunError, Unavailable, suggestion
 from xferbench.gpu import driver
 from xferbench.memory.region import Region
@@ -82,7 +82,7 @@ def _ucx_variables(setup: Setup) -> dict[str, str]:
     # NIXL's own device_list appends a port to every name, which only RDMA devices have.
     plain = {"all", *(name for _, name in socket.if_nameindex())}
     devices = [name if ":" in name or name in plain else f"{name}:1" for name in devices_for(setup)]
-    address = data_address(setup)
+    address = single_data_address(setup)
     if not devices and ipaddress.ip_address(address).is_loopback:
         devices = ["lo"]
     elif not devices and setup.options.data_address:
