@@ -26,6 +26,10 @@ _GREETING_BYTES = 32  # a ZMTP 3 greeting, up to the end of its security mechani
 class Client:
     """Two threads may share it: the one that asks, and one that calls `tend` meanwhile."""
 
+    # A subclass may talk to another kind of Server.
+    peer = "the target"
+    decode: Callable[[bytes], Reply] = staticmethod(messages.decode_reply)
+
     def __init__(self, address: Address, token: str | None, timeout_s: float, check_stop: Callable[[], None]) -> None:
         """Waits up to `timeout_s` for the target to appear. `check_stop` raises to end any wait."""
         self.address = address
@@ -34,10 +38,10 @@ class Client:
         reached, self.local_address, needs_secret = self._find_target()
         self.peer_address = reached.host
         if needs_secret and token is None:
-            raise RunError(f"the target at {address} needs a secret; set {TOKEN_VARIABLE} or give --token-file")
+            raise RunError(f"{self.peer} at {address} needs a secret; set {TOKEN_VARIABLE} or give --token-file")
         if token is not None and not needs_secret:
             raise RunError(
-                f"the target at {address} has no secret, so it cannot prove that it knows ours; "
+                f"{self.peer} at {address} has no secret, so it cannot prove that it knows ours; "
                 f"give it the same secret, or unset {TOKEN_VARIABLE} here"
             )
         self._has_secret = token is not None
@@ -94,6 +98,9 @@ class Client:
         dealer.linger = _LINGER_MS
         dealer.maxmsgsize = messages.MAX_MESSAGE_BYTES
         dealer.reconnect_ivl = -1  # a new connection would be a new session
+        # ZeroMQ's own thread sends these, so they go on while an import holds the GIL and stops our pings.
+        dealer.heartbeat_ivl = round(messages.PING_INTERVAL_S * 2000)
+        dealer.heartbeat_timeout = round(self._timeout_s * 1000) + 10_000
         dealer.ipv6 = ":" in reached.host
         if token is not None:
             target, own = derive_keys(token)
@@ -141,7 +148,7 @@ class Client:
         ready = dict(self._poller.poll(wait_ms))
         now_s = time.monotonic()
         while self._socket.poll(0):
-            reply = messages.decode_reply(messages.body_of(self._socket.recv_multipart()))
+            reply = self.decode(messages.body_of(self._socket.recv_multipart()))
             self._heard_s = now_s
             if not isinstance(reply, Ping):
                 self._inbox.append(reply)
@@ -149,12 +156,12 @@ class Client:
             if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._is_secured = True
             elif self._has_secret and not self._is_secured:
-                self._lost = RunError(f"the target at {self.address} refused our secret; give both sides the same one")
+                self._lost = RunError(f"{self.peer} at {self.address} refused our secret; give both sides the same one")
             else:
-                self._lost = PeerLost(f"lost the target at {self.address}: it closed the connection or died")
+                self._lost = PeerLost(f"lost {self.peer} at {self.address}: it closed the connection or died")
         if self._lost is None and now_s - self._heard_s > self._timeout_s:
             self._lost = PeerLost(
-                f"lost the target at {self.address}: silent for {self._timeout_s:g} s, so frozen or cut off"
+                f"lost {self.peer} at {self.address}: silent for {self._timeout_s:g} s, so frozen or cut off"
             )
         if now_s - self._pinged_s >= messages.PING_INTERVAL_S:
             self._pinged_s = now_s
