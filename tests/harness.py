@@ -104,7 +104,7 @@ class Cli:
         self.mark = os.urandom(8).hex()
         self._started = []
 
-    def start(self, *arguments, env=None, prefix=()):
+    def start(self, *arguments, env=None, prefix=(), program=COMMAND):
         name, given = f"command{len(self._started)}", words(arguments)
         output = self.folder / f"{name}.json"
         if "-o" in given:
@@ -112,7 +112,7 @@ class Cli:
         elif given and given[0] in self.MEASURING:
             given += ["-o", str(output)]
         variables = environment({"XFERBENCH_TEST_MARK": self.mark} | (env or {}))
-        self._started.append(Running([*prefix, *COMMAND, *given], self.folder, name, output, variables))
+        self._started.append(Running([*prefix, *program, *given], self.folder, name, output, variables))
         return self._started[-1]
 
     def __call__(self, *arguments, **options):

@@ -1,6 +1,7 @@
 """Two test hosts: network namespaces joined by a veth pair, with no way out."""
 
 import os
+import shlex
 import subprocess
 from dataclasses import dataclass
 
@@ -21,11 +22,10 @@ class TestHost:
     def run(self, *command):
         subprocess.run([*self.prefix, *command], check=True)
 
-    def cut_off(self, rule=""):
-        """Drop arriving packets silently: all, or those that match an nftables expression."""
-        self.run(
-            "nft", f"table inet cut {{ chain in {{ type filter hook input priority 0; iifname eth0 {rule} drop; }}; }}"
-        )
+    def cut_off_command(self, rule):
+        """A shell command that silently drops the arriving packets that match an nftables expression."""
+        table = f"table inet cut {{ chain in {{ type filter hook input priority 0; {rule} drop; }}; }}"
+        return shlex.join([*self.prefix, "nft", table])
 
     def reconnect(self):
         self.run("nft", "flush ruleset")

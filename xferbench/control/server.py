@@ -13,6 +13,7 @@ from xferbench.control.secret import derive_keys
 
 _LINGER_MS = 200
 _QUEUED_MESSAGES = 32
+_BYTES_RECEIVED = slice(128, 136)  # in struct tcp_info
 
 
 class Incoming(NamedTuple):
@@ -77,6 +78,13 @@ class Server:
             if connection.family not in (socket.AF_INET, socket.AF_INET6):
                 raise ConnectionResetError
             return plain_ip(connection.getsockname()[0]), plain_ip(connection.getpeername()[0])
+
+    @staticmethod
+    def received_bytes(descriptor: int) -> bytes:
+        """The kernel's count for a connection, which also grows with the heartbeats that ZeroMQ keeps to itself."""
+        with contextlib.suppress(OSError), socket.socket(fileno=socket.dup(descriptor)) as connection:
+            return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop)[_BYTES_RECEIVED]
+        return b""
 
     def send(self, receiver: bytes, body: bytes) -> bool:
         """False if the receiver's connection is closed."""

@@ -33,11 +33,13 @@ class TargetSettings:
 @dataclass
 class _Guest:
     identity: bytes
+    descriptor: int
     address: str
     timeout_s: float
     heard_s: float
     worker_ran_s: float
     pinged_s: float = 0.0
+    received_bytes: bytes = b""
     is_waiting: bool = True  # for the worker's reply
 
 
@@ -128,7 +130,7 @@ class Target:
             self._worker = Worker()
         settings, now_s = self._settings, time.monotonic()
         timeout_s = min(hello.timeout_s, settings.timeout_s or hello.timeout_s)
-        self._guest = _Guest(incoming.sender, peer_address, timeout_s, now_s, now_s)
+        self._guest = _Guest(incoming.sender, incoming.descriptor, peer_address, timeout_s, now_s, now_s)
         self._log(f"serving {peer_address}")
         options = settings.options.changed()
         briefing = Briefing(local_address, peer_address, timeout_s, hello.cpus, settings.max_memory_bytes, options)
@@ -154,6 +156,8 @@ class Target:
         if now_s - guest.pinged_s < m.PING_INTERVAL_S:
             return
         guest.pinged_s = now_s
+        if (received_bytes := self._server.received_bytes(guest.descriptor)) != guest.received_bytes:
+            guest.received_bytes, guest.heard_s = received_bytes, now_s
         if not processes.is_stopped(self._worker.process.pid):
             guest.worker_ran_s = now_s
         if not self._server.send(guest.identity, _PING):
