@@ -117,6 +117,7 @@ def _bandwidth_pass(
     while windows < max_windows and not (windows and is_enough()):
         timings = runner.run(counts)
         tally.add_window(counts, wall_seconds(timings))
+        tally.add_finishes(timings)
         cpus.update(timing.cpu for timing in timings)
         windows += 1
     written = [Window(window.first_slot, count * windows) for window, count in zip(poisoned, counts, strict=True)]

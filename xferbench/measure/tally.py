@@ -19,6 +19,7 @@ class Tally:
         self._case = case
         self._lanes = lanes
         self._turns = [0] * len(lanes)
+        self._active_ns: Counter[tuple[int, str]] = Counter()
         self._repeat_bytes: list[int] = []
         self._repeat_seconds: list[float] = []
         self._repeat_windows_gb_s: list[list[float]] = []
@@ -46,6 +47,15 @@ class Tally:
         self._repeat_bytes[-1] += window_bytes
         self._repeat_seconds[-1] += seconds
         self._repeat_windows_gb_s[-1].append(gb_per_s(window_bytes, seconds))
+
+    def add_finishes(self, timings: list[Timing]) -> None:
+        """How long after a window's start each device pair and direction was done."""
+        started_ns = min(timing.started_ns for timing in timings)
+        finishes_ns: dict[tuple[int, str], int] = {}
+        for lane, timing in zip(self._lanes, timings, strict=True):
+            key = (lane.connection, lane.op)
+            finishes_ns[key] = max(timing.ended_ns - started_ns, finishes_ns.get(key, 1))
+        self._active_ns.update(finishes_ns)
 
     def add_latencies(self, timings: list[Timing], prepare_ns: list[int]) -> None:
         self._total_ns += [timing.total_ns for timing in timings]
@@ -93,6 +103,7 @@ class Tally:
                 target_device=self._case.flows[connection].target_device,
                 bytes=share_bytes,
                 bandwidth_gb_s=gb_per_s(share_bytes, seconds),
+                active_gb_s=gb_per_s(share_bytes, self._active_ns[connection, op] / 1e9 or seconds),
             )
             for (connection, op), share_bytes in moved_bytes.items()
         ]

@@ -95,6 +95,7 @@ class Share(Struct, kw_only=True):
     target_device: int
     bytes: int
     bandwidth_gb_s: float
+    active_gb_s: float | None = None  # over the time until this part was done, so that a slow pair shows
 
 
 class Placement(Struct, kw_only=True):

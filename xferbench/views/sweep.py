@@ -39,13 +39,14 @@ def _ping_pong(point: SweepPoint) -> bool:
 
 def _share(share: Share, with_devices: bool) -> str:
     devices = f", devices {share.initiator_device}/{share.target_device}" if with_devices else ""
-    return f"{share.op}{devices}: {format_number(share.bandwidth_gb_s)} GB/s"
+    active = f" ({format_number(share.active_gb_s)} until done)" if with_devices and share.active_gb_s else ""
+    return f"{share.op}{devices}: {format_number(share.bandwidth_gb_s)} GB/s{active}"
 
 
 def details(point: SweepPoint) -> list[str]:
     several_pairs = len({(share.initiator_device, share.target_device) for share in point.shares}) > 1
     shares = [_share(share, several_pairs) for share in point.shares] if len(point.shares) > 1 else []
-    lines = ["; ".join(shares[start : start + 3]) for start in range(0, len(shares), 3)]
+    lines = ["; ".join(shares[start : start + 2]) for start in range(0, len(shares), 2)]
     if point.worst_window_gb_s is not None and point.seconds >= _SOAK_SECONDS * max(1, len(point.repeats_gb_s)):
         lines.append(
             f"worst of {point.windows} windows in {format_number(point.seconds)} s: "
