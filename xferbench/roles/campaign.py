@@ -46,7 +46,7 @@ class Campaign:
         self._study, self._hosts, self._peer = study, hosts, peer
         self._surroundings, self._watchdog, self._ledger = surroundings, watchdog, ledger
         self._groups: list[_Group] = []
-        self._measurements: dict[int, PointMeasurement] = {}
+        self._measurements: dict[tuple[int, bool], PointMeasurement] = {}  # by index, and if its reference
 
     def plan(self, capacities: tuple[Capacity, Capacity], share_dram: bool) -> None:
         """Find every fault that can be found before measuring."""
@@ -57,11 +57,12 @@ class Campaign:
             group = _Group(list(members))
             self._groups.append(group)
             for _, case in group.cases:
-                for connection, size_bytes in region_sizes(study.lanes(case, hosts)).items():
-                    group.region_bytes[connection] = max(size_bytes, group.region_bytes.get(connection, 0))
+                for each in filter(None, (case, study.reference(case))):
+                    for connection, size_bytes in region_sizes(study.lanes(each, hosts)).items():
+                        group.region_bytes[connection] = max(size_bytes, group.region_bytes.get(connection, 0))
             try:
                 group.candidates = study.candidates(case, hosts)
-                check_fits(case, group.region_bytes, hosts, capacities, share_dram)
+                check_fits(case, group.region_bytes, hosts, capacities, share_dram, study.size_advice)
             except Unavailable as obstacle:
                 group.obstacle = obstacle
         self._ledger.plan([self._blank_point(case) for case in cases], study.sweep.repeats)
@@ -136,16 +137,24 @@ class Campaign:
     def _run_case(
         self, index: int, case: Case, group: _Group, pairing: Pairing, ceilings: Ceilings, is_last_repeat: bool
     ) -> None:
-        point = self._begin(index, case, pairing.backend)
-        if index not in self._measurements:
-            self._measurements[index] = PointMeasurement(self._study, case, self._study.lanes(case, self._hosts))
-        measurement = self._measurements.pop(index) if is_last_repeat else self._measurements[index]
-        try:
-            measurement.repeat(pairing, ceilings, point)
-        except Unavailable as obstacle:
-            self._skip(index, point, str(obstacle), is_last_repeat)
-            return
-        point.warnings += group.notes + self._cache_warnings(case, point)
+        def measure(each: Case) -> SweepPoint:
+            point, key = self._begin(index, each, pairing.backend), (index, each is not case)
+            if key not in self._measurements:
+                self._measurements[key] = PointMeasurement(self._study, each, self._study.lanes(each, self._hosts))
+            measurement = self._measurements.pop(key) if is_last_repeat else self._measurements[key]
+            try:
+                measurement.repeat(pairing, ceilings, point)
+            except Unavailable as obstacle:
+                point.status, point.reason = "skipped", str(obstacle)
+            return point
+
+        reference_case = self._study.reference(case)
+        reference = None if reference_case is None else measure(reference_case)
+        point = measure(case)
+        if point.status == "ok":
+            point.warnings += group.notes + self._cache_warnings(case, point)
+            if reference is not None:
+                self._study.add_reference(point, reference)
         self._ledger.record(index, point, is_last_repeat)
 
     def _skip(self, index: int, point: SweepPoint, reason: str, is_last_repeat: bool) -> None:

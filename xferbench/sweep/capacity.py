@@ -5,12 +5,17 @@ from collections import Counter
 from xferbench.control.messages import Capacity
 from xferbench.errors import UsageError
 from xferbench.sweep.case import Case
-from xferbench.sweep.study import Hosts
+from xferbench.sweep.study import Hosts, Study
 from xferbench.units import format_size
 
 
 def check_fits(
-    case: Case, region_bytes: dict[int, int], hosts: Hosts, capacities: tuple[Capacity, Capacity], one_group: bool
+    case: Case,
+    region_bytes: dict[int, int],
+    hosts: Hosts,
+    capacities: tuple[Capacity, Capacity],
+    one_group: bool,
+    advice: str = Study.size_advice,
 ) -> None:
     """`one_group` says that both sides' DRAM comes out of the same allowance."""
     needs: Counter[tuple[str, str]] = Counter()
@@ -30,15 +35,12 @@ def check_fits(
     for key, need_bytes in needs.items():
         if need_bytes > free_bytes[key]:
             raise _too_large(
-                need_bytes, key[0], f"only {format_size(free_bytes[key], exact=False)} of that memory is free"
+                need_bytes, key[0], f"only {format_size(free_bytes[key], exact=False)} of that memory is free", advice
             )
     limit_bytes, target_bytes = capacities[1].limit_bytes, sum(region_bytes.values())
     if limit_bytes is not None and target_bytes > limit_bytes and case.target_seg in ("dram", "vram"):
-        raise _too_large(target_bytes, "the target's memory", f"its --max-memory is {format_size(limit_bytes)}")
+        raise _too_large(target_bytes, "the target's memory", f"its --max-memory is {format_size(limit_bytes)}", advice)
 
 
-def _too_large(need_bytes: int, what: str, but: str) -> UsageError:
-    return UsageError(
-        f"the sweep needs {format_size(need_bytes, exact=False)} of {what}, but {but}; "
-        "lower the block size, the batch size or --total-buffer-size"
-    )
+def _too_large(need_bytes: int, what: str, but: str, advice: str) -> UsageError:
+    return UsageError(f"the sweep needs {format_size(need_bytes, exact=False)} of {what}, but {but}; {advice}")

@@ -24,6 +24,7 @@ class Study:
     """What a run measures. Workloads built on the sweep override the members above `__init__`."""
 
     kind = "sweep"
+    size_advice = "lower the block size, the batch size or --total-buffer-size"  # when memory is short
 
     def command(self, target: str | None) -> list[str]:
         """A command line that repeats the run."""
@@ -48,6 +49,12 @@ class Study:
 
     def complete(self, point: SweepPoint, case: Case) -> None:
         """Add figures of the workload's own to a measured point."""
+
+    def reference(self, case: Case) -> Case | None:
+        """A case with the same `connection_key` that is measured right before this one, but is no point itself."""
+
+    def add_reference(self, point: SweepPoint, reference: SweepPoint) -> None:
+        """Take figures from the measured reference, which may have been skipped."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
