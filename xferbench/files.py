@@ -79,6 +79,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
+def is_same(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
 def _is_device(path: Path) -> bool:
     """Renaming over /dev/null or a pipe would replace it."""
     return path.exists() and not path.is_file()

@@ -20,7 +20,10 @@ COMMANDS = {
     "run": "sweep:run",
     "target": "target:target",
     "initiator": "sweep:initiator",
+    "kv": "kv:kv",
+    "matrix": "matrix:matrix",
     "plot": "plot:plot",
+    "compare": "compare:compare",
 }
 
 

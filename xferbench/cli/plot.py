@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from xferbench.errors import UsageError
-from xferbench.results import store
+from xferbench.results import nixlbench_table
+from xferbench.results.collect import collect
 from xferbench.results.model import Result
 from xferbench.views.plot_file import can_plot, check_plot_path, save_plot
 from xferbench.views.text import printable
@@ -18,17 +19,20 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.argument("paths", metavar="RESULT...", nargs=-1, required=True, type=_PATH)
 @click.option("-o", "--output", required=True, type=_PATH, metavar="FILE", help="The plot: .png, .svg or .pdf.")
 def plot(paths: tuple[Path, ...], output: Path) -> None:
-    """Draw saved results; several are overlaid."""
-    results = {path: store.load(path) for path in paths}
-    check_plot_path(output, paths)
-    drawn = {path: result for path, result in results.items() if can_plot(result)}
-    complaints = [printable(_why_empty(path, result)) for path, result in results.items() if path not in drawn]
+    """Draw result files, saved nixlbench output or folders of them; several are overlaid."""
+    found = collect(paths, tables=True)
+    check_plot_path(output, [path for path, _ in found])
+    drawn = [(path, result) for path, result in found if can_plot(result)]
+    complaints = [_why_empty(path, result) for path, result in found if not can_plot(result)]
     if not drawn:
-        raise UsageError(f"nothing to plot: {'; '.join(complaints)}")
+        raise UsageError(printable(f"nothing to plot: {'; '.join(complaints)}"))
+    complaints += [
+        f"{path}: {text}" for path, each in drawn if nixlbench_table.is_table(each) for text in each.warnings
+    ]
     for complaint in complaints:
-        click.echo(f"warning: {complaint}", err=True)
-    stems = [path.stem for path in drawn]
-    save_plot(list(drawn.values()), output, stems if len(set(stems)) == len(stems) else [str(path) for path in drawn])
+        click.echo(printable(f"warning: {complaint}"), err=True)
+    stems_differ = len({path.stem for path, _ in drawn}) == len({path for path, _ in drawn})
+    save_plot([result for _, result in drawn], output, [path.stem if stems_differ else str(path) for path, _ in drawn])
     click.echo(printable(f"plot: {output}"), err=True)
 
 

@@ -1,5 +1,6 @@
 """Finds the results in files and folders."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,11 +9,12 @@ from typing import Any, NoReturn
 
 from xferbench import files
 from xferbench.errors import UsageError
-from xferbench.results import store
+from xferbench.results import nixlbench_table, store
 from xferbench.results.model import Result
 
 _RESULT_START = '{"format":1,"kind":'
 _RESULT_MARKS = (re.compile(r'"format"\s*:\s*\d'), re.compile(r'"kind"\s*:'))
+_LOG_SUFFIXES = ("", ".txt", ".log", ".out")
 
 
 def _refuse(error: UsageError) -> NoReturn:
@@ -20,24 +22,40 @@ def _refuse(error: UsageError) -> NoReturn:
 
 
 def collect(
-    paths: Iterable[str | os.PathLike[str]], on_damaged: Callable[[UsageError], object] = _refuse
+    paths: Iterable[str | os.PathLike[str]],
+    on_damaged: Callable[[UsageError], object] = _refuse,
+    *,
+    tables: bool = False,
 ) -> list[tuple[Path, Result[Any]]]:
     """Each result once, in the order of `paths`; folders are searched to any depth, by name.
 
     A named file that is not a result is a UsageError, and so is a folder that holds none. In a folder, hidden and
     foreign files are passed over, and a result that cannot be read goes to `on_damaged`, which raises by default.
+    With `tables`, saved nixlbench output counts too, and one file can hold several results.
     """
-    found: dict[str, tuple[Path, Result[Any]]] = {}
+    found: dict[str, list[tuple[Path, Result[Any]]]] = {}
     for path in map(Path, paths):
-        results = list(_search(path, on_damaged)) if os.path.isdir(path) else [(path, store.load(path))]
-        if not results:
+        by_file = dict(_search(path, on_damaged, tables)) if os.path.isdir(path) else {path: _load(path, tables)}
+        if not by_file:
             raise UsageError(f"the folder {path} holds no result file")
-        for file, result in results:
-            found.setdefault(os.path.realpath(file), (file, result))
-    return list(found.values())
+        for file, results in by_file.items():
+            found.setdefault(os.path.realpath(file), [(file, result) for result in results])
+    return [entry for entries in found.values() for entry in entries]
 
 
-def _search(folder: Path, on_damaged: Callable[[UsageError], object]) -> Iterator[tuple[Path, Result[Any]]]:
+def _load(path: Path, tables: bool) -> list[Result[Any]]:
+    text = files.read_text(path, "result file", store.MAX_RESULT_BYTES)
+    if tables and text.strip() and not _looks_like_result(text):
+        if nixlbench_table.holds_table(text):
+            return nixlbench_table.parse(text, str(path))
+        if not text.lstrip().startswith("{"):
+            raise UsageError(f"{path} is not an xferbench result file, and holds no nixlbench table")
+    return [store.decode(text, str(path))]
+
+
+def _search(
+    folder: Path, on_damaged: Callable[[UsageError], object], tables: bool
+) -> Iterator[tuple[Path, list[Result[Any]]]]:
     def unreadable(error: OSError) -> None:
         on_damaged(UsageError(f"cannot read the folder {error.filename}: {error.strerror}"))
 
@@ -45,8 +63,8 @@ def _search(folder: Path, on_damaged: Callable[[UsageError], object]) -> Iterato
         folders[:] = _visible(folders)
         for path in (Path(parent, name) for name in _visible(names)):
             try:
-                if os.path.isfile(path) and (result := _load_unless_foreign(path)) is not None:
-                    yield path, result
+                if os.path.isfile(path) and (results := _load_unless_foreign(path, tables)):
+                    yield path, results
             except UsageError as error:
                 on_damaged(error)
 
@@ -55,11 +73,17 @@ def _visible(names: list[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
 
 
-def _load_unless_foreign(path: Path) -> Result[Any] | None:
-    if path.suffix.lower() != ".json":
-        return None
-    text = files.read_text(path, "result file", store.MAX_RESULT_BYTES)
-    cut_in_first_lines = _RESULT_START.startswith("".join(text[:200].split()))
-    if cut_in_first_lines or all(mark.search(text) for mark in _RESULT_MARKS):
-        return store.decode(text, str(path))
-    return None
+def _load_unless_foreign(path: Path, tables: bool) -> list[Result[Any]]:
+    text = ""
+    if path.suffix.lower() == ".json":
+        text = files.read_text(path, "result file", store.MAX_RESULT_BYTES)
+        return [store.decode(text, str(path))] if _looks_like_result(text) else []
+    if tables and path.suffix.lower() in _LOG_SUFFIXES:
+        with contextlib.suppress(UsageError):  # a program, or too large to be worth searching
+            text = files.read_text(path, "log")
+    return nixlbench_table.parse(text, str(path)) if nixlbench_table.holds_table(text) else []
+
+
+def _looks_like_result(text: str) -> bool:
+    cut_in_first_lines = _RESULT_START.startswith("".join(text.lstrip()[:200].split()))
+    return cut_in_first_lines or all(mark.search(text) for mark in _RESULT_MARKS)

@@ -41,4 +41,6 @@ def _hardware(host: Host) -> str:
 
 
 def _build(build: Build) -> str:
+    if not build.version:  # a table that another tool printed
+        return "unknown build"
     return f"xferbench {build.version}, {build.mode} build" + (f", commit {build.commit}" if build.commit else "")

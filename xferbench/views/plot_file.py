@@ -1,6 +1,5 @@
 """Plots as files. Importing this does not load matplotlib."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def check_plot_path(path: Path, results: Sequence[Path]) -> None:
     """Refuse a plot that cannot be written, or that would replace one of the result files."""
     for result in results:
-        if _same_file(path, result):
+        if files.is_same(path, result):
             raise UsageError(f"the plot would overwrite the result file {result}; give it another name")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"cannot tell the plot's format from {path}; end it in one of {', '.join(PLOT_SUFFIXES)}")
@@ -31,10 +30,3 @@ def save_plot(results: Sequence[Result[Any]], path: Path, names: Sequence[str] =
     from xferbench.views.plot import render_plot
 
     files.write_atomically(path, render_plot(results, path.suffix.lower().removeprefix("."), names))
-
-
-def _same_file(first: Path, second: Path) -> bool:
-    try:
-        return first.samefile(second)
-    except OSError:
-        return os.path.realpath(first) == os.path.realpath(second)

@@ -1,0 +1,100 @@
+"""`xferbench compare`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+
+from xferbench import files, settings
+from xferbench.compare import gate
+from xferbench.compare.floors import read_floors
+from xferbench.compare.formats import FORMATS, SUFFIXES
+from xferbench.compare.side import Side
+from xferbench.errors import RunError, UsageError
+from xferbench.results.collect import collect
+from xferbench.views.text import printable
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+def _percent(value: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (percent := float(value.strip().removesuffix("%"))) < 100:
+            return percent
+    raise UsageError(f"expected a percentage from 0 to below 100, not {value!r}")
+
+
+def _list_of(parse: settings.Parser[str]) -> Callable[[str], tuple[str, ...]]:
+    """click makes a ValueError, which a UsageError is, into its message about the option."""
+    return lambda value: settings.many(parse)(value)
+
+
+@click.command()
+@click.argument("paths", metavar="[BASE] NEW", nargs=-1, required=True, type=_PATH)
+@click.option("--threshold", type=_percent, default="5", show_default=True, metavar="PERCENT",
+              help="The least change of speed that counts.")  # fmt: skip
+@click.option("--floors", "floors_path", type=_PATH, metavar="FILE.toml",
+              help="Least GB/s, TFLOPS or share of the ceiling for NEW. With these, BASE may be left out.")  # fmt: skip
+@click.option("--ignore", type=_list_of(settings.word), multiple=True, metavar="FIELD,...",
+              help="Match points even if they differ in these, such as backend.")  # fmt: skip
+@click.option("--fail-on", type=_list_of(settings.choice("verdict", "missing", "unclear")), multiple=True,
+              metavar="VERDICT,...", help="Also fail on points that are missing or unclear.")  # fmt: skip
+@click.option("--format", "data_format", type=click.Choice(list(FORMATS), case_sensitive=False), default="table",
+              show_default=True, help="What to print on standard output.")  # fmt: skip
+@click.option("-o", "--output", "outputs", type=_PATH, multiple=True, metavar="FILE",
+              help="Also write the comparison as .md, .json or .txt. May be repeated.")  # fmt: skip
+def compare(
+    paths: tuple[Path, ...],
+    threshold: float,
+    floors_path: Path | None,
+    ignore: tuple[tuple[str, ...], ...],
+    fail_on: tuple[tuple[str, ...], ...],
+    data_format: str,
+    outputs: tuple[Path, ...],
+) -> None:
+    """Call each point faster, slower, same or unclear.
+
+    BASE and NEW are result files, saved nixlbench output, or folders of them. Measure both with --repeats 5.
+    Exits 1 if a point is slower or failed, a floor is not reached, or nothing matches.
+    """
+    if len(paths) > 2:
+        raise UsageError(f"compare takes BASE and NEW, not {len(paths)} paths; put a side's several runs in a folder")
+    if len(paths) == 1 and floors_path is None:
+        raise UsageError("give BASE and NEW, or NEW and --floors FILE.toml")
+    floors = read_floors(floors_path) if floors_path else []
+    runs = [collect([path], tables=True) for path in paths]
+    for output in outputs:
+        _check_output(output, [*(path for side in runs for path, _ in side), *filter(None, [floors_path])])
+    new = Side(runs[-1])
+    base = Side(runs[0], without=new) if len(runs) == 2 else None
+    comparison = gate.compare(base, new, floors, threshold, _joined(ignore), _joined(fail_on))
+    for output in outputs:
+        files.write_atomically(output, FORMATS[SUFFIXES[output.suffix.lower()]](comparison).encode())
+    for warning in comparison.warnings:
+        click.echo(printable(f"warning: {warning}"), err=True)
+    _print(FORMATS[data_format](comparison))
+    if comparison.failures:
+        raise RunError(printable("; ".join(comparison.failures)))
+
+
+def _joined(lists: Sequence[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(word for words in lists for word in words))
+
+
+def _check_output(output: Path, inputs: Sequence[Path]) -> None:
+    if output.suffix.lower() not in SUFFIXES:
+        raise UsageError(f"cannot tell the format from {output}; end it in one of {', '.join(SUFFIXES)}")
+    if any(files.is_same(output, path) for path in inputs):
+        raise UsageError(f"the comparison would overwrite its input {output}; give it another name")
+    files.check_writable(output)
+
+
+def _print(text: str) -> None:
+    try:
+        click.echo(text.encode(getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace"), nl=False)
+    except BrokenPipeError:
+        pass  # a reader that left, like `head`, must not change the verdict
+    except OSError as error:
+        raise RunError(f"cannot write to standard output: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The regression gate: new results against a base, against floors, or both."""

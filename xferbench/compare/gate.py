@@ -1,0 +1,115 @@
+"""A whole comparison: the changes, the floors, what to beware of, and whether the gate passes."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from xferbench.compare import setups
+from xferbench.compare.changes import Change, find_changes
+from xferbench.compare.floors import Check, Floor, check_floors
+from xferbench.compare.matching import match
+from xferbench.compare.side import Side
+from xferbench.compare.statistics import FEWEST_REPEATS
+from xferbench.results import nixlbench_table
+from xferbench.views.text import counted
+
+_TABLE_WARNING = (
+    "a nixlbench table is unverified, is one repeat, names no hardware, and comes from a hot cache: "
+    f"a change against it is a lead, and no proof unless each side has {FEWEST_REPEATS} repeats or tables, "
+    "the same machine and --cache hot"
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: Side | None
+    new: Side
+    threshold_percent: float
+    changes: list[Change]
+    checks: list[Check]
+    warnings: list[str]
+    failures: list[str]  # why the gate does not pass
+
+
+def compare(
+    base: Side | None,
+    new: Side,
+    floors: Sequence[Floor] = (),
+    threshold_percent: float = 5.0,
+    ignore: Collection[str] = (),
+    fail_on: Collection[str] = (),
+) -> Comparison:
+    """`fail_on` names verdicts that fail the gate besides slower and failed."""
+    pairs = match(base.cases, new.cases, ignore) if base else [(None, case) for case in new.cases if case.failure]
+    changes = find_changes(pairs, threshold_percent)
+    checks = check_floors(floors, new.cases)
+    verdicts = Counter(change.verdict for change in changes)
+    failures = [
+        f"{counted(verdicts[verdict], 'point')} {verdict}"
+        for verdict in ("failed", "slower", *fail_on)
+        if verdicts[verdict]
+    ]
+    if base and verdicts.keys() <= {"missing", "new"}:
+        failures.append(f"nothing matches: {_why_nothing_matches(base, new)}")
+    failures += _floor_failures(checks)
+    for path, result in new.runs:
+        if result.status != "ok" and not any(point.status == "failed" for point in result.points):
+            state = "failed" if result.status == "failed" else "did not finish"
+            failures.append(f"the run in {path} {state}" + (f": {result.error}" if result.error else ""))
+    if not base and not failures and not any(check.value is not None for check in checks):
+        failures.append("nothing matches: no floor selects a measured point")
+    warnings = [*setups.differences(base, new), *_run_warnings(base, new), *_change_warnings(changes)]
+    return Comparison(base, new, threshold_percent, changes, checks, warnings, failures)
+
+
+def _why_nothing_matches(base: Side, new: Side) -> str:
+    base_cases, new_cases = ([case for case in side.cases if case.measured] for side in (base, new))
+    if not base_cases or not new_cases:
+        return f"{'NEW' if base_cases else 'BASE'} has no measured point"
+    base_kinds, new_kinds = (sorted({case.kind for case in cases}) for cases in (base_cases, new_cases))
+    if not set(base_kinds) & set(new_kinds):
+        return f"BASE holds {', '.join(base_kinds)} and NEW holds {', '.join(new_kinds)}"
+    other = next(case for case in new_cases if case.kind in base_kinds).identity
+    identities = [case.identity for case in base_cases if case.identity.keys() == other.keys()]
+    fields = min(([name for name in other if other[name] != each[name]] for each in identities), key=len)
+    return f"the nearest points differ in {', '.join(fields)}; --ignore {','.join(fields)} matches them even so"
+
+
+def _floor_failures(checks: Sequence[Check]) -> Iterator[str]:
+    for verdict, phrase in (("below", "not reached"), ("unmeasured", "not measured")):
+        if names := {check.floor.name for check in checks if check.verdict == verdict}:
+            yield f"{counted(len(names), 'floor')} {phrase}"
+
+
+def _run_warnings(base: Side | None, new: Side) -> Iterator[str]:
+    sides = {name: side for name, side in (("BASE", base), ("NEW", new)) if side}
+    tables = [run for side in sides.values() for run in side.runs if nixlbench_table.is_table(run[1])]
+    if tables:
+        yield _TABLE_WARNING
+        yield from (f"{path}: {warning}" for path, table in tables for warning in table.warnings)
+    for name, side in sides.items():
+        own = [case for case in side.cases if not case.from_table]
+        if unverified := sum(not all(point.verified for point in case.measured) for case in own):
+            yield f"{name} has {counted(unverified, 'point')} whose data was not verified"
+    for path, result in base.runs if base else ():
+        if result.status != "ok":
+            yield f"the base run in {path} did not end well; only its good points count"
+
+
+def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
+    unclear = [change for change in changes if change.verdict == "unclear"]
+    if few := sum(change.margin_percent is None for change in unclear):
+        yield (
+            f"{counted(few, 'point')} cannot be judged: that takes {FEWEST_REPEATS} repeats on each side; "
+            "measure with --repeats 5, or give folders of several runs"
+        )
+    if noisy := len(unclear) - few:
+        yield (
+            f"{counted(noisy, 'point')} too noisy or too near the threshold to call; "
+            "folders of several runs, or more --repeats, narrow the margin"
+        )
+    pairs = [
+        (c.base.measured[0], c.new.measured[0]) for c in changes if c.base and c.new and c.change_percent is not None
+    ]
+    if moved := sum(base.shared_gpu != new.shared_gpu for base, new in pairs):
+        yield f"for {counted(moved, 'point')} the processes shared a GPU on one side only"

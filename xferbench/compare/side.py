@@ -1,0 +1,81 @@
+"""One side of a comparison: its runs, and their points pooled by case."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from xferbench.results import nixlbench_table
+from xferbench.results.model import Result
+from xferbench.views.kinds import view_of
+from xferbench.views.view import Figure, View
+
+Run = tuple[Path, Result[Any]]
+
+
+@dataclass(eq=False)
+class Case:
+    """The points, one a run, that stand for the same thing."""
+
+    kind: str
+    from_table: bool
+    points: list[Any] = field(default_factory=list)
+
+    @property
+    def view(self) -> View[Any]:
+        return view_of(self.kind)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return dict(zip(self.view.identity, self.view.key(self.points[0]), strict=True))
+
+    @property
+    def measured(self) -> list[Any]:
+        return [p for p in self.points if p.status == "ok" and _is_possible(self.view.headline.value(p))]
+
+    @property
+    def failure(self) -> str | None:
+        for point in self.points:
+            if point.status == "failed":
+                return str(point.reason or "no reason given")
+            if point.status == "ok" and not _is_possible(value := self.view.headline.value(point)):
+                return "it has no figure" if value is None else f"its figure is {value:g}"
+        return None
+
+    @property
+    def why_unmeasured(self) -> str:
+        return f"failed: {self.failure}" if self.failure else f"skipped: {self.points[0].reason or 'no reason given'}"
+
+    def speeds(self) -> list[list[float]]:
+        """Each run's repeats of the headline figure, inverted if that is a time."""
+        figure = self.view.headline
+        return [
+            [value if figure.higher_is_better else 1 / value for value in _repeats(figure, p)] for p in self.measured
+        ]
+
+
+class Side:
+    def __init__(self, runs: Iterable[Run], without: "Side | None" = None) -> None:
+        """A copy of a file is no further repeat. Runs of `without` are left out too, unless there are no others."""
+        self._by_content: dict[bytes, Run] = {}
+        for run in runs:
+            self._by_content.setdefault(msgspec.json.encode(run[1]), run)
+        others = [run for content, run in self._by_content.items() if not without or content not in without._by_content]
+        self.runs = others or list(self._by_content.values())
+        cases: dict[tuple[object, ...], Case] = {}
+        for _, result in self.runs:
+            view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
+            for point in result.points:
+                cases.setdefault((result.kind, *view.key(point)), Case(result.kind, from_table)).points.append(point)
+        self.cases = list(cases.values())
+
+
+def _is_possible(value: float | None) -> bool:
+    return value is not None and 1e-15 < value < 1e15
+
+
+def _repeats(figure: Figure[Any], point: Any) -> list[float]:
+    repeats = list(figure.repeats(point))
+    return repeats if len(repeats) > 1 and all(map(_is_possible, repeats)) else [figure.value(point) or 0.0]
