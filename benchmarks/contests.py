@@ -1,0 +1,113 @@
+"""Every comparison, with its target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks import contenders
+from benchmarks.contenders import command, copy_loop, driver_copies, fio, iperf3, nixl, ours, plain_torch, ucx_perftest
+from benchmarks.shapes import Contender, Shape
+from xferbench.units import GIB, KIB, MIB
+
+SIZES = (4 * KIB, 64 * KIB, MIB, 64 * MIB)
+VRAM = {"source": "vram", "destination": "vram"}
+NO_SHAPE = Shape(0)
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Our figure over the best of the peers', or by itself if there is no peer."""
+
+    group: str
+    title: str
+    shape: Shape
+    contender: Contender
+    peers: tuple[Contender, ...] = ()
+    target: float | None = None
+    figure: str = "gb_s"
+    peer_figure: str | None = None
+    peer_shape: Shape | None = None
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.figure == "gb_s"
+
+
+def on_cpu() -> Iterator[Contest]:
+    shm = ours("shm")
+    blocks = [Shape(size, cache=cache) for cache in ("cold", "hot") for size in SIZES]
+    pages = Shape(4 * KIB, 1024, layout="strided")
+    for shape in blocks:
+        yield Contest("shm", "shm / plain C loop", shape, shm, (copy_loop,), 0.95)
+    for shape in blocks:
+        yield Contest("shm", "shm / NIXL", shape, shm, (nixl,), 2.5)
+    yield Contest("shm", "shm / NIXL", pages, shm, (nixl,), 20)
+    for shape in (Shape(4 * KIB), Shape(64 * MIB), pages):
+        yield Contest("shm", "shm / plain torch", shape, shm, (plain_torch,))
+    for shape in (Shape(4 * KIB), Shape(MIB), pages):
+        yield Contest("nixl", "nixl / bare NIXL loop", shape, ours("nixl"), (nixl,), 0.95)
+
+    pinned = dict(zip(("initiator_cpus", "target_cpus"), map(str, contenders.two_cpus()), strict=True))
+    ping_pong, put_latency = ours("shm", traffic="ping-pong", **pinned), ucx_perftest("ucp_put_lat", 200_000)
+    for size in (8, 4 * KIB):
+        title = "shm ping-pong / ucx_perftest ucp_put_lat"
+        yield Contest("ping-pong", title, Shape(size), ping_pong, (put_latency,), 1.0, "turn_us")
+    yield Contest(
+        "cma", "cma / ucx_perftest ucp_put_bw", Shape(MIB), ours("cma"), (ucx_perftest("ucp_put_bw", 2000),), 1.0
+    )
+    yield Contest("cma", "cma / NIXL", pages, ours("cma"), (nixl,), 3)
+    long_run = {"duration": contenders.LONG_SECONDS}
+    tcp = ours("tcp", pipeline_depth=16, **pinned, **long_run)
+    yield Contest("tcp", "tcp / iperf3, plain or --zerocopy", Shape(MIB), tcp, (iperf3(), iperf3("--zerocopy")), 1.1)
+
+    files = {"filepath": contenders.BUILD, "total_buffer_size": contenders.FILE_BYTES, **long_run}
+    for engine, fio_engine, depth, direct in (
+        ("sync", "psync", 1, False),
+        ("aio", "libaio", 8, True),
+        ("io_uring", "io_uring", 8, True),
+    ):
+        for op in ("write", "read"):
+            file = ours("file", engine=engine, pipeline_depth=depth, op_type=op, storage_enable_direct=direct, **files)
+            title = f"file / fio: {engine} {op}, depth {depth}, {'direct' if direct else 'cached'}"
+            yield Contest("file", title, Shape(MIB, cache="cold"), file, (fio(fio_engine, depth, op, direct),), 0.9)
+
+    yield Contest("tool", "null: cost of the loop", Shape(4 * KIB), ours("null"), (), 10, "turn_ns")
+    default = command("--target-seg-type dram")
+    for title, figure, target in (
+        ("start to first row", "first_row_s", 0.7),
+        ("whole run", "seconds", 6),
+        ("largest process", "peak_mib", 1024),
+    ):
+        yield Contest("tool", f"default sweep: {title}", NO_SHAPE, default, (), target, figure)
+    one = "--target-seg-type dram --op-type write --num-iter 10"
+    growth = {
+        "points": [
+            f"{one} --cache hot --block-size {','.join(map(str, range(1, count + 1)))}" for count in (200, 2000)
+        ],
+        "blocks": [
+            f"{one} --layout scattered --cache hot --block-size 256 --batch-size {count}" for count in (40_000, 400_000)
+        ],
+        "buffer": [f"{one} --block-size 1M --total-buffer-size {size}M" for size in (128, 1280)],
+    }
+    for what, (small, large) in growth.items():
+        for figure in ("seconds", "peak_mib"):
+            yield Contest("tool", f"ten times the {what}", NO_SHAPE, command(large), (command(small),), 11, figure)
+
+
+def on_gpu() -> Iterator[Contest]:
+    ipc = ours("cuda-ipc")
+    for size in (*SIZES, GIB):
+        yield Contest("cuda-ipc", "cuda-ipc / best driver route", Shape(size, **VRAM), ipc, (driver_copies,), 0.98)
+    title = "cuda-ipc / cudaMemcpyAsync"
+    yield Contest("cuda-ipc", title, Shape(GIB, **VRAM), ipc, (driver_copies,), 0.97, peer_figure="memcpy_gb_s")
+    title = "cuda-ipc / one contiguous driver copy"
+    pages = Shape(64 * KIB, 1024, layout="scattered", **VRAM)
+    yield Contest("cuda-ipc", title, pages, ipc, (driver_copies,), 0.95, peer_shape=Shape(64 * MIB, **VRAM))
+    for route in (("dram", "vram"), ("vram", "dram")):
+        yield Contest(
+            "cuda-ipc", "cuda-ipc / pinned driver copy", Shape(64 * MIB, 1, "hot", *route), ipc, (driver_copies,), 0.95
+        )
+        small_pages, one_piece = Shape(4 * KIB, 1024, "hot", *route, "scattered"), Shape(4 * MIB, 1, "hot", *route)
+        yield Contest("cuda-ipc", title, small_pages, ipc, (driver_copies,), 0.85, peer_shape=one_piece)
+    yield Contest("gpu-peers", "cuda-ipc / NIXL", Shape(4 * KIB, **VRAM), ipc, (nixl,), 0.4, "latency_us")
+    yield Contest("gpu-peers", "cuda-ipc / NIXL", pages, ipc, (nixl,), 200)
+    yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))

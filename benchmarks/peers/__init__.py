@@ -1,0 +1,1 @@
+"""Programs that use a peer the way its own users do, with nothing of xferbench in the loop."""
