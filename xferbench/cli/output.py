@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -83,6 +84,7 @@ class Output(Observer):
             from xferbench.views.spreadsheet import format_csv
 
             self._print(format_csv([result]).encode())
+        self._give_verdict(result)
         for message in result.warnings:
             self.warn(message)
         errors = [result.error] if result.error else []
@@ -124,6 +126,19 @@ class Output(Observer):
             if key(point) not in shown:
                 self.finished(point)
         self._print_lines(self._table.end())
+
+    def _give_verdict(self, result: Result[Any]) -> None:
+        from xferbench.analysis.verdict import assess, finding_lines
+
+        if not any(point.status == "ok" for point in result.points):
+            return  # the error says it all
+        verdict = assess(result)
+        if self._format == "table":
+            repeats_the_table = len(verdict.headlines.rows) == sum(point.status == "ok" for point in result.points)
+            self._print_lines(["", *verdict.lines(with_headlines=not repeats_the_table)])
+        else:
+            for line in itertools.chain(*map(finding_lines, verdict.findings)):
+                self._say(line)
 
     def _draw_plot(self, result: Result[Any]) -> None:
         if self._plot is not None and can_plot(result):

@@ -22,7 +22,9 @@ def format_number(value: float | None) -> str:
 
 
 def format_share(part: float | None, whole: float | None) -> str:
-    return f"{part / whole:.0%}" if part is not None and whole else MISSING
+    if part is None or not whole:
+        return MISSING
+    return "<1%" if 0 < part / whole <= 0.005 else f"{part / whole:.0%}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,182 @@
+"""Findings that explain a gap to the ceiling. Each gap gets one explanation, the most specific that fits."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from xferbench.analysis.subject import Finding, Subject, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.results.model import SweepPoint
+from xferbench.units import KIB
+from xferbench.views.text import counted, format_number
+
+_GAP_SHARE = 0.5
+_FAR_BELOW_SHARE = 0.25
+_JUDGED_SIZES = 3  # the median of the largest few, as one point may have met a hiccup
+_LARGE_BYTES = 256 * KIB  # from here on, fixed costs no longer hide the cost of the bytes
+_FEWEST_DESCRIPTORS = 16
+_FEWER = 4  # how much smaller a batch, or larger a block, must be to serve for comparison
+_BUSY_CORES = 0.9
+_BUSY_POST_SHARE = 0.8
+
+_DIRECT_BACKENDS = ("shm", "cuda-ipc")
+_SLEEPING_BACKENDS = ("tcp", "torch")  # they wait in the kernel, so their CPU time is work
+_SOCKET = re.compile(r"\btcp\b|gloo", re.IGNORECASE)
+_STAGED = re.compile(r"staged|staging|emulation|pageable")
+_RDMA = re.compile(r"\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
+_FAR_BELOW = "a path is far below its ceiling"
+_ZERO_COPY_READ = "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
+
+
+def find_gaps(subject: Subject) -> Iterator[Finding]:
+    cases: dict[tuple[str, str], list[tuple[SweepPoint, Finding]]] = {}
+    for points in subject.routes.values():
+        for point, finding in _explain_route(subject, points):
+            cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
+    for alike in cases.values():
+        point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
+        others = f" ({counted(len(alike) - 1, 'more case')} like it)" if alike[1:] else ""
+        yield replace(finding, evidence=f"{subject.gap(point)}{finding.evidence}{others}")
+
+
+def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[tuple[SweepPoint, Finding]]:
+    """A finding's evidence continues the sentence that gives the point's rate."""
+    judged = _typical_of_largest(points)
+    if _is_emulated(subject, judged):
+        yield judged, _far_below(subject, judged)
+        return
+    costs = _Costs(points)
+    per_descriptor = [(point, cost_s) for point in points if (cost_s := costs.per_descriptor_s(point))]
+    if per_descriptor:
+        point, cost_s = min(per_descriptor, key=lambda case: _share(case[0]) or 0)
+        yield point, _descriptor_cost(point, cost_s)
+    if any(point is judged for point, _ in per_descriptor) or (share := _share(judged)) is None:
+        return
+    if share < _GAP_SHARE and (role := _saturated_role(subject, judged)):
+        yield judged, _saturated_core(subject, judged, role)
+    elif share < _FAR_BELOW_SHARE:
+        yield judged, _far_below(subject, judged)
+
+
+def _share(point: SweepPoint) -> float | None:
+    return rate_gb_s(point) / point.ceiling_gb_s if point.ceiling_gb_s else None
+
+
+def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
+    largest = sorted(points[-_JUDGED_SIZES:], key=lambda point: _share(point) or 0)
+    # Among few sizes far apart, the smaller ones show fixed costs rather than the path.
+    return largest[len(largest) // 2] if min(map(transfer_bytes, largest)) >= _LARGE_BYTES else largest[-1]
+
+
+def _route_text(point: SweepPoint) -> str:
+    return f"{point.backend} {point.path or ''}"
+
+
+def _is_emulated(subject: Subject, point: SweepPoint) -> bool:
+    is_emulated = "software emulation" in (point.path or "") and uses_vram(point) and subject.one_machine
+    return is_emulated and (_share(point) or 0) < _FAR_BELOW_SHARE
+
+
+class _Costs:
+    """Splits a transfer's time into what any transfer costs, what its bytes cost, and the rest."""
+
+    def __init__(self, points: Sequence[SweepPoint]) -> None:
+        self._quickest_s_by_batch: dict[int, float] = {}
+        for point in points:
+            quickest_s = self._quickest_s_by_batch.get(point.batch, float("inf"))
+            self._quickest_s_by_batch[point.batch] = min(quickest_s, _seconds(point))
+        self._largest_block_bytes = max(point.block_bytes for point in points)
+        self._best_gb_s = max(map(rate_gb_s, points))
+        self._smallest_batch = min(self._quickest_s_by_batch)
+
+    def per_descriptor_s(self, point: SweepPoint) -> float | None:
+        """What each block adds, if that is most of the transfer's time."""
+        if point.batch < _FEWEST_DESCRIPTORS or point.block_bytes >= _LARGE_BYTES or (_share(point) or 0) >= _GAP_SHARE:
+            return None
+        if not (unsplit_gb_s := self._unsplit_gb_s(point)):
+            return None
+        has_shorter = self._smallest_batch * _FEWER <= point.batch
+        fixed_s = self._quickest_s_by_batch[self._smallest_batch] if has_shorter else 0.0
+        rest_s = _seconds(point) - fixed_s - transfer_bytes(point) / unsplit_gb_s / 1e9
+        return rest_s / point.batch if rest_s > _seconds(point) / 2 else None
+
+    def _unsplit_gb_s(self, point: SweepPoint) -> float | None:
+        """What this path is known to reach when descriptors cost little."""
+        if one_piece_gb_s := getattr(point, "one_piece_gb_s", None):
+            return float(one_piece_gb_s)
+        if point.backend in _DIRECT_BACKENDS and point.ceiling_gb_s:
+            return point.ceiling_gb_s
+        known_gb_s = [self._best_gb_s] if self._largest_block_bytes >= _FEWER * point.block_bytes else []
+        copies_once = not (_SOCKET.search(text := _route_text(point)) or _STAGED.search(text))
+        if point.ceiling_gb_s and copies_once and self._largest_block_bytes < _LARGE_BYTES:
+            known_gb_s.append(_FAR_BELOW_SHARE * point.ceiling_gb_s)  # no large block says better
+        return max(known_gb_s, default=None)
+
+
+def _seconds(point: SweepPoint) -> float:
+    return transfer_bytes(point) / rate_gb_s(point) / 1e9
+
+
+def _descriptor_cost(point: SweepPoint, cost_s: float) -> Finding:
+    remedy = "use larger blocks or pages, or merge neighbouring ones"
+    if uses_vram(point) and not (point.path or "").startswith("kernel"):
+        remedy += "; on one host, --backend cuda-ipc --engine kernel moves a whole batch in one launch"
+    evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
+    return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
+
+
+def _saturated_role(subject: Subject, point: SweepPoint) -> str | None:
+    """The measuring thread spins while it waits, so a full core counts only where the CPU is moving the bytes."""
+    text = _route_text(point)
+    is_dma = _RDMA.search(text) or (uses_vram(point) and not _SOCKET.search(text))
+    if is_dma or point.block_bytes < _LARGE_BYTES or point.threads > 1 or point.traffic != "stream" or point.shares:
+        return None
+    latency_us = point.latency_us.mean if point.latency_us else 0
+    works_in_post = bool(latency_us) and (point.post_us or 0) >= _BUSY_POST_SHARE * latency_us
+    spins_in_post = point.backend == "nixl" and _SOCKET.search(text)
+    is_working = {
+        "initiator": point.backend in _SLEEPING_BACKENDS or (works_in_post and not spins_in_post),
+        "target": "--enable-pt" not in subject.result.command,  # that thread spins too
+    }
+    busy = {
+        role: cores
+        for role, placement in point.placement.items()
+        if is_working.get(role) and _BUSY_CORES <= (cores := placement.cpu_cores or 0) < 2 * _BUSY_CORES
+    }
+    return max(busy, key=busy.__getitem__, default=None)
+
+
+def _saturated_core(subject: Subject, point: SweepPoint, role: str) -> Finding:
+    evidence = f", while the {role} spends {point.placement[role].cpu_cores:.2f} cores on moving the bytes"
+    remedy = "spread the work with --num-threads 2 or more, on CPUs of their own"
+    if direct := _direct_backend(subject, point):
+        remedy += f"; on one host, --backend {direct} does less work for each byte"
+    return Finding("core-saturated", "one core is saturated", evidence, remedy)
+
+
+def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
+    is_memory = point.target_seg in ("dram", "vram")
+    if not (subject.one_machine and is_memory) or point.backend in _DIRECT_BACKENDS:
+        return None
+    return "cuda-ipc" if uses_vram(point) else "shm"
+
+
+def _far_below(subject: Subject, point: SweepPoint) -> Finding:
+    direct = _direct_backend(subject, point)
+    reads_vram = (point.backend, point.op, point.initiator_seg, point.target_seg) == ("nixl", "read", "vram", "vram")
+    if reads_vram and subject.one_machine and "zero-copy" not in (point.path or ""):
+        remedy = f"UCX emulates reads between GPUs in software; {_ZERO_COPY_READ}"
+    elif _is_emulated(subject, point):
+        remedy = "UCX found no direct route and emulates one; give it an RDMA device, or use --backend cuda-ipc"
+    elif point.renew:
+        remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
+    elif point.block_bytes < _LARGE_BYTES:
+        remedy = "fixed costs weigh on blocks this small; raise --pipeline-depth, or see the path with --block-size 4M"
+    elif point.engine and point.backend in _DIRECT_BACKENDS:
+        remedy = "drop --engine, so that the fastest is taken"
+    elif direct:
+        remedy = f"on one host, --backend {direct} takes the direct route"
+    elif subject.one_machine:
+        remedy = "look for other load on the machine, and pin both sides with --initiator-cpus and --target-cpus"
+    else:
+        remedy = "raise --pipeline-depth and --num-threads, check the MTU and the interface, or use nixl over RDMA"
+    return Finding("far-below-ceiling", _FAR_BELOW, f", through {point.path}" if point.path else "", remedy)

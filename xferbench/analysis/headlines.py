@@ -1,0 +1,101 @@
+"""The few figures that answer "what does it reach?", for each kind of result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xferbench.analysis.plateau import plateau_of
+from xferbench.analysis.subject import Subject, rate_gb_s
+from xferbench.results.model import Point, SweepPoint
+from xferbench.units import format_size
+from xferbench.views.sheet import Sheet
+from xferbench.views.text import MISSING, format_number, format_share
+from xferbench.views.view import Figure
+
+
+def headlines_of(subject: Subject) -> Sheet:
+    rows = _ROWS.get(subject.result.kind, _each_point)(subject)
+    titles = [title for title in (rows[0] if rows else ()) if any(row[title] not in ("", MISSING) for row in rows)]
+    return Sheet(titles, [[row[title] for title in titles] for row in rows], left=frozenset({"case"}))
+
+
+Rows = list[dict[str, str]]
+
+
+def _plateaus(subject: Subject) -> Rows:
+    rows = []
+    for name, points in subject.routes.items():
+        plateau = plateau_of(points)
+        best, latency = plateau.point, plateau.smallest.latency_us
+        latency_us = latency and (latency.mean if latency.p50 is None else latency.p50)
+        rows.append({
+            "case": name,
+            "plateau" if len(subject.transfers) > len(subject.routes) else "rate":
+                f"{'>= ' * plateau.is_rising}{format_number(best.bandwidth_gb_s)} GB/s",
+            "of ceiling": format_share(best.bandwidth_gb_s, best.ceiling_gb_s),
+            "latency": f"{format_number(latency_us)} us at {_size(plateau.smallest)}" if latency_us else MISSING,
+            "half the plateau": f"{'<= ' * (plateau.half is plateau.smallest)}{_size(plateau.half)}" * (len(points) > 1)
+                or MISSING,
+        })  # fmt: skip
+    return rows
+
+
+def _size(point: SweepPoint) -> str:
+    return format_size(point.block_bytes) + (f" x {point.batch}" if point.batch > 1 else "")
+
+
+def _pairs(subject: Subject) -> Rows:
+    devices = [option for option in subject.view.options if option.title in ("initiator", "target")]
+    groups = subject.view.groups(subject.transfers, devices)
+    if len(groups) == len(subject.transfers):
+        return _each_point(subject)
+    rows = []
+    for name, points in groups.items():
+        # A device with itself is no link.
+        links = sorted([point for point in points if not point.shared_gpu] or points, key=rate_gb_s)
+        picks = {"slowest pair": links[0], "median": links[len(links) // 2], "fastest": links[-1]}
+        rows.append({"case": name} | {title: _pair(point) for title, point in picks.items()})
+    return rows
+
+
+def _pair(point: SweepPoint) -> str:
+    return f"{format_number(point.bandwidth_gb_s)} GB/s ({point.initiator_device}/{point.target_device})"
+
+
+def _best(choice_title: str, unit: str) -> Callable[[Subject], Rows]:
+    """For each case, the choice that does best by the figure with this unit."""
+
+    def rows(subject: Subject) -> Rows:
+        choice = next(option for option in subject.view.options if option.title == choice_title)
+        figure = next(figure for figure in subject.view.figures if figure.unit == unit)
+        pick = max if figure.higher_is_better else min
+        groups = subject.view.groups([point for point in subject.measured if figure.value(point)], [choice])
+        best = {name: pick(points, key=lambda point: figure.value(point) or 0) for name, points in groups.items()}
+        return [
+            {"case": name, f"best {choice.title}": choice.text(point)} | _figures(subject.view.figures, point)
+            for name, point in best.items()
+        ]
+
+    return rows
+
+
+def _each_point(subject: Subject) -> Rows:
+    groups = subject.view.groups(subject.measured, ())
+    return [{"case": name} | _figures(subject.view.figures, points[0]) for name, points in groups.items()]
+
+
+def _figures(figures: Sequence[Figure[Any]], point: Point) -> dict[str, str]:
+    cells = {}
+    for figure in figures:
+        value, ceiling = figure.value(point), figure.ceiling(point)
+        share = f" ({format_share(value, ceiling)} of ceiling)" if ceiling else ""
+        cells[figure.title.lower()] = f"{format_number(value)} {figure.unit}{share}" if value else MISSING
+    return cells
+
+
+_ROWS: dict[str, Callable[[Subject], Rows]] = {
+    "sweep": _plateaus,
+    "kv": _best("page", "ms"),
+    "matrix": _pairs,
+    "alltoall": _best("method", "µs"),
+    "gemm-scatter": _best("method", "TFLOPS"),
+}

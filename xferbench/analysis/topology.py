@@ -1,0 +1,167 @@
+"""Findings about where the memory lies and how the devices are connected."""
+
+import statistics
+from collections.abc import Iterator
+
+from xferbench.analysis.subject import Finding, Side, Subject, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.results.model import Gpu, SweepPoint
+from xferbench.units import MIB
+from xferbench.views.text import format_number
+
+# One lane, one direction: the signalling rate less the line code (8b/10b, then 128b/130b, then 242B/256B flits).
+_PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+_FILLS_A_LINK_BYTES = 4 * MIB
+_FULL_LINK_SHARE = 0.6  # a copy reaches about 0.8 of a link's rate, and half the link would stay under 0.5
+_SLOW_PAIR_SHARE = 0.5
+_FEWEST_PAIRS = 3
+_LOPSIDED_RATIO = 4
+
+PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
+PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the link while a transfer runs"
+
+
+def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
+    if points := [point for point in subject.measured if point.shared_gpu]:
+        yield Finding(
+            "shared-gpu",
+            "the processes share a GPU",
+            f"{subject.extent(points)} ran within one card, so they show its memory and time slicing, not a link",
+            "give each process a GPU of its own; a sweep takes --initiator-device and --target-device",
+        )
+
+
+def find_no_peer_access(subject: Subject) -> Iterator[Finding]:
+    """Skipped points count too: this is often why they were."""
+    pairs: dict[tuple[int, int], None] = {}
+    for point in subject.result.points if subject.one_machine else ():
+        if isinstance(point, SweepPoint) and point.initiator_seg == point.target_seg == "vram":
+            near, far = (host.gpus for host in (subject.result.hosts[0], subject.result.hosts[-1]))
+            for part in point.shares or (point,):
+                own = next((gpu for gpu in near if gpu.index == part.initiator_device), None)
+                uuid = next((gpu.uuid for gpu in far if gpu.index == part.target_device), None)
+                other = next((gpu for gpu in near if gpu.uuid == uuid), None)  # as the initiator numbers it
+                if own and other and other is not own and other.index not in own.peers:
+                    pairs[own.index, other.index] = None
+    if pairs:
+        (first, second), *rest = pairs
+        more = f", as for {len(rest)} more pairs" if rest[1:] else ", as for one more pair" if rest else ""
+        evidence = f"GPU {first} cannot address GPU {second}{more}, so transfers are skipped or go through the host"
+        yield Finding("no-peer-access", "no peer access", evidence, PEER_REMEDY)
+
+
+def find_remote_numa(subject: Subject) -> Iterator[Finding]:
+    if not any(len(host.numa_nodes) > 1 for host in subject.result.hosts):
+        return
+    if points := subject.most_of_a_route(lambda point: _numa_crossing(subject, point)):
+        crossing = _numa_crossing(subject, points[-1])
+        assert crossing is not None
+        evidence, node, options = crossing
+        remedy = f"pin with {' '.join(f'--{role}-cpus node{node}' for role in options)}; memory follows the CPUs"
+        yield Finding(
+            "remote-numa", "memory is on a remote NUMA node", f"{evidence} ({subject.extent(points)})", remedy
+        )
+
+
+def _numa_crossing(subject: Subject, point: SweepPoint) -> tuple[str, int, list[str]] | None:
+    """The evidence, the node to be on, and the roles to pin there."""
+    sides = subject.sides(point)
+    for side in sides:
+        placement = point.placement.get(side.role)
+        if side.seg != "dram" or placement is None or placement.memory_node is None:
+            continue
+        neighbours = sides if subject.one_machine else [side]
+        user, nodes = _user_of_dram(point, neighbours)
+        if nodes and placement.memory_node not in nodes:
+            evidence = f"the {side.role}'s DRAM is on node {placement.memory_node}, but {user} on node {nodes[0]}"
+            return evidence, nodes[0], [each.role for each in neighbours if each.seg in ("dram", "vram")]
+    return None
+
+
+def _user_of_dram(point: SweepPoint, sides: list[Side]) -> tuple[str, list[int]]:
+    """Who reads or writes it, and from which nodes: a GPU of that machine if one takes part, else the CPU."""
+    if gpu := next((side.gpu for side in sides if side.gpu), None):
+        return f"GPU {gpu.index} is", [] if gpu.numa_node is None or point.shares else [gpu.numa_node]
+    side = sides[0]
+    cpus = set(point.placement[side.role].cpus) if side.role in point.placement else set()
+    return f"the {side.role} ran", [
+        node for node, members in side.host.numa_nodes.items() if cpus.intersection(members)
+    ]
+
+
+def find_slow_pcie(subject: Subject) -> Iterator[Finding]:
+    """The link was read before the run, when an idle GPU slows it to save power. So the rates must bear it out."""
+    gpus: dict[str, Gpu] = {}
+    best_gb_s: dict[str, float] = {}
+    for point in subject.transfers if subject.one_machine else ():
+        if {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares:
+            for gpu in filter(None, (side.gpu for side in subject.sides(point))):
+                is_telling = point.ceiling_gb_s and transfer_bytes(point) >= _FILLS_A_LINK_BYTES
+                reached_gb_s = max(rate_gb_s(point), point.ceiling_gb_s or 0) if is_telling else 0.0
+                gpus[gpu.uuid], best_gb_s[gpu.uuid] = gpu, max(reached_gb_s, best_gb_s.get(gpu.uuid, 0))
+    if evidence := [text for uuid, gpu in gpus.items() if (text := _slow_link(gpu, best_gb_s[uuid]))]:
+        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), PCIE_REMEDY)
+
+
+def _slow_link(gpu: Gpu, best_gb_s: float) -> str | None:
+    lane_gb_s, best_lane_gb_s = (
+        _PCIE_LANE_GB_S.get(each or 0) for each in (gpu.pcie_generation, gpu.pcie_max_generation)
+    )
+    if not (lane_gb_s and best_lane_gb_s and gpu.pcie_width and gpu.pcie_max_width):
+        return None
+    link_gb_s = lane_gb_s * gpu.pcie_width
+    is_narrow = gpu.pcie_width < gpu.pcie_max_width and best_gb_s <= best_lane_gb_s * gpu.pcie_width
+    is_slow = lane_gb_s < best_lane_gb_s and _FULL_LINK_SHARE * link_gb_s <= best_gb_s <= link_gb_s
+    if not (is_narrow or is_slow):
+        return None
+    link = f"Gen{gpu.pcie_generation} x{gpu.pcie_width}" if is_slow else f"x{gpu.pcie_width}"
+    reached = f", and copies reach {format_number(best_gb_s)}" if best_gb_s else ""
+    return (
+        f"GPU {gpu.index} runs at {link}; Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width} would carry "
+        f"{format_number(best_lane_gb_s * gpu.pcie_max_width)} GB/s{reached}"
+    )
+
+
+def find_slow_pair(subject: Subject) -> Iterator[Finding]:
+    groups: dict[tuple[object, ...], list[SweepPoint]] = {}
+    alike = [name for name in subject.view.identity if not name.endswith("_device")]
+    for point in subject.transfers:
+        if uses_vram(point) and not point.shared_gpu:
+            groups.setdefault(tuple(getattr(point, name) for name in alike), []).append(point)
+    slow = [
+        (rate_gb_s(point) / median_gb_s, point, median_gb_s)
+        for points in groups.values()
+        if len(points) >= _FEWEST_PAIRS and (median_gb_s := statistics.median(map(rate_gb_s, points)))
+        for point in points
+        if rate_gb_s(point) < _SLOW_PAIR_SHARE * median_gb_s
+    ]
+    if slow:
+        _, point, median_gb_s = min(slow, key=lambda case: case[0])
+        yield Finding(
+            "slow-pair",
+            "a device pair is much slower than the others",
+            f"{subject.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s, and the median pair "
+            f"{format_number(median_gb_s)} ({subject.extent([case[1] for case in slow])} are under half of it)",
+            "see how that pair is connected with `nvidia-smi topo -m` and `nvidia-smi nvlink -s`",
+        )
+
+
+def find_lopsided(subject: Subject) -> Iterator[Finding]:
+    def is_lopsided(point: SweepPoint) -> bool:
+        rates = _direction_gb_s(point).values()
+        return len(rates) == 2 and max(rates) > _LOPSIDED_RATIO * min(rates)
+
+    if points := subject.most_of_a_route(is_lopsided):
+        rates = " and ".join(f"{op}s {format_number(rate)}" for op, rate in _direction_gb_s(points[-1]).items())
+        yield Finding(
+            "lopsided",
+            "one direction is much slower than the other",
+            f"{subject.name(points[-1])} {rates} GB/s ({subject.extent(points)})",
+            "measure each alone with --traffic stream, to tell a slow direction from two that compete",
+        )
+
+
+def _direction_gb_s(point: SweepPoint) -> dict[str, float]:
+    rates: dict[str, float] = {}
+    for share in point.shares if point.traffic == "bidirectional" else ():
+        rates[share.op] = rates.get(share.op, 0) + share.bandwidth_gb_s
+    return rates
