@@ -26,7 +26,7 @@ _TAG = 0
 _GRACE_S = 1  # lets the watchdog, which knows the phase and the point, report a stall first
 
 # Left alone, torch's NCCL watchdog aborts the whole process on an error.
-_SURVIVE_ERRORS = {
+SURVIVE_ERRORS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -116,7 +116,7 @@ class Nccl(Group):
         nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = self._timeout
-        with environment.defaults(_SURVIVE_ERRORS):
+        with environment.defaults(SURVIVE_ERRORS):
             self._group = nccl(self._store, self._rank, 2, options)
 
     def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
