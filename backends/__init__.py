@@ -14,12 +14,13 @@ BUILT_IN = {
     "cuda-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
     "torch": "xferbench.backends.torch_dist:TorchDist",
     "torch-copy": "xferbench.backends.torch_copy:TorchCopy",
+    "tcp": "xferbench.backends.tcp:Tcp",
     "nixl": "xferbench.backends.nixl:Nixl",
     "null": "xferbench.backends.null:Null",
 }
 
 AUTO = "auto"
-AUTO_ORDER = ("shm", "cuda-ipc")
+AUTO_ORDER = ("shm", "cuda-ipc", "nixl", "tcp")
 """What `auto` tries, best first."""
 
 

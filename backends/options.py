@@ -13,6 +13,9 @@ class NetworkOptions(settings.Settings):
     data_address: str | None = setting(
         None, settings.text, "ADDRESS", "This side's address for data. Default: the one that control uses."
     )
+    data_port: int | None = setting(
+        None, settings.integer(1, 65535), "PORT", "tcp: the port on which this side's target takes data. Default: any."
+    )
     device_list: tuple[str, ...] = setting((), settings.many(settings.text), "NIC,...", "nixl: network devices to use.")
     nixl_backend: str = setting("UCX", settings.text, "NAME", "nixl: the NIXL plugin.")
     backend_param: tuple[str, ...] = setting(
@@ -24,6 +27,9 @@ class NetworkOptions(settings.Settings):
 @dataclass(frozen=True, kw_only=True)
 class BackendOptions(NetworkOptions):
     filepath: str | None = setting(None, settings.text, "FOLDER", "file: where the files go.")
+    num_files: int | None = setting(
+        None, settings.integer(1, 1024), "N", "file: spread the threads over this many files. Default: 1."
+    )
     filenames: tuple[str, ...] = setting(
         (), settings.many(settings.text), "NAME,...", "file: use these files instead of unnamed ones."
     )

@@ -1,0 +1,70 @@
+"""Pinned DRAM through which VRAM reaches calls that take only host memory. core/staging.h is the timed half."""
+
+import contextlib
+import ctypes
+import mmap
+from ctypes import c_uint64, c_void_p
+
+import numpy as np
+
+from xferbench.core.transfer import pointer_to
+from xferbench.gpu import driver
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import Region
+from xferbench.memory.vram import VramRegion
+from xferbench.units import MIB, round_up
+
+LABEL = "staged through pinned DRAM"
+_MAX_BYTES = 64 * MIB  # for all of a connection's lanes
+
+
+class Cells(ctypes.Structure):
+    """xb_staging."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("gpu", "stream", "events", "memory")),
+        *((name, c_uint64) for name in ("cells", "cell_bytes")),
+    )
+
+
+class Staging:
+    """A stream and a share of the pinned memory for each lane. For a DRAM region it holds and does nothing."""
+
+    def __init__(self, region: Region, lanes: int, lane_bytes: int, max_cells: int) -> None:
+        self._gpu = gpu = region.gpu if isinstance(region, VramRegion) else None
+        self._lane_bytes = round_up(min(lane_bytes, _MAX_BYTES // lanes), mmap.PAGESIZE)
+        self._max_cells = max_cells
+        self._queues: list[tuple[int, c_void_p]] = []
+        with contextlib.ExitStack() as cleanup:
+            if gpu is not None:
+                # Ordinary pages, pinned afterwards: O_DIRECT accepts those for certain.
+                self._memory = DramRegion.allocate(lanes * self._lane_bytes)
+                cleanup.callback(self._memory.close)
+                gpu.pin(self._memory.address, self._memory.size_bytes)
+                cleanup.callback(gpu.unpin, self._memory.address)
+                self._queues = [self._create_queue(gpu, cleanup) for _ in range(lanes)]
+            self._cleanup = cleanup.pop_all()
+
+    def _create_queue(self, gpu: driver.Device, cleanup: contextlib.ExitStack) -> tuple[int, c_void_p]:
+        stream = gpu.create_stream()
+        cleanup.callback(gpu.destroy_stream, stream)
+        events = [gpu.create_event() for _ in range(self._max_cells)]
+        for event in events:
+            cleanup.callback(gpu.destroy_event, event)
+        return stream, pointer_to(np.array(events, np.uint64))
+
+    def cells(self, lane: int, wanted_bytes: int) -> Cells:
+        """The lane's share, cut into page-aligned cells: of the wanted size, or smaller so that there are four."""
+        if self._gpu is None:
+            return Cells()
+        cell_bytes = round_up(min(wanted_bytes, self._lane_bytes // 4), mmap.PAGESIZE)
+        count = min(self._lane_bytes // cell_bytes, self._max_cells)
+        memory = self._memory.address + lane * self._lane_bytes
+        return Cells(ctypes.addressof(driver.timed_calls()), *self._queues[lane], memory, count, cell_bytes)
+
+    def enter_thread(self) -> None:
+        if self._gpu is not None:
+            self._gpu.activate()
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,196 @@
+"""One TCP connection for each lane, timed until the receiver says that the bytes are in place."""
+
+import contextlib
+import ctypes
+import fcntl
+import ipaddress
+import os
+import signal
+import socket
+from ctypes import c_int, c_uint64, c_void_p
+
+from xferbench import core
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Setup
+from xferbench.backends.support import keyed, staging
+from xferbench.backends.support.data_address import data_address
+from xferbench.control.address import Address
+from xferbench.core.transfer import NativeTransfer, Transfer
+from xferbench.errors import RunError, Unavailable
+from xferbench.memory.region import Region
+from xferbench.units import KIB, MIB
+
+_COPY, _ZERO_COPY = "send", "splice"
+_CELLS, _CELL_BYTES = 4, 256 * KIB
+_PIPE_BYTES = MIB  # the most that an unprivileged user gets by default
+_ALL_PIPES_BYTES = 16 * MIB  # past 64 MiB, the kernel shrinks every new pipe of this user
+_MIN_ZERO_COPY_BYTES = 16 * KIB  # smaller transfers are quicker to copy than to lend
+_SIGNAL_EVERY_BYTES = 256 * KIB
+
+_HOOKS = {
+    ("initiator", "write"): ("xb_tcp_write_post", "xb_tcp_write_poll"),
+    ("initiator", "read"): ("xb_tcp_read_post", "xb_tcp_read_poll"),
+    ("initiator", "ping-pong"): ("xb_tcp_ping_post", "xb_tcp_ping_poll"),
+    ("target", "write"): ("xb_tcp_answer_write_post", "xb_tcp_answer_write_poll"),
+    ("target", "read"): ("xb_tcp_answer_read_post", 0),
+    ("target", "ping-pong"): ("xb_tcp_answer_ping_post", 0),
+}
+
+
+class _Lane(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("socket", "pipe_out", "pipe_in")),
+        ("peer", ctypes.c_char_p),
+        ("timeout_ms", c_uint64),
+        ("staging", staging.Cells),
+        *((name, c_uint64) for name in ("owed", "heard", "in_flight")),
+    )
+
+
+class _Tcp(ctypes.Structure):
+    _fields_ = (
+        ("lane", ctypes.POINTER(_Lane)),
+        *((name, core.BlockTable) for name in ("blocks", "reply")),
+        *((name, c_uint64) for name in ("zero_copy", "signals_per_send")),
+        ("slots", c_void_p),
+        *((name, c_uint64) for name in ("depth", "posted", "done")),
+    )
+
+
+class _Lanes:
+    """What the two ends have in common."""
+
+    def __init__(self, region: Region, setup: Setup, cleanup: contextlib.ExitStack) -> None:
+        self._region, self._setup, self._cleanup = region, setup, cleanup
+        self._lanes: dict[int, _Lane] = {}
+        self._staging = staging.Staging(region, setup.lanes, _CELLS * _CELL_BYTES, _CELLS)
+        cleanup.callback(self._staging.close)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._lanes
+
+    def add(self, number: int, connection: socket.socket, peer: str) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        cells = self._staging.cells(number, _CELL_BYTES)
+        timeout_ms = round(1000 * self._setup.timeout_s)
+        self._lanes[number] = _Lane(connection.fileno(), -1, -1, peer.encode(), timeout_ms, cells)
+
+    def sender_segs(self, job: Job) -> set[str]:
+        setup = self._setup
+        if job.reply is not None:
+            return {setup.seg, setup.peer_seg}
+        return {setup.seg if (job.op == "write") == (setup.role == "initiator") else setup.peer_seg}
+
+    def prepare(self, job: Job) -> Transfer:
+        setup, lane, blocks = self._setup, self._lanes[job.lane], job.blocks
+        zero_copy = job.engine == _ZERO_COPY and self.sender_segs(job) == {"dram"}
+        if zero_copy and lane.pipe_in < 0:
+            lane.pipe_out, lane.pipe_in = self._open_pipe()
+        tcp = _Tcp(ctypes.pointer(lane), blocks.local_table(self._region), zero_copy=zero_copy, depth=job.depth)
+        if job.reply is not None:
+            tcp.reply = job.reply.local_table(self._region)
+        tcp.signals_per_send = min(job.depth // 8, _SIGNAL_EVERY_BYTES // (blocks.block_bytes * blocks.batch))
+        tcp.slots = ctypes.cast((c_uint64 * job.depth)(), c_void_p)
+        path = "splice, zero-copy send" if zero_copy else "send"
+        if "vram" in (setup.seg, setup.peer_seg):
+            path += f", VRAM {staging.LABEL}"
+        post, poll = _HOOKS[setup.role, job.op if job.reply is None else "ping-pong"]
+        transfer = NativeTransfer(path, tcp, post, poll, self._enter_thread)
+        if job.engine == _ZERO_COPY and not zero_copy:
+            transfer.warnings.append("splice lends DRAM pages only; this point sends from VRAM, so it used send")
+        return transfer
+
+    def _open_pipe(self) -> tuple[int, int]:
+        try:
+            ends = os.pipe()
+        except OSError as error:
+            raise Unavailable(f"splice needs a pipe for each thread: {error.strerror}", "raise `ulimit -n`") from None
+        with contextlib.ExitStack() as cleanup:
+            for end in ends:
+                cleanup.callback(os.close, end)
+            if ctypes.CDLL(None, use_errno=True).vmsplice(ends[1], None, 0, 0) < 0:
+                cause = os.strerror(ctypes.get_errno())
+                raise Unavailable(f"vmsplice is denied here ({cause})", "use --engine send")
+            self._cleanup.push(cleanup.pop_all())
+        with contextlib.suppress(OSError):  # a smaller pipe only takes more calls
+            fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, min(_PIPE_BYTES, _ALL_PIPES_BYTES // self._setup.lanes))
+        return ends
+
+    def _enter_thread(self) -> None:
+        # splice has no MSG_NOSIGNAL, and a program that embeds us may have put SIGPIPE back to its default.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        self._staging.enter_thread()
+
+
+class _TcpExposure(Exposure):
+    def __init__(self, region: Region, setup: Setup) -> None:
+        super().__init__({})
+        self._setup = setup
+        address, port = data_address(setup), setup.options.data_port or 0
+        try:
+            family, _, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+            listener = socket.create_server(place, family=family)
+        except OSError as error:
+            raise RunError(
+                f"cannot listen for data on {Address(address, port)}: {_cause(error)}; "
+                "see --data-address and --data-port"
+            ) from None
+        self.offer["port"] = listener.getsockname()[1]
+        # Behind NAT our own address means nothing to the initiator, so it is offered only if the user named it.
+        if setup.options.data_address and not ipaddress.ip_address(address).is_unspecified:
+            self.offer["address"] = address
+        self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
+        self.cleanup.callback(self._listener.close)
+        try:
+            self._lanes = _Lanes(region, setup, self.cleanup)
+        except BaseException:
+            self.close()
+            raise
+
+    def answer(self, job: Job) -> Transfer:
+        if job.lane not in self._lanes:
+            connection = self._listener.connection(job.lane, self._setup.timeout_s)
+            self._lanes.add(job.lane, connection, f"the initiator at {self._setup.peer_address}")
+        return self._lanes.prepare(job)
+
+
+class _TcpLink(Link):
+    def __init__(self, region: Region, address: str, port: int, setup: Setup) -> None:
+        super().__init__()
+        self._lanes = _Lanes(region, setup, self.cleanup)
+        source = (data_address(setup), 0) if setup.options.data_address else None
+        try:
+            for number in range(setup.lanes):
+                connection = socket.create_connection((address, port), setup.timeout_s, source)
+                self.cleanup.enter_context(connection)
+                keyed.introduce(connection, setup.key, number)
+                self.interface_address = connection.getsockname()[0]
+                self._lanes.add(number, connection, f"the target at {Address(address, port)}")
+        except OSError as error:
+            self.close()
+            raise RunError(
+                f"cannot open a data connection to the target at {Address(address, port)}: {_cause(error)}; check "
+                "--data-address, and behind a firewall start the target with a --data-port that is open"
+            ) from None
+
+    def engines(self, job: Job) -> list[str]:
+        is_large = job.blocks.block_bytes * job.blocks.batch >= _MIN_ZERO_COPY_BYTES
+        return [_COPY, _ZERO_COPY] if is_large and self._lanes.sender_segs(job) == {"dram"} else [_COPY]
+
+    def prepare(self, job: Job) -> Transfer:
+        return self._lanes.prepare(job)
+
+
+def _cause(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+
+
+class Tcp(Backend):
+    engines = (_COPY, _ZERO_COPY)
+    ping_pong = True
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        return _TcpExposure(region, setup)
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        return _TcpLink(region, str(offer.get("address", setup.peer_address)), int(offer["port"]), setup)
