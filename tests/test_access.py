@@ -1,6 +1,7 @@
 """Who may use a target, and what a peer cannot make it do."""
 
 import contextlib
+import dataclasses
 import socket
 import threading
 from pathlib import Path
@@ -48,7 +49,7 @@ def open_target(shared_cli):
 
 @pytest.fixture(scope="module")
 def locked_target(shared_cli):
-    return shared_cli.target(env={"XFERBENCH_TOKEN": SECRET})
+    return shared_cli.target("--allow-backend shm", env={"XFERBENCH_TOKEN": SECRET})
 
 
 def assert_serving(target, token=None):
@@ -84,6 +85,11 @@ def dealer(target, **options):
 def test_a_missing_or_wrong_secret_is_refused_by_name(locked_target, token, cause):
     assert cause in xferbench.run(TINY, target=locked_target.address, token=token).error
     assert_serving(locked_target, SECRET)
+
+
+def test_a_backend_that_is_not_allowed_is_refused(locked_target):
+    result = xferbench.run(dataclasses.replace(TINY, backend="tcp"), target=locked_target.address, token=SECRET)
+    assert "tcp is not allowed; use shm" in result.error
 
 
 def test_a_secret_is_not_sent_to_a_target_without_one(open_target):

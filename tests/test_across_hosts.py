@@ -5,7 +5,8 @@ import pytest
 from tests.harness import SMALL
 from xferbench.system import network
 
-SECRET = {"XFERBENCH_TOKEN": "a secret for two"}
+# Left to itself, UCX finds that the namespaces share a kernel.
+SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
 SWEEP = "--block-size 4097,256K --batch-size 3 --layout scattered --target-seg-type dram --no-ceiling"
 
 

@@ -22,7 +22,7 @@ def _agent_with_memory(name: str, seg: str, size_bytes: int) -> tuple[Any, Any, 
     if seg == "vram":
         import torch
 
-        device = min(name == "target", torch.cuda.device_count() - 1)
+        device = min(int(name == "target"), torch.cuda.device_count() - 1)
         memory = torch.randint(256, (size_bytes,), dtype=torch.uint8, device=f"cuda:{device}")
         torch.cuda.synchronize(device)
         address = memory.data_ptr()

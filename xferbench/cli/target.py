@@ -2,13 +2,13 @@
 
 import click
 
-from xferbench import interrupts, settings
+from xferbench import backends, interrupts, settings
 from xferbench.backends.options import NetworkOptions
 from xferbench.cli.main import INTERRUPTED, PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
 from xferbench.control import address
 from xferbench.control.secret import TOKEN_VARIABLE, find_token
-from xferbench.errors import UsageError
+from xferbench.errors import UsageError, unknown_choice
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 
 
@@ -33,6 +33,9 @@ def _log(message: str) -> None:
     metavar="SECONDS",
     help="Longest silence from an initiator. Default: that initiator's --timeout.",
 )
+@click.option(
+    "--allow-backend", type=settings.many(settings.word), metavar="NAME,...", help="Serve these alone. Default: all."
+)
 @settings_options(NetworkOptions, "options")
 def target(
     listen: str,
@@ -41,6 +44,7 @@ def target(
     no_auth: bool,
     max_memory: int | None,
     timeout: float | None,
+    allow_backend: tuple[str, ...] | None,
     options: NetworkOptions,
 ) -> int:
     """Serve initiators, one after another."""
@@ -52,9 +56,12 @@ def target(
             f"a target on {wanted} can be reached by others, so it needs a shared secret: set {TOKEN_VARIABLE} or "
             "give --token-file on both sides, or allow anyone with --no-auth"
         )
+    allowed_backends = allow_backend or ()
+    if unknown := [name for name in allowed_backends if name not in backends.names()]:
+        raise unknown_choice("backend", unknown[0], backends.names())
     listener = address.listen(wanted)
     bound = address.Address(*listener.getsockname()[:2])
-    server = Target(listener, TargetSettings(token, once, timeout, max_memory, options), _log)
+    server = Target(listener, TargetSettings(token, once, timeout, max_memory, allowed_backends, options), _log)
     _log(f"listening on {bound}, {'with' if token else 'without'} a secret")
     server.serve()
     return INTERRUPTED if interrupts.take() else int(server.failure is not None)

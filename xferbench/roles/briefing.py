@@ -11,4 +11,5 @@ class Briefing(Struct):
     timeout_s: float
     cpus: str | None
     max_memory_bytes: int | None
+    allowed_backends: tuple[str, ...]
     options: dict[str, Any]

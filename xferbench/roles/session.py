@@ -56,12 +56,14 @@ class Session:
         surroundings: Surroundings,
         notify: Callable[[m.Reply], None],
         max_memory_bytes: int | None = None,
+        allowed_backends: tuple[str, ...] = (),
         in_initiator: bool = False,
     ) -> None:
         """`notify` sends a reply ahead of the final one. `in_initiator` serves a backend that has no target process."""
         self._surroundings = surroundings
         self._notify = notify
         self._max_memory_bytes = max_memory_bytes
+        self._allowed_backends = allowed_backends
         self._in_initiator = in_initiator
         self._side = Side("target")
         self._endpoints: dict[int, m.Endpoint] = {}
@@ -93,6 +95,8 @@ class Session:
         return m.Done()
 
     def _backend(self, endpoint: m.Endpoint) -> Backend:
+        if self._allowed_backends and endpoint.backend not in self._allowed_backends:
+            raise Unavailable(f"{endpoint.backend} is not allowed", f"use {', '.join(self._allowed_backends)}")
         try:
             backend = backends.get(endpoint.backend)
         except UsageError as error:

@@ -27,6 +27,7 @@ class TargetSettings:
     once: bool = False
     timeout_s: float | None = None  # caps the initiator's
     max_memory_bytes: int | None = None
+    allowed_backends: tuple[str, ...] = ()  # empty allows all
     options: NetworkOptions = field(default_factory=NetworkOptions)
 
 
@@ -133,7 +134,15 @@ class Target:
         self._guest = _Guest(incoming.sender, incoming.descriptor, peer_address, timeout_s, now_s, now_s)
         self._log(f"serving {peer_address}")
         options = settings.options.changed()
-        briefing = Briefing(local_address, peer_address, timeout_s, hello.cpus, settings.max_memory_bytes, options)
+        briefing = Briefing(
+            local_address,
+            peer_address,
+            timeout_s,
+            hello.cpus,
+            settings.max_memory_bytes,
+            settings.allowed_backends,
+            options,
+        )
         self._tell_worker(m.encode(briefing))
 
     def _tell_worker(self, body: bytes) -> None:

@@ -31,7 +31,7 @@ def _serve(pipe: socket.socket) -> None:
     surroundings = Surroundings(
         "target", briefing.local_address, briefing.peer_address, briefing.timeout_s, options, pinned
     )
-    session = Session(surroundings, reply, briefing.max_memory_bytes)
+    session = Session(surroundings, reply, briefing.max_memory_bytes, briefing.allowed_backends)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
     reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
     try:
