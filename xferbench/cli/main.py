@@ -22,6 +22,9 @@ COMMANDS = {
     "initiator": "sweep:initiator",
     "kv": "kv:kv",
     "matrix": "matrix:matrix",
+    "alltoall": "ranks:alltoall",
+    "gemm-scatter": "ranks:gemm_scatter",
+    "nixlbench": "nixlbench:nixlbench",
     "plot": "plot:plot",
     "compare": "compare:compare",
 }

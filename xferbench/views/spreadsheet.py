@@ -24,6 +24,10 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
         # From the type, so that a column does not come and go with what was measured.
         names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(POINT_TYPES[result.kind])), *run])
     names |= dict.fromkeys(name for row in rows for name in row)
+    return format_rows(list(names), rows)
+
+
+def format_rows(names: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, names))

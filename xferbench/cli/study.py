@@ -1,0 +1,35 @@
+"""What the commands that run a workload as a sweep share."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from xferbench import files
+from xferbench.cli.options import token_file_option
+from xferbench.cli.output import Output
+from xferbench.control.secret import find_token
+from xferbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from xferbench.sweep.study import Study
+
+
+def target_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    help_text = "Where an `xferbench target` listens. Default: start one on this machine."
+    return click.option("--target", metavar="HOST:PORT", help=help_text)(token_file_option(command))
+
+
+def check_spared(output: Path | None, inputs: Iterable[str | None]) -> None:
+    for name in filter(None, inputs):
+        if output is not None and files.is_same(output, Path(name)):
+            raise UsageError(f"-o would overwrite the input {name}; give it another name")
+
+
+def measure(study: "Study", target: str | None, token_file: str | None, output: Output) -> int:
+    from xferbench.roles.initiator import run_study
+
+    token = None if target is None else find_token(token_file)
+    result = run_study(study, target=target, token=token, output=output.path, label=output.label, observer=output)
+    return output.conclude(result)

@@ -1,0 +1,1 @@
+"""A language model's KV cache on its way from prefill to decode."""

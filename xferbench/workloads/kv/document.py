@@ -1,0 +1,96 @@
+"""A model's JSON or YAML file, read key by key with errors that name the file and the key."""
+
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from xferbench import files
+from xferbench.errors import UsageError
+from xferbench.settings import Parser, T, integer
+from xferbench.units import MIB
+
+MAX_FILE_BYTES = MIB
+MAX_COUNT = 1 << 30
+
+
+class Document:
+    """Keys match in any case, with dashes or underscores. A null counts as absent."""
+
+    def __init__(self, values: Mapping[Any, Any], where: str) -> None:
+        self.values = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+        self.where = where
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"{self.where}: {problem}")
+
+    def find(self, *keys: str) -> str | None:
+        """The first of `keys` that is set."""
+        return next((key for key in keys if self.values.get(key) is not None), None)
+
+    def get(self, parse: Parser[T], *keys: str) -> T | None:
+        if (key := self.find(*keys)) is None:
+            return None
+        value = self.values[key]
+        if isinstance(value, list | dict):
+            raise self.error(f"{key} must be a single value, not {reprlib.repr(value)}")
+        try:
+            return parse(value)
+        except UsageError as error:
+            raise self.error(f"{key}: {error}") from None
+
+    def need(self, parse: Parser[T], *keys: str) -> T:
+        if (value := self.get(parse, *keys)) is None:
+            raise self.error(f"{keys[0]} is missing" + (f" (and so are {', '.join(keys[1:])})" if keys[1:] else ""))
+        return value
+
+    def section(self, key: str) -> "Document":
+        """Empty if absent."""
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.error(f"{key} must hold keys and values, not {reprlib.repr(values)}")
+        return Document(values, f"{self.where}, {key}")
+
+
+def whole(lowest: int, highest: int) -> Parser[int]:
+    """Also takes 80.0, which some tools write for 80."""
+    return lambda value: integer(lowest, highest)(re.sub(r"\.0{1,2}$", "", str(value)))
+
+
+count = whole(1, MAX_COUNT)
+
+
+def read_json(path: Path, what: str) -> Document:
+    text = files.read_text(path, what, MAX_FILE_BYTES)
+    try:
+        content = json.loads(text) if text.strip() else None
+    except RecursionError:
+        raise UsageError(f"{what} {path} is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"{what} {path} is not valid JSON: {error}") from None
+    return _document(content, f"{what} {path}")
+
+
+def read_yaml(path: Path, what: str) -> Document:
+    import yaml
+
+    # YAML forbids tabs as indentation, but editors put them there.
+    text = files.read_text(path, what, MAX_FILE_BYTES).expandtabs()
+    try:
+        content = yaml.safe_load(text)
+    except RecursionError:
+        raise UsageError(f"{what} {path} is nested too deeply") from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            cause = f"{error.problem} in line {error.problem_mark.line + 1}"
+        raise UsageError(f"{what} {path} is not valid YAML: {cause}") from None
+    return _document(content, f"{what} {path}")
+
+
+def _document(content: Any, where: str) -> Document:
+    if not isinstance(content, dict):
+        raise UsageError(f"{where} is empty" if content is None else f"{where} does not hold keys and values")
+    return Document(content, where)

@@ -1,0 +1,58 @@
+"""What a config.json leaves unsaid about its model family, after the transformers library's configuration classes."""
+
+from typing import Any
+
+# By model_type: what a missing key means.
+IMPLIED: dict[str, dict[str, Any]] = {
+    "cohere2": {"sliding_window": 4096, "sliding_window_pattern": 4},
+    "exaone4": {"sliding_window": 4096, "sliding_window_pattern": 4},
+    "falcon": {"multi_query": True},
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 2},
+    "gemma3_text": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 6},
+    "gpt_bigcode": {"multi_query": True},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
+    "llama4_text": {"head_dim": 128, "attention_chunk_size": 8192},
+    "mistral": {"sliding_window": 4096},
+    "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
+    "qwen2": {"use_sliding_window": False, "max_window_layers": 28},
+    "qwen2_moe": {"use_sliding_window": False},
+    "qwen3": {"head_dim": 128, "use_sliding_window": False, "max_window_layers": 28},
+    "qwen3_moe": {"use_sliding_window": False},
+}
+
+# A nested text config may be saved without even these, where they are the class's defaults.
+NESTED_SIZE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
+NESTED_SIZES: dict[str, tuple[int | None, ...]] = {
+    "gemma": (28, 3072, 16, 16),
+    "gemma2": (26, 2304, 8, 4),
+    "gemma3_text": (26, 2304, 8, 4),
+    "llama": (32, 4096, 32, None),
+    "mistral": (32, 4096, 32, 8),
+    "qwen2": (32, 4096, 32, 32),
+    "qwen3": (32, 4096, 32, 32),
+}
+
+ALL_LAYERS_SLIDE = ("ministral", "mistral", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")
+LATER_LAYERS_SLIDE = ("qwen2", "qwen3")  # from max_window_layers on
+
+# Why a cache is not equal pages of K and V, and the keys (if set) or model types that show it.
+UNSUPPORTED = {
+    "it is a hybrid or recurrent model, whose state-space or linear-attention layers keep a state and not pages": (
+        r".*mamba.*|ssm_.*|state_size|linear_attn_.*|linear_.*head.*|full_attention_interval|full_attn_idxs"
+        r"|attn_layer_(period|indices)|attn_type_list|hybrid_override_pattern|layers_block_type|_?block_types"
+        r"|conv_l_cache|rwkv.*|xlstm|recurrent_gemma|jamba|qwen3_next|minimax"
+    ),
+    "its sparse or compressed attention keeps a second cache": r"index(er)?_head_dim|compress_(rates|ratios)",
+    "some of its layers share their cache": r"num_kv_shared_layers|kv_source_layers|kv_sharing_modes|use_cla",
+    "it has cross-attention, whose cache does not follow the prompt": (
+        r"is_encoder_decoder|add_cross_attention|cross_attention_layers|cross_layer_interval"
+    ),
+    "its layers' caches differ in size": (
+        r"per_layer_config|block_configs|num_key_value_heads_per_layer|global_head_dim|num_global_key_value_heads"
+        r"|swa_(v_)?head_dim|swa_num_key_value_heads|attention_k_eq_v"
+    ),
+    "a layer attends more than once": (
+        r"n_recurrent_loops|loop_num_passes|total_ut_steps|num_layers_per_stack|longcat_flash|attention_method"
+    ),
+}

@@ -1,0 +1,1 @@
+"""Every device pair by itself, or a whole traffic matrix at once."""

@@ -1,0 +1,178 @@
+"""Reads a traffic matrix: kvbench's text form, or CSV as spreadsheets and scripts write it."""
+
+import csv
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+from xferbench import files
+from xferbench.errors import UsageError
+from xferbench.sweep.bounds import MAX_CONNECTIONS
+from xferbench.units import MAX_SIZE_BYTES, MIB, format_size, parse_size
+
+MAX_FILE_BYTES = MIB
+MAX_RANKS = 256
+
+_UNIT = r"[KMGT]I?B?|B"
+_NUMBER = re.compile(rf"(\d{{1,20}}(?:[.,]\d{{1,20}})?(?:E[+-]?\d{{1,2}})?)\s*({_UNIT})?", re.IGNORECASE)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.'_\xa0\u202f])\d{3})(?:\1\d{3}){1,5}|[1-9]\d{0,2}['_\xa0\u202f]\d{3}")
+_WORDS = re.compile(rf"[^ \t]+(?: (?:{_UNIT})(?![^ \t]))?", re.IGNORECASE)  # "1 MiB" is one
+
+
+@dataclass(frozen=True)
+class Cell:
+    sender: int
+    receiver: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    ranks: int
+    cells: tuple[Cell, ...]  # those above zero, row by row
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(cell.size_bytes for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: list[str]  # up to the last that is filled
+    width: int = 0  # with the empty ones after it
+
+
+def read_traffic(path: Path) -> Traffic:
+    text = files.read_text(path, "matrix file", MAX_FILE_BYTES)
+    if re.search(r"^traffic_patterns?:", text, re.MULTILINE):
+        raise UsageError(f"{path} is kvbench's test description; give the matrix_file that it names")
+    numbered = enumerate((re.sub(r"(^|\s)#.*", "", line) for line in text.split("\n")), 1)
+    lines = [(number, line) for number, line in numbered if line.strip() and not line.lower().startswith("sep=")]
+    errors = []
+    for separator in _separators([line for _, line in lines]):
+        try:
+            return _traffic([_split(number, line, separator) for number, line in lines])
+        except (UsageError, csv.Error) as error:
+            errors.append(error)
+    raise UsageError(f"matrix file {path}: {errors[0]}")
+
+
+def _separators(lines: list[str]) -> list[str | None]:
+    """None is any run of blanks. Tabs may part cells, of which some are empty, or merely line them up."""
+    last = re.sub(r'"[^"]*"', "", lines[-1]) if lines else ""
+    separator = next((each for each in ";\t|," if each in last), None)
+    return [separator, None] if separator == "\t" else [separator]
+
+
+def _split(number: int, line: str, separator: str | None) -> _Row:
+    if separator is None:
+        return _Row(number, [word.strip('"') for word in _WORDS.findall(line)])
+    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    width = len(cells)
+    while cells and not cells[-1]:
+        cells.pop()
+    return _Row(number, cells, width)
+
+
+def _traffic(rows: list[_Row]) -> Traffic:
+    filled = [row for row in rows if row.cells]
+    if filled and not rows[0].cells and len(rows) == rows[0].width and _is_number(filled[0].cells[0]):
+        raise UsageError(f"line {rows[0].line} could be a margin or a rank that sends nothing; remove it, or write 0s")
+    rows = _without_labels(filled)
+    ranks = len(rows)
+    if not 2 <= ranks <= MAX_RANKS:
+        raise UsageError(f"it has {ranks} row(s) of sizes, and needs one for each of 2 to {MAX_RANKS} ranks")
+    cells = []
+    for sender, row in enumerate(rows):
+        texts = [*row.cells, ""] if len(row.cells) == sender == ranks - 1 else row.cells
+        if len(texts) != ranks:
+            raise UsageError(
+                f"line {row.line} has {len(texts)} cell(s), but there are {ranks} rows; "
+                "the matrix must be square, with 0 for no traffic"
+            )
+        for receiver, text in enumerate(texts):
+            try:
+                size_bytes = 0 if text == "-" or (sender == receiver and not text) else _size(text)
+            except UsageError as error:
+                raise UsageError(f"line {row.line}, from rank {sender} to {receiver}: {error}") from None
+            if size_bytes:
+                cells.append(Cell(sender, receiver, size_bytes))
+    if not 1 <= len(cells) <= MAX_CONNECTIONS:
+        raise UsageError(f"it has {len(cells)} cells above zero, and needs 1 to {MAX_CONNECTIONS}")
+    return Traffic(ranks, tuple(cells))
+
+
+def _is_number(text: str) -> bool:
+    """Or an attempt at one, which then gets an error rather than be taken for a label."""
+    return bool(re.match(r"[-+.(]?\d|-$", text))
+
+
+def _is_label(text: str) -> bool:
+    return bool(text) and not _is_number(text)
+
+
+def _is_counting(texts: list[str]) -> bool:
+    return any(texts == [str(first + step) for step in range(len(texts))] for first in (0, 1))
+
+
+def _without_labels(rows: list[_Row]) -> list[_Row]:
+    """Drops titles, a header, a first column of names, and totals."""
+    headings: list[_Row] = []
+    for row in rows[:-1]:
+        names = [cell for cell in row.cells if cell]
+        is_title = _is_label(names[0]) and abs(len(row.cells) - len(rows[-1].cells)) > 1
+        if not (is_title or all(map(_is_label, names))):
+            break
+        headings.append(row)
+    body = rows[len(headings) :]
+    if len(body) > 2 and _is_numbered_header(body):
+        headings.append(body.pop(0))
+    header = headings[-1].cells if headings else []
+    _refuse_misleading(" ".join(cell for row in headings for cell in row.cells), body)
+    names = [row.cells[0] for row in body]
+    is_numbered = len(header) == len(body) + 1 and not _is_number(header[0]) and _is_counting(names)
+    if not body or not (is_numbered or all(map(_is_label, names))):
+        return body
+    columns = header[-len(names) :]
+    if columns != names and sorted(columns) == sorted(names):
+        raise UsageError("its rows and its columns name the ranks in different orders")
+    return [_Row(row.line, row.cells[1:]) for row in body]
+
+
+def _is_numbered_header(body: list[_Row]) -> bool:
+    """Ranks' numbers in the first row: over as many rows, or beside a corner and again down the first column."""
+    first, below = body[0].cells, [row.cells[0] for row in body[1:]]
+    if len(first) == len(below):
+        return _is_counting(first)
+    is_repeated = below == first[1:] or all(map(_is_label, below))
+    return not _is_number(first[0]) and _is_counting(first[1:]) and is_repeated
+
+
+def _refuse_misleading(heading: str, body: list[_Row]) -> None:
+    """Tables that would read as a matrix, but as the wrong one."""
+    if re.search(r"\b(src|source|from|sender)\W+(dst|dest\w*|to|receiver|target)\W+(bytes|size)$", heading, re.I):
+        raise UsageError("it is a list of flows; write a square matrix, with a row for each sender")
+    if body and re.fullmatch(r"(grand )?(totals?|sum|all)", body[-1].cells[0], re.IGNORECASE):
+        raise UsageError(f"line {body[-1].line} holds totals; remove them")
+    unit = re.search(r"\b[KMGT]i?B\b", heading, re.IGNORECASE)
+    if unit and not any(re.search(r"\d\s*[KMGT]", cell, re.IGNORECASE) for row in body for cell in row.cells):
+        raise UsageError(f"its heading says {unit[0]}, but plain numbers are bytes; put the unit in each cell, like 4M")
+
+
+def _size(text: str) -> int:
+    if not text:
+        raise UsageError("the cell is empty; write 0 for no traffic")
+    match = _NUMBER.fullmatch(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text)
+    if match is None:
+        raise UsageError(f"{text[:40]!r} is not a size; write it like 4096, 4K or 1.5M")
+    number, unit_bytes = match[1], parse_size(f"1{match[2] or ''}")
+    if re.fullmatch(r"[1-9]\d{0,2}" + ("," if unit_bytes > 1 else "[.,]") + r"\d{3}", number):
+        raise UsageError(f"{text!r} could be thousands or a fraction; write it without the separator")
+    size_bytes = Decimal(number.replace(",", ".")) * unit_bytes
+    if size_bytes > MAX_SIZE_BYTES:
+        raise UsageError(f"{text!r} is over the limit of {format_size(MAX_SIZE_BYTES)}")
+    if size_bytes % 1 and (unit_bytes == 1 or size_bytes < 1):  # 1.37G is rounded down
+        raise UsageError(f"{text!r} is not a whole number of bytes")
+    return int(size_bytes)
