@@ -13,9 +13,12 @@ if TYPE_CHECKING:
     from xferbench.results.store import load, save
     from xferbench.roles.initiator import run
     from xferbench.sweep.options import Sweep
+    from xferbench.workloads.alltoall.expert_parallel import ExpertParallel
+    from xferbench.workloads.ranks.joining import join_ranks
 
 __version__ = "0.1.0"
 __all__ = [
+    "ExpertParallel",
     "Result",
     "RunError",
     "Sweep",
@@ -23,6 +26,7 @@ __all__ = [
     "Unavailable",
     "UsageError",
     "XferbenchError",
+    "join_ranks",
     "load",
     "run",
     "save",
@@ -35,6 +39,8 @@ _HOMES = {
     "results.store": ("load", "save"),
     "roles.initiator": ("run",),
     "sweep.options": ("Sweep",),
+    "workloads.alltoall.expert_parallel": ("ExpertParallel",),
+    "workloads.ranks.joining": ("join_ranks",),
 }
 
 

@@ -1,0 +1,1 @@
+"""Several processes that run one workload together: starting, watching, sharing memory and timing."""

@@ -1,0 +1,51 @@
+"""The options that every multi-rank workload has."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xferbench.settings import Settings, choice, integer, seconds, setting, text
+from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+
+MAX_LOCAL_RANKS = 64
+MAX_RANKS = 256
+MAX_ITERATIONS = 100_000  # one rank's samples must fit in one control message
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankOptions(Settings):
+    kind: ClassVar[str] = ""  # of the result, and the name of the command
+
+    ranks: int | None = setting(
+        None,
+        integer(1, MAX_RANKS),
+        "N",
+        "Processes to start. Default: one for each GPU and at least 2, or those of torchrun, srun or mpirun.",
+    )
+    device: str = setting(
+        "auto", choice("device", "auto", "cpu", "cuda"), "DEVICE", "cpu or cuda. Default: cuda if every rank has it."
+    )
+    collectives: str = setting(
+        "auto",
+        choice("collectives", "auto", "nccl", "gloo", "heap"),
+        "KIND",
+        "What carries the torch method: nccl, gloo, or heap (copies into peers' memory). Default: the best that works.",
+    )
+    repeats: int = setting(1, integer(1, 1000), "N", "Measure each case this often, each time on fresh memory.")
+    num_iter: int | None = setting(None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.")
+    warmup_iter: int | None = setting(
+        None, integer(0, MAX_ITERATIONS), "N", "Warm-up steps after the first. Default: a quarter of the timed ones."
+    )
+    measure_time: float = setting(0.2, seconds(0.001, 3600), "SECONDS", "About how long to time a step. Default: 0.2.")
+    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the inputs. Default: 1.")
+    timeout: float = setting(
+        30.0,
+        seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
+        "SECONDS",
+        "Longest silence or stall of a rank. One step must fit in it. Default: 30.",
+    )
+    rendezvous: str | None = setting(
+        None, text, "HOST:PORT", "Under a launcher, where rank 0 listens. Default: MASTER_ADDR and MASTER_PORT + 1."
+    )
+
+    def check(self, ranks: int) -> None:
+        """Raises UsageError if the workload cannot be divided among this many ranks."""

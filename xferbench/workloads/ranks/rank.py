@@ -1,0 +1,77 @@
+"""One rank of a command. A second thread works, so that this one can leave even if that one is stuck."""
+
+import importlib
+import json
+import os
+import sys
+import threading
+import time
+
+import xferbench
+from xferbench import interrupts
+from xferbench.control.address import Address
+from xferbench.control.messages import Failure
+from xferbench.system import processes
+from xferbench.workloads.ranks import messages
+from xferbench.workloads.ranks.launcher import Seat
+from xferbench.workloads.ranks.link import Link
+from xferbench.workloads.ranks.options import RankOptions
+
+BRIEFING_VARIABLE = "XFERBENCH_RANK"
+_START_ALLOWANCE_S = 120.0  # for torch to load from a cold disk, and for a driver to wake eight GPUs
+_WATCH_INTERVAL_S = 0.02
+
+
+def briefing(seat: Seat, token: str | None, options: RankOptions) -> str:
+    """What a spawned rank needs. It goes in the environment, which other users cannot read, unlike the arguments."""
+    kind = type(options)
+    place = [seat.rank, seat.size, seat.local_rank]
+    return json.dumps([place, seat.address, token, kind.__module__, kind.__name__, options.changed()])
+
+
+def take_part(seat: Seat, token: str | None, options: RankOptions) -> messages.Stop:
+    """Gives the hub's last word, which for a job that ran is the exit status of rank 0."""
+    agreed = type(options)(**options.changed() | {"rendezvous": None, "ranks": None})
+    link = Link(seat, token, options.timeout, ["xferbench", xferbench.__version__, options.kind, *agreed.arguments()])
+    threading.Thread(target=_work, args=(link, options), name="rank", daemon=True).start()
+    while link.stop is None:
+        if interrupts.take():
+            link.send(messages.Interrupted())
+            link.close()
+            raise KeyboardInterrupt
+        time.sleep(_WATCH_INTERVAL_S)
+    return link.stop
+
+
+def _work(link: Link, options: RankOptions) -> None:
+    try:
+        with link.doing("starting", _START_ALLOWANCE_S):
+            import torch
+
+            from xferbench.system.host import loaded_libraries
+            from xferbench.workloads.ranks.campaign import run_cases
+            from xferbench.workloads.ranks.group import Group
+
+            group = Group(link, options)
+            if "OMP_NUM_THREADS" not in os.environ:
+                torch.set_num_threads(max(1, min(torch.get_num_threads(), int(group.cores_per_rank))))
+            # Each workload keeps its `plan` in a module `case` beside its options.
+            workload = importlib.import_module(f"{type(options).__module__.rpartition('.')[0]}.case")
+            cases = workload.plan(group, options)
+            group.host.libraries = loaded_libraries()
+            link.send(messages.Described(group.host))
+            group.barrier()
+        with link.doing("planning"):
+            run_cases(group, cases, options)
+        link.send(messages.Finished())
+    except Exception as error:
+        link.send(Failure.of(error))
+
+
+if __name__ == "__main__":
+    processes.die_with_parent()
+    _place, _address, _token, _module, _class, _values = json.loads(os.environ.pop(BRIEFING_VARIABLE))
+    _options = getattr(importlib.import_module(_module), _class)(**_values)
+    _stop = take_part(Seat(_place[0], _place[1], _place[2], Address(*_address)), _token, _options)
+    sys.stderr.flush()
+    os._exit(_stop.exit_status)
