@@ -15,7 +15,7 @@ ERROR_RATE = 0.05
 # The repeats of a run share a process and a few seconds of the machine's life, so a whole run sits high or low.
 # That shift is taken to have this share of the repeats' standard deviation, unless several runs show more.
 RUN_SHIFT = 0.5
-_LEAST_ERROR = 1e-9  # of the mean; rounded figures can repeat exactly
+_LEAST_VARIANCE = 1e-18  # of the mean squared; rounded figures can repeat exactly
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class Judgement:
 @dataclass(frozen=True)
 class _Estimate:
     mean: float
-    variances: list[tuple[float, int]]  # independent parts of the mean's variance, with their degrees of freedom
+    run_count: int
+    variance: float  # of the mean, as far as the repeats show it
+    freedom: int  # of that variance
+    further_shift: float  # what the runs' means vary beyond it: a variance, as a share of the mean squared
 
 
 def mean_speed(runs: Runs) -> float:
@@ -64,16 +67,17 @@ def judge(pairs: Sequence[tuple[Runs, Runs]], threshold: float) -> list[Judgemen
 def _estimate(runs: Runs) -> _Estimate:
     mean, run_count = mean_speed(runs), len(runs)
     run_means = [sum(run) / len(run) for run in runs]
-    variances = []
-    from_repeats = 0.0
-    if freedom := sum(map(len, runs)) - run_count:
-        repeat_variance = sum(_squares(run, centre) for run, centre in zip(runs, run_means, strict=True)) / freedom
-        from_repeats = repeat_variance * sum(1 / len(run) + RUN_SHIFT**2 for run in runs) / run_count**2
-        variances.append((from_repeats, freedom))
-    if run_count > 1:
-        from_runs = _squares(run_means, mean) / (run_count - 1) / run_count
-        variances.append((max(0.0, from_runs - from_repeats), run_count - 1))
-    return _Estimate(mean, [(max(variance, (_LEAST_ERROR * mean) ** 2), freedom) for variance, freedom in variances])
+    freedom = sum(map(len, runs)) - run_count
+    repeat_variance = sum(map(_squares, runs, run_means)) / max(freedom, 1)
+    run_variance = repeat_variance * sum(1 / len(run) + RUN_SHIFT**2 for run in runs) / run_count
+    seen_run_variance = _squares(run_means, mean) / max(run_count - 1, 1)
+    return _Estimate(
+        mean=mean,
+        run_count=run_count,
+        variance=max(run_variance / run_count, _LEAST_VARIANCE * mean**2),
+        freedom=freedom or run_count - 1,
+        further_shift=max(0.0, seen_run_variance - run_variance) / mean**2,
+    )
 
 
 def _squares(values: Sequence[float], centre: float) -> float:
@@ -82,6 +86,10 @@ def _squares(values: Sequence[float], centre: float) -> float:
 
 def _gap(base: _Estimate, new: _Estimate, ratio: float) -> tuple[float, float, float]:
     """new - ratio * base, its standard error, and the Welch-Satterthwaite degrees of freedom."""
-    parts = new.variances + [(ratio**2 * variance, freedom) for variance, freedom in base.variances]
+    parts = [(new.variance, new.freedom), (ratio**2 * base.variance, base.freedom)]
+    if run_freedom := base.run_count + new.run_count - 2:
+        # Pooled, since a lone new run shifts as much as the base's runs are seen to.
+        shift = sum(side.further_shift * (side.run_count - 1) for side in (base, new)) / run_freedom
+        parts.append((shift * (new.mean**2 / new.run_count + (ratio * base.mean) ** 2 / base.run_count), run_freedom))
     total = sum(variance for variance, _ in parts)
     return new.mean - ratio * base.mean, math.sqrt(total), 1 / sum((part / total) ** 2 / n for part, n in parts)
