@@ -28,6 +28,9 @@ class Region(abc.ABC):
     @abc.abstractmethod
     def check(self, offset: int, size_bytes: int, expectation: pattern.Expectation) -> pattern.WrongByte | None: ...
 
+    def assign_lanes(self, spans: dict[int, range]) -> None:  # noqa: B027
+        """Learn which bytes each lane will use, before they are filled. For a region that keeps lanes apart."""
+
     def numa_node(self) -> int | None:
         return None
 

@@ -55,6 +55,11 @@ class Side:
                 raise RunError("a lane lies outside the allocated regions")
             if lane.reply is not None and (lane.op != "write" or lane.reply.slots != lane.area.slots):
                 raise RunError("a lane's reply does not match it")
+        spans: dict[int, dict[int, range]] = {}
+        for lane in lanes:
+            spans.setdefault(lane.connection, {})[lane.number] = range(lane.area.offset, lane.areas[-1].end)
+        for connection, lane_spans in spans.items():
+            self.regions[connection].assign_lanes(lane_spans)
         sources: list[_Stream] = []
         for index, lane in enumerate(lanes):
             self._blocks.append([layout.blocks_of(area, self._role) for area in lane.areas])
