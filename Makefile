@@ -1,35 +1,53 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# What `make run` installs as torch; empty takes the newest that the package allows.
+# The torch to install: any pip requirement.
 TORCH ?= torch==2.13.0
 MODE := $(or $(XFERBENCH_BUILD_MODE),release)
 CORE_SOURCES := $(wildcard xferbench/core/*.[ch] xferbench/core/CMakeLists.txt backends/*.[ch])
+SCRIPTS := .ci/run .ci/gate $(wildcard container/*.sh benchmarks/*.sh tests/*.sh)
+TEST_PROGRAMS := cmake ip:iproute2 nft:nftables pgrep:procps etcd:etcd-server shellcheck \
+                 aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc:libc6-dev-arm64-cross
 
-.PHONY: run install test lint clean FORCE
+.PHONY: run install develop lint test test-long test-container benchmark clean FORCE
 
 run: install
 	$(BIN)/xferbench run --plot results/runs/latest.png $(ARGS)
 
 install: $(VENV)/.core
 
-test: install lint
-	$(BIN)/pytest $(ARGS)
+develop: install $(VENV)/.tools
+	tests/install-programs.sh $(TEST_PROGRAMS)
 
-lint: install
+lint: develop
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	if command -v shellcheck >/dev/null; then shellcheck $(SCRIPTS); fi
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-long: develop
+	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
+
+benchmark: install $(VENV)/.tools
+	benchmarks/install-peers.sh
+	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist
 
 $(VENV)/.dependencies: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' scikit-build-core --editable .
 	touch $@
 
-# Rebuilt when the mode or the commit changes, since results record both.
+$(VENV)/.tools: $(VENV)/.dependencies
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,nixl]'
+	touch $@
+
+# The core is rebuilt when the mode or the commit changes, since results record both.
 $(VENV)/.build-id: FORCE | $(VENV)/.dependencies
 	@id="$(MODE) $$(git rev-parse HEAD 2>/dev/null)"; test "$$id" = "$$(cat $@ 2>/dev/null)" || echo "$$id" > $@
 

@@ -3,11 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if ! command -v iperf3 >/dev/null || ! command -v fio >/dev/null; then
-    [ "$(id -u)" = 0 ] || { echo "error: install iperf3 and fio first" >&2; exit 1; }
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq iperf3 fio
-fi
+tests/install-programs.sh iperf3 fio
 if [ ! -x build/benchmarks/ucx/bin/ucx_perftest ]; then
     command -v micromamba >/dev/null || { echo "error: install micromamba first; UCX comes from conda-forge" >&2; exit 1; }
     micromamba create --yes --quiet --prefix "$PWD/build/benchmarks/ucx" --channel conda-forge ucx
