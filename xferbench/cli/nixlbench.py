@@ -1,0 +1,57 @@
+"""`xferbench nixlbench`."""
+
+import click
+
+from xferbench import interrupts
+from xferbench.cli.main import PollingCommand
+from xferbench.errors import XferbenchError
+from xferbench.nixlbench import arguments
+from xferbench.nixlbench.console import Console
+
+_FAILED = 1  # nixlbench's one status for bad flags, failed runs and signals
+
+
+class _RawCommand(PollingCommand):
+    """Leaves the arguments alone: gflags' syntax is not click's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["words"] = args
+        return []
+
+
+@click.command(cls=_RawCommand, add_help_option=False)
+def nixlbench(words: list[str]) -> int:
+    """Take nixlbench's flags and config file, and print its table. Start the same command in every process."""
+    console = Console()
+    try:
+        interrupts.release()
+        _run(words, console)
+        failure = console.failure
+    except XferbenchError as error:
+        failure = str(error)
+    except KeyboardInterrupt:
+        failure = "interrupted"
+    if failure is not None:
+        console.note(f"error: {failure}")
+    return 0 if failure is None else _FAILED
+
+
+def _run(words: list[str], console: Console) -> None:
+    if (flags := arguments.parse(words, console.warn)) is None:
+        console.print("Usage: xferbench nixlbench [FLAGS]", "", f"  {nixlbench.help}", "", arguments.describe_flags())
+        return
+
+    from xferbench.nixlbench import runtimes, table
+    from xferbench.nixlbench.plan import Plan
+
+    plan = Plan(flags)
+    runtimes.check_addresses(plan.flags)
+    for name in plan.idle_flags:
+        console.warn(f"--{name} has no effect with --backend {flags.backend}")
+    console.print(*table.adjustments(plan))
+    if flags.dry_run:
+        console.print(*table.dry_run(plan))
+    else:
+        from xferbench.nixlbench import process
+
+        process.run(plan, console)

@@ -1,0 +1,1 @@
+"""nixlbench's command line, processes and table, on top of the sweep."""

@@ -1,0 +1,94 @@
+"""Reads a command line as gflags does, and the config file that it names."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xferbench.errors import UsageError, suggestion
+from xferbench.nixlbench import flags as groups
+from xferbench.nixlbench.flags import Flags, boolean
+from xferbench.settings import read_config
+
+_FIELDS = {field.name: field for field in dataclasses.fields(Flags)}
+_SWITCHES = {name for name, field in _FIELDS.items() if field.metadata["parse"] is boolean}
+_CONFIG_FILE = "config_file"
+_HELP = {"h", "help", "helpfull", "helpshort"}
+_DISABLED = {"flagfile", "fromenv", "tryfromenv"}
+_FLAG = re.compile(r"--?([^=]+)(?:=(.*))?", re.DOTALL)
+
+
+def parse(arguments: Sequence[str], warn: Callable[[str], None]) -> Flags | None:
+    """None if help is wanted. The command line wins over the config file."""
+    values: dict[str, Any] = {}
+    words = collections.deque(arguments)
+    is_past_flags = False
+    while words:
+        word = words.popleft()
+        if word == "--" and not is_past_flags:
+            is_past_flags = True
+        elif is_past_flags or not (match := _FLAG.fullmatch(word)):
+            # Not quoted, as it may be a secret that lost its flag.
+            warn(f"argument {len(arguments) - len(words)} is neither a flag nor a flag's value, and has no effect")
+        elif match[1] in _HELP:
+            return None
+        else:
+            name, value = _read_flag("output" if match[1] == "o" else match[1].replace("-", "_"), match[2], words)
+            values[name] = value
+    path = values.pop(_CONFIG_FILE, "")
+    return Flags(**(read_config(path, _FIELDS) if path else {}) | values)
+
+
+def _read_flag(name: str, value: str | None, following: collections.deque[str]) -> tuple[str, str]:
+    if name in _DISABLED:
+        raise UsageError(f"--{name} is disabled, as in nixlbench; use --{_CONFIG_FILE}")
+    if (negated := name.removeprefix("no").removeprefix("_")) in _SWITCHES and name.startswith("no"):
+        if value is not None or (following and _is_boolean(following[0])):
+            raise UsageError(f"--{name} takes no value; write --{negated}=0 or --{negated}=1")
+        return negated, "0"
+    if name not in _FIELDS and name != _CONFIG_FILE:
+        raise UsageError(f"unknown flag --{name}{suggestion(name, [*_FIELDS, _CONFIG_FILE])}")
+    if value is not None:
+        return name, value
+    if name in _SWITCHES:
+        # gflags would leave the next word alone, and so read `--enable_pt 0` as true.
+        return name, following.popleft() if following and _is_boolean(following[0]) else "1"
+    # A value left out, say by an empty shell variable, must not swallow the next flag, or show its secret.
+    if not following or following[0].startswith("--"):
+        raise UsageError(f"--{name} needs a value")
+    return name, following.popleft()
+
+
+def _is_boolean(word: str) -> bool:
+    try:
+        boolean(word)
+    except UsageError:
+        return False
+    return True
+
+
+def with_underscores(message: str) -> str:
+    """The message, with the flags in it spelt as nixlbench's users know them."""
+
+    def respell(match: re.Match[str]) -> str:
+        name = match[1].replace("-", "_")
+        return f"--{name}" if name in _FIELDS else match[0]
+
+    return re.sub(r"--([a-z-]+)", respell, message)
+
+
+def describe_flags() -> str:
+    sections: dict[str, list[Any]] = {
+        "Finding the other processes": [groups.RuntimeFlags],
+        "Transfers": [groups.WorkerFlags, groups.TrafficFlags],
+        "Storage": [groups.StorageFlags, groups.PosixFlags],
+        "Added by xferbench": [groups.OwnFlags],
+    }
+    lines = [f"  --{_CONFIG_FILE}=FILE", "      Flags as flat TOML. The command line wins."]
+    for title, kinds in sections.items():
+        lines += ["", f"{title}:"]
+        for field in (field for kind in kinds for field in dataclasses.fields(kind)):
+            default = f" Default: {field.default}." if field.default else ""
+            lines += [f"  --{field.name}={field.metadata['metavar']}", f"      {field.metadata['help']}.{default}"]
+    return "\n".join(lines)

@@ -1,0 +1,196 @@
+"""nixlbench's flags, with its defaults, in the order of its banner. A field's help is its label there."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from xferbench import backends, settings
+from xferbench.errors import UsageError, unknown_choice
+from xferbench.settings import Parser, Settings, setting
+from xferbench.sweep.bounds import MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
+from xferbench.units import GIB, KIB, MIB
+
+T = TypeVar("T")
+
+NIXL_PLUGINS = ("UCX", "LIBFABRIC", "UCCL")
+UNSUPPORTED_BACKENDS = {
+    "GDS": "GPUDirect Storage",
+    "GDS_MT": "GPUDirect Storage",
+    "GPUNETIO": "DOCA GPUNetIO",
+    "Mooncake": "Mooncake Transfer Engine",
+    "HF3FS": "the 3FS client",
+    "OBJ": "S3 object stores",
+    "AZURE_BLOB": "Azure Blob Storage",
+    "GUSLI": "GUSLI block devices",
+    "INFINIA": "DDN Infinia",
+}
+_MAX_INT32 = (1 << 31) - 1
+
+
+def _spelled_as(what: str, *choices: str) -> Parser[str]:
+    """Takes any letter case, and gives nixlbench's."""
+    spellings = {settings.word(choice): choice for choice in choices}
+
+    def parse(value: Any) -> str:
+        if settings.word(value) not in spellings:
+            raise unknown_choice(what, str(value), choices)
+        return spellings[settings.word(value)]
+
+    return parse
+
+
+def _backend(value: Any) -> str:
+    return _spelled_as("backend", *NIXL_PLUGINS, "POSIX", *UNSUPPORTED_BACKENDS, backends.AUTO, *backends.names())(
+        value
+    )
+
+
+def boolean(value: Any) -> bool:
+    return settings.flag({"t": True, "y": True, "f": False, "n": False}.get(settings.word(value), value))
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise UsageError("expected text in quotes")  # without the value, which may be a secret
+    return value
+
+
+def _switch(label: str) -> bool:
+    return setting(False, boolean, "[0,1]", label)
+
+
+def _count(default: int, label: str, lowest: int = 1, highest: int = _MAX_INT32) -> int:
+    return setting(default, settings.integer(lowest, highest), "N", label)
+
+
+def _size(default_bytes: int, label: str) -> int:
+    return setting(default_bytes, settings.size, "N", label)
+
+
+def _one_of(default: str, label: str, *choices: str, separator: str = ",") -> str:
+    return setting(default, _spelled_as(label.lower(), *choices), f"[{separator.join(choices)}]", label)
+
+
+def _unused(default: T) -> T:
+    """A flag of an unsupported backend."""
+    parsers: dict[type, Parser[Any]] = {bool: boolean, int: settings.integer(0, 1 << 64), str: _text}
+    return setting(default, parsers[type(default)], "", "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeFlags(Settings):
+    runtime_type: str = _one_of("ETCD", "Runtime", "ETCD", "ASIO")
+    etcd_endpoints: str = setting("", _text, "url1,url2,...", "ETCD Endpoint")
+    benchmark_group: str = setting("default", _text, "name", "Keeps runs that share an etcd apart")
+    asio_address: str = setting("127.0.0.1", settings.text, "address", "ASIO Address")
+    asio_port: int = _count(12345, "ASIO Port", highest=65535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerFlags(Settings):
+    worker_type: str = _one_of("nixl", "Worker type", "nixl", "nvshmem")
+    backend: str = setting("UCX", _backend, "[UCX,GDS,GDS_MT,POSIX,Mooncake,HF3FS,OBJ,AZURE_BLOB]", "Backend")
+    enable_pt: bool = _switch("Enable pt")
+    progress_threads: int = _count(0, "Progress threads", 0, MAX_LANES)
+    device_list: str = setting("all", _text, "dev1,dev2,...", "Device list")
+    enable_vmm: bool = _switch("Enable VMM")
+    recreate_xfer: bool = _switch("Recreate xfer each iteration")
+    reregister_mem: bool = _switch("Re-register memory each iteration")
+    prepared_xfer: bool = _switch("Prepared xfer (prep+make)")
+    pipeline_depth: int = _count(1, "Pipeline depth", highest=MAX_DEPTH)
+    use_hugepages: bool = _switch("Use hugepages")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PosixFlags(Settings):
+    posix_api_type: str = _one_of("AIO", "POSIX API type", "AIO", "URING", "POSIXAIO")
+    posix_ios_pool_size: int = _count(65536, "POSIX IO pool size")
+    posix_kernel_queue_size: int = _count(256, "POSIX kernel queue size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageFlags(Settings):
+    filepath: str = setting("", _text, "path", "filepath")
+    filenames: str = setting("", _text, "filename1,filename2,...", "filenames")
+    num_files: int = _count(1, "Number of files")
+    storage_enable_direct: bool = _switch("Storage enable direct")
+    randomize_location_mode: str = _one_of(
+        "none", "Randomize location mode", "none", "blockaligned", "bytealigned", separator=", "
+    )
+    randomize_location_mode_seed: int = _count(0, "Randomize location mode seed", 0, (1 << 64) - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrafficFlags(Settings):
+    initiator_seg_type: str = _one_of("DRAM", "Initiator seg type", "DRAM", "VRAM")
+    target_seg_type: str = _one_of("DRAM", "Target seg type", "DRAM", "VRAM")
+    scheme: str = _one_of("pairwise", "Scheme", "pairwise", "manytoone", "onetomany", "tp")
+    mode: str = _one_of("SG", "Mode", "SG", "MG")
+    op_type: str = _one_of("WRITE", "Op type", "READ", "WRITE")
+    check_consistency: bool = _switch("Check consistency")
+    total_buffer_size: int = _size(8 * GIB, "Total buffer size")
+    num_initiator_dev: int = _count(1, "Num initiator dev", highest=64)
+    num_target_dev: int = _count(1, "Num target dev", highest=64)
+    start_block_size: int = _size(4 * KIB, "Start block size")
+    max_block_size: int = _size(64 * MIB, "Max block size")
+    start_batch_size: int = _count(1, "Start batch size", highest=MAX_BATCH)
+    max_batch_size: int = _count(1, "Max batch size", highest=MAX_BATCH)
+    num_iter: int = _count(1000, "Num iter")
+    warmup_iter: int = _count(100, "Warmup iter", lowest=0)
+    large_blk_iter_ftr: int = _count(16, "Large block iter factor")
+    num_threads: int = _count(1, "Num threads")
+    use_device_api: bool = _switch("Use Device API")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnsupportedBackendFlags(Settings):
+    """They parse, and their values, some of which are secrets, go nowhere."""
+
+    gds_batch_pool_size: int = _unused(32)
+    gds_batch_limit: int = _unused(128)
+    gds_mt_num_threads: int = _unused(1)
+    hf3fs_iopool_size: int = _unused(64)
+    infinia_config_file: str = _unused("")
+    gpunetio_device_list: str = _unused("0")
+    gpunetio_oob_list: str = _unused("")
+    obj_access_key: str = _unused("")
+    obj_secret_key: str = _unused("")
+    obj_session_token: str = _unused("")
+    obj_bucket_name: str = _unused("")
+    obj_scheme: str = _unused("http")
+    obj_region: str = _unused("eu-central-1")
+    obj_use_virtual_addressing: bool = _unused(False)
+    obj_endpoint_override: str = _unused("")
+    obj_req_checksum: str = _unused("supported")
+    obj_ca_bundle: str = _unused("")
+    obj_crt_min_limit: int = _unused(0)
+    obj_accelerated_enable: bool = _unused(False)
+    obj_accelerated_type: str = _unused("")
+    azure_blob_account_url: str = _unused("")
+    azure_blob_container_name: str = _unused("")
+    azure_blob_connection_string: str = _unused("")
+    gusli_client_name: str = _unused("NIXLBench")
+    gusli_max_simultaneous_requests: int = _unused(32)
+    gusli_config_file: str = _unused("")
+    gusli_device_byte_offsets: str = _unused("")
+    gusli_device_security: str = _unused("")
+    gusli_try_use_uring: bool = _unused(False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnFlags(Settings):
+    """What nixlbench does not have."""
+
+    dry_run: bool = _switch("Print the sweep that the flags mean, and run nothing")
+    output: str = setting("", _text, "FILE", "Rank 0 also saves an xferbench result file (-o)")
+    timeout: float | None = setting(
+        None, settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), "SECONDS", "Longest wait for a process or a transfer"
+    )
+    engine: str = setting("auto", settings.word, "NAME", "A built-in backend's copy engine")
+    data_address: str = setting("", _text, "ADDRESS", "This process's address for data")
+    link_gbit_s: int = _count(0, "Each pair's line rate, for Network Util", lowest=0)
+    overwrite_files: bool = _switch("Allow --filenames to destroy existing content")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(OwnFlags, UnsupportedBackendFlags, TrafficFlags, StorageFlags, PosixFlags, WorkerFlags, RuntimeFlags):
+    pass

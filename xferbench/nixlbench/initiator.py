@@ -1,0 +1,143 @@
+"""An initiator process: a study for each of its pairs, all in step with the other initiators'."""
+
+import dataclasses
+import functools
+import queue
+import threading
+
+from xferbench.control.messages import PING_INTERVAL_S
+from xferbench.errors import RunError, XferbenchError
+from xferbench.nixlbench import table
+from xferbench.nixlbench.console import Console
+from xferbench.nixlbench.hub import Seat, Step
+from xferbench.nixlbench.meeting import INTERRUPTED, Membership
+from xferbench.nixlbench.plan import Pair, Plan
+from xferbench.nixlbench.study import Figures, PairStudy
+from xferbench.results.model import Point, Result, SweepPoint
+from xferbench.results.observer import Observer
+from xferbench.roles.initiator import run_study
+
+_SHARED_GPU_WARNING = "devices share a GPU, so the figures are that card's memory, not a link"
+_NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; give --link_gbit_s"
+
+
+class PairRun(Observer):
+    """One pair's sweep. The first pair prints the table and saves the result."""
+
+    def __init__(self, plan: Plan, pair: Pair, study: PairStudy, console: Console) -> None:
+        self._plan, self._study, self._console = plan, study, console
+        self._reports = pair.number == 0
+        self.result: Result[SweepPoint] | None = None
+        self.failure: str | None = None
+
+    def run(self, target: str | None = None, token: str | None = None) -> None:
+        output = (self._reports and self._plan.flags.output) or None
+        try:
+            self.result = result = run_study(self._study, target=target, token=token, output=output, observer=self)
+        except XferbenchError as error:
+            self.failure = str(error)
+            return
+        for point in result.points:  # after the table, which a log of both streams thus keeps in one piece
+            self._remark_on(point)
+        # nixlbench has no skipped rows, so a missing one is a failure.
+        skipped = (f"{p.block_bytes} x {p.batch} cannot run: {p.reason}" for p in result.points if p.status != "ok")
+        self.failure = INTERRUPTED if result.status == "interrupted" else result.error or next(skipped, None)
+
+    def _remark_on(self, point: SweepPoint) -> None:
+        if point.mismatch is not None:
+            self._console.note(f"Consistency check failed for iov {point.mismatch.slot}:{point.mismatch.block}")
+        for warning in point.warnings:
+            self.warn(warning)
+        if self._reports and point.status == "ok":
+            self._console.note(f"path: {point.backend}, {point.path}")
+            if point.shared_gpu:
+                self.warn(_SHARED_GPU_WARNING)
+            if self._plan.has_aggregate and not (point.ceiling_gb_s or self._plan.flags.link_gbit_s):
+                self.warn(_NO_CEILING_WARNING)
+
+    def finished(self, point: Point) -> None:
+        assert isinstance(point, SweepPoint)
+        if self._reports and point.status == "ok":
+            self._console.print(table.row(self._plan, point, self._study.figures))
+
+    def warn(self, message: str) -> None:
+        self._console.warn(message)
+
+
+def _alone(name: str, figures: Figures | None) -> list[Figures]:
+    return [] if figures is None else [figures]
+
+
+def run_alone(plan: Plan, console: Console) -> PairRun:
+    """Storage has no other process."""
+    run = PairRun(plan, plan.pairs[0], PairStudy(plan, plan.pairs[0], plan.sweep, _alone), console)
+    run.run()
+    return run
+
+
+class Initiator:
+    """Each pair has a thread. The main thread carries their steps to the hub and back."""
+
+    def __init__(self, plan: Plan, membership: Membership, seat: Seat, token: str | None, console: Console) -> None:
+        self._membership = membership
+        pairs = [pair for pair in plan.pairs if pair.initiator == seat.rank]
+        sweep = plan.sweep_on(seat.rank)
+        # Pairs set up one after another, and the first waits for them all.
+        sweep = dataclasses.replace(sweep, timeout=min(sweep.timeout * len(pairs), max(sweep.timeout, 3600)))
+        self._events: queue.SimpleQueue[tuple[int, Step | None]] = queue.SimpleQueue()  # None: the pair has ended
+        self._replies: list[queue.SimpleQueue[Step]] = [queue.SimpleQueue() for _ in pairs]
+        self.runs: list[PairRun] = []
+        self._threads: list[threading.Thread] = []
+        for index, pair in enumerate(pairs):
+            exchange = functools.partial(self._exchange, index) if len(plan.pairs) > 1 else _alone
+            self.runs.append(PairRun(plan, pair, PairStudy(plan, pair, sweep, exchange), console))
+            arguments = (index, seat.target_addresses[pair.number], token)
+            self._threads.append(threading.Thread(target=self._run_pair, args=arguments, daemon=True))
+
+    def _run_pair(self, index: int, target: str, token: str | None) -> None:
+        try:
+            self.runs[index].run(target, token)
+        finally:
+            self._events.put((index, None))
+
+    def _exchange(self, index: int, name: str, figures: Figures | None) -> list[Figures]:
+        self._events.put((index, Step(name, _alone(name, figures))))
+        return self._replies[index].get().figures  # the sweep's watchdog bounds this wait
+
+    def run(self) -> None:
+        """Raises at the first failure, here or elsewhere."""
+        arrived: dict[int, Step | None] = {}
+        for thread in self._threads:  # one at a time, as libraries do not expect to be set up from several threads
+            thread.start()
+            arrived.update([self._next_event()])
+        while steps := [step for _, step in sorted(arrived.items()) if step is not None]:
+            if len(steps) < len(self.runs) or any(step.name != steps[0].name for step in steps):
+                raise RunError(f"not all pairs reached {steps[0].name}")
+            own = Step(steps[0].name, [figures for step in steps for figures in step.figures])
+            released = self._membership.step(own, self._check)
+            for replies in self._replies:
+                replies.put(released)
+            arrived = dict(self._next_event() for _ in self.runs)
+
+    def _next_event(self) -> tuple[int, Step | None]:
+        while True:
+            try:
+                event = self._events.get(timeout=PING_INTERVAL_S)
+            except queue.Empty:
+                self._membership.tend()
+                continue
+            self._check()
+            if event[1] is None and self.runs[event[0]].result is None:
+                raise RunError("a pair's thread crashed")
+            return event
+
+    def _check(self) -> None:
+        for run in self.runs:
+            if run.failure is not None:
+                raise RunError(run.failure)
+
+    def wait(self, limit_s: float) -> None:
+        """After a failure, the targets end the sweeps that are still running."""
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join(limit_s / len(self._threads))

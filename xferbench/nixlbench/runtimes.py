@@ -1,0 +1,124 @@
+"""nixlbench's two runtimes. Here each only settles which process is rank 0, and where its hub listens."""
+
+import abc
+import contextlib
+import socket
+import time
+
+from xferbench.control.address import Address, is_loopback, listen, parse_address
+from xferbench.errors import RunError, UsageError
+from xferbench.nixlbench import etcd
+from xferbench.nixlbench.flags import Flags
+
+_POLL_INTERVAL_S = 0.3
+
+
+class TryAgain(Exception):
+    """The meeting must start over, for the reason given."""
+
+
+class Runtime(abc.ABC):
+    place: str
+
+    @abc.abstractmethod
+    def find_hub(self) -> socket.socket | Address:
+        """A listener if this process is to be rank 0, or else rank 0's address. May raise TryAgain."""
+
+    def while_hosting(self) -> None:  # noqa: B027
+        """Called often while rank 0 waits for the others. May raise TryAgain."""
+
+    def refused_by(self, hub: Address) -> None:  # noqa: B027
+        """Nothing listens at an address that `find_hub` gave."""
+
+    def close(self) -> None:  # noqa: B027
+        """The meeting is over."""
+
+
+def _asio_address(flags: Flags) -> Address:
+    host = flags.asio_address.strip().strip("[]")
+    try:
+        return parse_address(str(Address(host, flags.asio_port)) if host.count(":") != 1 else "")
+    except UsageError:
+        raise UsageError(f"--asio_address: {flags.asio_address!r} is not an IP address or a host name") from None
+
+
+class _Asio(Runtime):
+    """Whoever can bind the address is rank 0."""
+
+    def __init__(self, flags: Flags) -> None:
+        self._address = _asio_address(flags)
+        self.place = str(self._address)
+
+    def find_hub(self) -> socket.socket | Address:
+        try:
+            return listen(self._address)
+        except RunError:
+            return self._address
+
+
+class _Etcd(Runtime):
+    """Whoever creates the group's key is rank 0. The key lasts only until all have met."""
+
+    def __init__(self, flags: Flags) -> None:
+        self.place = f"group {flags.benchmark_group!r} of etcd {flags.etcd_endpoints}"
+        self._etcd = etcd.Etcd(flags.etcd_endpoints)
+        self._hub_key = f"xferbench/{flags.benchmark_group}/hub"
+        self._outside_key = f"xferbench/{flags.benchmark_group}/etcd_host"
+        self._hosted: Address | None = None
+        self._polled_s = 0.0
+
+    def find_hub(self) -> socket.socket | Address:
+        self._etcd.keep_alive()
+        if self._hosted is not None:
+            self._etcd.delete(self._hub_key, str(self._hosted))
+        listener = listen(Address(self._own_ip(), 0))
+        self._hosted = Address(*listener.getsockname()[:2])
+        if self._etcd.create(self._hub_key, str(self._hosted)):
+            return listener
+        self._hosted = None
+        listener.close()
+        if (published := self._etcd.get(self._hub_key)) is None:
+            raise TryAgain("rank 0 left")
+        hub = parse_address(published)
+        if is_loopback(hub.host) and not is_loopback(self._etcd.local_ip):
+            # Rank 0 knows etcd as localhost, so it runs on etcd's host. Tell it how others reach that host.
+            self._etcd.create(self._outside_key, self._etcd.server_ip)
+            raise TryAgain("rank 0 listens on loopback only; give all processes the same --etcd_endpoints")
+        return hub
+
+    def _own_ip(self) -> str:
+        """The address from which this process reaches etcd, unless another host has asked for a better one."""
+        if is_loopback(self._etcd.local_ip) and (outside_ip := self._etcd.get(self._outside_key)):
+            with contextlib.suppress(RunError), listen(Address(outside_ip, 0)):
+                return outside_ip
+        return self._etcd.local_ip
+
+    def while_hosting(self) -> None:
+        if time.monotonic() - self._polled_s < _POLL_INTERVAL_S:
+            return
+        self._polled_s = time.monotonic()
+        self._etcd.keep_alive()
+        assert self._hosted is not None
+        if self._etcd.get(self._hub_key) != str(self._hosted):
+            raise TryAgain(f"another process could not reach {self._hosted}; check for a firewall")
+        if is_loopback(self._hosted.host) and not is_loopback(self._own_ip()):
+            raise TryAgain("another host is waiting")
+
+    def refused_by(self, hub: Address) -> None:
+        """The key is a crashed run's, and its successor should not have to wait for the lease to run out."""
+        self._etcd.delete(self._hub_key, str(hub))
+
+    def close(self) -> None:
+        self._etcd.close()
+
+
+def check_addresses(flags: Flags) -> None:
+    """Raises UsageError, and contacts nothing."""
+    if flags.runtime_type == "ASIO":
+        _asio_address(flags)
+    if flags.etcd_endpoints:
+        etcd.parse_endpoints(flags.etcd_endpoints)
+
+
+def open_runtime(flags: Flags) -> Runtime:
+    return _Asio(flags) if flags.runtime_type == "ASIO" else _Etcd(flags)

@@ -1,0 +1,117 @@
+"""One pair's part of the run, as a study of the sweep."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from xferbench.backends import AUTO
+from xferbench.nixlbench.plan import Pair, Plan
+from xferbench.results.model import Share, SweepPoint
+from xferbench.sweep.case import Case, Flow, Lane, Pool, lay_out
+from xferbench.sweep.options import Sweep
+from xferbench.sweep.study import Hosts, Study
+from xferbench.units import gb_per_s
+
+
+class Figures(Struct):
+    """What one pair measured in a row."""
+
+    flow: Flow
+    transfers: int
+    bytes: int
+    seconds: float
+    ceiling_gb_s: float | None
+    shared_gpu: bool
+
+    @property
+    def gb_s(self) -> float:
+        return gb_per_s(self.bytes, self.seconds)
+
+
+Exchange = Callable[[str, Figures | None], list[Figures]]
+"""Waits until every pair has reached the named step, and gives the figures that they brought, in their order."""
+
+
+class PairStudy(Study):
+    def __init__(self, plan: Plan, pair: Pair, sweep: Sweep, exchange: Exchange) -> None:
+        super().__init__(sweep)
+        self._plan, self._pair, self._exchange = plan, pair, exchange
+        self.figures: list[Figures] = []  # of all pairs, in the latest row
+
+    def command(self, target: str | None) -> list[str]:
+        return self._plan.command()
+
+    def cases(self, hosts: Hosts) -> list[Case]:
+        sweep, plan = self.sweep, self._plan
+        segs = sweep.initiator_seg_type[0], "file" if plan.is_storage else sweep.target_seg_type[0]
+        flows = self.flows(*segs, hosts)
+        return [
+            Case(
+                backend=plan.backend,
+                engine=None if sweep.engine == (AUTO,) else sweep.engine[0],
+                op=sweep.op_type[0],
+                initiator_seg=segs[0],
+                target_seg=segs[1],
+                flows=flows,
+                scheme=sweep.scheme if plan.device_pairs > 1 and not plan.is_storage else None,
+                block_bytes=block_bytes,
+                batch=batch,
+                layout=sweep.layout[0],
+                cache="hot",
+                threads=sweep.num_threads[0],
+                depth=sweep.pipeline_depth[0],
+            )
+            for block_bytes, batch in plan.rows()
+        ]
+
+    def flows(self, initiator_seg: str, target_seg: str, hosts: Hosts) -> tuple[Flow, ...]:
+        """Device k of either role is GPU k of its host. Where GPUs are too few, devices share them."""
+        flags, count = self._plan.flags, self._plan.device_pairs
+        if self._plan.is_storage:
+            return (Flow(0, 0),)
+        sides = zip((initiator_seg, target_seg), (flags.num_initiator_dev, flags.num_target_dev), hosts, strict=True)
+        ends = [
+            [number * devices // count % ((seg == "vram" and len(host.gpus)) or count) for number in range(count)]
+            for seg, devices, host in sides
+        ]
+        flows = tuple(map(Flow, *ends))
+        return flows if flags.mode == "MG" else (flows[self._pair.number],)
+
+    def lanes(self, case: Case, hosts: Hosts) -> list[Lane]:
+        pool = Pool(0, is_limit=False, hot_slots=self._plan.slots(case.block_bytes, case.batch))
+        # A seed of its own, so that another pair's data does not pass the check.
+        return lay_out(case, pool, self.sweep.seed + self._pair.number * case.threads)
+
+    def iterations(self, case: Case) -> tuple[int, int]:
+        timed, warm_up = self._plan.iterations(case.block_bytes)
+        return timed * case.threads, warm_up * case.threads
+
+    def before_timing(self, case: Case) -> None:
+        self._exchange(f"the start of {case.block_bytes} x {case.batch}", None)
+
+    def complete(self, point: SweepPoint, case: Case) -> None:
+        own = Figures(case.flows[0], point.transfers, point.bytes, point.seconds, point.ceiling_gb_s, point.shared_gpu)
+        self.figures = self._exchange(f"the end of {case.block_bytes} x {case.batch}", own)
+        if len(self.figures) > 1:
+            _add_up(point, self.figures)
+
+
+def _add_up(point: SweepPoint, pairs: list[Figures]) -> None:
+    """Make the point stand for all pairs. They started together, so the slowest one's time is that of the whole."""
+    point.transfers, point.bytes = sum(pair.transfers for pair in pairs), sum(pair.bytes for pair in pairs)
+    point.seconds = max(pair.seconds for pair in pairs)
+    point.bandwidth_gb_s = point.worst_window_gb_s = gb_per_s(point.bytes, point.seconds)
+    point.repeats_gb_s = [point.bandwidth_gb_s]
+    ceilings_gb_s = [pair.ceiling_gb_s for pair in pairs if pair.ceiling_gb_s]
+    point.ceiling_gb_s = sum(ceilings_gb_s) if len(ceilings_gb_s) == len(pairs) else None
+    point.shared_gpu = any(pair.shared_gpu for pair in pairs)
+    point.shares = [
+        Share(
+            op=point.op,
+            initiator_device=pair.flow.initiator_device,
+            target_device=pair.flow.target_device,
+            bytes=pair.bytes,
+            bandwidth_gb_s=gb_per_s(pair.bytes, point.seconds),
+        )
+        for pair in pairs
+    ]

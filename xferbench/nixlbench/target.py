@@ -1,0 +1,52 @@
+"""A target process: it serves one run for each of its pairs."""
+
+import os
+import threading
+
+from xferbench import interrupts
+from xferbench.backends.options import NetworkOptions
+from xferbench.control.messages import PING_INTERVAL_S
+from xferbench.errors import RunError
+from xferbench.nixlbench.meeting import INTERRUPTED, Membership
+from xferbench.nixlbench.plan import Plan
+from xferbench.roles.target import Target, TargetSettings
+
+_START_ALLOWANCE_S = 60.0
+
+
+class Targets:
+    def __init__(self, plan: Plan, membership: Membership, rank: int, token: str | None) -> None:
+        self._membership = membership
+        options = plan.sweep_on(rank - plan.initiators).part(NetworkOptions)
+        # Made in the main thread, since a worker dies with the thread that started it.
+        self._targets = [
+            Target(each, TargetSettings(token, once=True, options=options)) for each in membership.listeners
+        ]
+        lifeline, self._cut = os.pipe()
+        first_within_s = (plan.sweep.timeout + _START_ALLOWANCE_S) * len(plan.pairs)
+        self._threads = [
+            threading.Thread(target=target.serve, args=(lifeline, first_within_s), daemon=True)
+            for target in self._targets
+        ]
+
+    def run(self) -> None:
+        """Raises at the first failure, here or elsewhere."""
+        for thread in self._threads:
+            thread.start()
+        while True:
+            serving = [thread for thread in self._threads if thread.is_alive()]
+            if interrupts.pending():
+                raise RunError(INTERRUPTED)
+            for target in self._targets:
+                if target.failure is not None:
+                    raise RunError(target.failure)
+            if not serving:
+                return
+            self._membership.tend()
+            serving[0].join(PING_INTERVAL_S)
+
+    def wait(self, limit_s: float) -> None:
+        """Dismisses the initiators that are still being served."""
+        os.write(self._cut, b"\n")
+        for thread in self._threads:
+            thread.join(limit_s / len(self._threads))
