@@ -1,0 +1,159 @@
+"""DRAM or VRAM to and from files, on the initiator alone: through the page cache, past it, or synced."""
+
+import ctypes
+import errno
+import os
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+
+import numpy as np
+
+from xferbench import core
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.support import file_region, staging
+from xferbench.backends.support.file_region import FileRegion, OpenFile
+from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
+from xferbench.errors import Unavailable
+from xferbench.memory.region import Region
+from xferbench.units import MIB
+
+_ENGINES = {"sync": "sync", "aio": "Linux AIO", "io-uring": "io_uring"}  # in the order of file.c's enum
+_MAX_REQUESTS = 1024
+_MAX_REQUEST_BYTES = 64 * MIB  # the watchdog sees progress only between requests
+_STAGING_BYTES, _MAX_CELLS, _MAX_CELL_BYTES = 32 * MIB, 256, MIB
+
+
+class _File(ctypes.Structure):
+    _fields_ = (
+        ("queue", c_void_p),
+        *((name, core.BlockTable) for name in ("memory", "file")),
+        ("staging", staging.Cells),
+        *((name, c_uint64) for name in ("shift", "piece_bytes")),
+        ("name", ctypes.c_char_p),
+        *((name, c_int) for name in ("descriptor", "is_write")),
+    )
+
+
+_open_queue = core.function("xb_file_open_queue", c_int, [ctypes.POINTER(c_void_p), c_int, c_uint32])
+_close_queue = core.function("xb_file_close_queue", None, [c_void_p])
+
+
+class _FileLink(Link):
+    def __init__(self, region: Region, files: FileRegion, lanes: int) -> None:
+        super().__init__()
+        self._region, self._files = region, files
+        self._is_direct = files.options.storage_enable_direct
+        self._staging = staging.Staging(region, lanes, _STAGING_BYTES, _MAX_CELLS)
+        self._queues: dict[tuple[int, str], tuple[int, c_void_p]] = {}  # by lane and engine, with their capacity
+        self.cleanup.callback(self._staging.close)
+        self.cleanup.callback(self._close_queues)
+
+    def engines(self, job: Job) -> list[str]:
+        if job.depth == job.blocks.batch == 1:
+            return ["sync"]
+        return list(_ENGINES) if self._is_direct else ["sync", "io-uring"]
+
+    def prepare(self, job: Job) -> Transfer:
+        engine, blocks = job.engine or "sync", job.blocks
+        file, shift = self._files.place_of(job.lane)
+        if self._is_direct:
+            _require_alignment(blocks, file, shift)
+        cells = self._staging.cells(job.lane, min(blocks.block_bytes, _MAX_CELL_BYTES))
+        piece_bytes = cells.cell_bytes or _MAX_REQUEST_BYTES
+        requests = job.depth * blocks.batch * -(-blocks.block_bytes // piece_bytes)
+        context = _File(
+            self._queue(job.lane, engine, min(requests, cells.cells or _MAX_REQUESTS)),
+            blocks.local_table(self._region),
+            blocks.remote_table(self._files),
+            cells,
+            shift,
+            piece_bytes,
+            os.fsencode(file.name),
+            file.timed,
+            job.op == "write",
+        )
+        path = self._path(engine, job.op)
+        transfer = NativeTransfer(path, context, "xb_file_post", "xb_file_poll", self._staging.enter_thread)
+        transfer.warnings = self._warnings(engine, job.depth, file)
+        return transfer
+
+    def _queue(self, lane: int, engine: str, capacity: int) -> c_void_p:
+        """Kept from one transfer to the next, as a program would. Its capacity changes only between points."""
+        if (known := self._queues.get((lane, engine))) is not None:
+            if known[0] == capacity:
+                return known[1]
+            _close_queue(self._queues.pop((lane, engine))[1])
+        queue = c_void_p()
+        if error := _open_queue(ctypes.byref(queue), list(_ENGINES).index(engine), capacity):
+            raise Unavailable(f"{_ENGINES[engine]} cannot be used here ({os.strerror(error)})", _remedy(engine, error))
+        self._queues[lane, engine] = (capacity, queue)
+        return queue
+
+    def _close_queues(self) -> None:
+        while self._queues:
+            _close_queue(self._queues.popitem()[1][1])
+
+    def _path(self, engine: str, op: str) -> str:
+        is_synced = self._files.options.storage_sync and op == "write"
+        modes = ["direct"] * self._is_direct + ["synced"] * is_synced or ["cached"]
+        words = [f"p{op}" if engine == "sync" else _ENGINES[engine], *modes]
+        if len(self._files.files) > 1:
+            words.append(f"{len(self._files.files)} files")
+        if self._region.seg == "vram":
+            words.append(staging.LABEL)
+        return ", ".join(words)
+
+    def _warnings(self, engine: str, depth: int, file: OpenFile) -> list[str]:
+        warnings = []
+        if file.memory_file_system:
+            warnings.append(f"{file.name} is on {file.memory_file_system}: this measures DRAM, not storage")
+        if engine == "aio" and not self._is_direct:
+            warnings.append("without --storage-enable-direct, Linux AIO does one request at a time")
+        if engine == "sync" and depth > 1:
+            warnings.append("the sync engine does one request at a time, whatever the depth")
+        if (used := len(self._files.files)) < self._files.files_wanted:
+            warnings.append(f"a thread uses one file, so only {used} of {self._files.files_wanted} files took part")
+        return warnings
+
+
+def _require_alignment(blocks: Blocks, file: OpenFile, shift: int) -> None:
+    memory_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.local, axis=None))
+    file_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.remote, axis=None)) | shift
+    if memory_bits % file.alignments[0] or file_bits % file.alignments[1]:
+        raise Unavailable(
+            f"O_DIRECT on {file.name} needs blocks aligned to {max(file.alignments)} bytes",
+            "use block sizes that are multiples of that, or drop --storage-enable-direct",
+        )
+
+
+def _remedy(engine: str, error: int) -> str:
+    if engine == "aio":
+        return "raise fs.aio-max-nr, or use another --engine" if error == errno.EAGAIN else "use another --engine"
+    if error == errno.ENOMEM:
+        return "raise `ulimit -l`, or use --engine aio"
+    return "use --engine aio, or allow it: see Docker's --security-opt seccomp and the sysctl kernel.io_uring_disabled"
+
+
+class File(Backend):
+    engines = tuple(_ENGINES)
+    own_target_seg = "file"
+
+    def __init__(self) -> None:
+        self._exposed: dict[int, FileRegion] = {}  # both ends live in this process
+
+    def probe(self, route: Route) -> None:
+        file_region.check_places(route.options)
+
+    def allocate(self, setup: Setup, size_bytes: int) -> Region:
+        if setup.role == "target":
+            return FileRegion(size_bytes, setup.lanes, setup.options)
+        return super().allocate(setup, size_bytes)
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        assert isinstance(region, FileRegion)
+        self._exposed[id(region)] = region
+        exposure = Exposure({"region": id(region)})
+        exposure.cleanup.callback(self._exposed.pop, id(region))
+        return exposure
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        return _FileLink(region, self._exposed[offer["region"]], setup.lanes)

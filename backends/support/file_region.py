@@ -1,0 +1,222 @@
+"""Files as the far end of a transfer. Those that we make have no name, so they vanish however the run ends."""
+
+import bisect
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from xferbench.backends.options import BackendOptions
+from xferbench.backends.support import file_system
+from xferbench.core import pattern
+from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import StagedRegion
+from xferbench.units import MIB, format_size
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ROOM_REMEDY = "make room, choose another --filepath, or lower --total-buffer-size and the block and batch sizes"
+_DIRECT_REMEDY = "choose another --filepath, or drop --storage-enable-direct"
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    name: str  # for messages
+    plain: int  # for filling and checking
+    timed: int  # the same file, with the flags that the user asked for
+    memory_file_system: str | None
+    alignments: tuple[int, int]  # of memory and of the file; ones unless direct
+
+
+def check_places(options: BackendOptions) -> None:
+    """Refuse, without touching anything, what `FileRegion` could not use or must not."""
+    if options.filepath is None and not options.filenames:
+        raise Unavailable("the file backend needs a place for its files", "give --filepath FOLDER")
+    if options.filenames and options.num_files not in (None, len(options.filenames)):
+        raise UsageError(f"--filenames has {len(options.filenames)} name(s), but --num-files is {options.num_files}")
+    if not os.path.isdir(_folder(options)):
+        raise UsageError(f"--filepath {options.filepath} is not a folder")
+    for path in _named_paths(options):
+        if not os.path.isdir(path.parent):
+            raise UsageError(f"--filenames: {path.parent} is not a folder")
+        if os.path.lexists(path) and not os.path.isfile(path):
+            raise UsageError(f"--filenames: {path} is not a regular file")
+        if os.path.lexists(path) and not options.overwrite_files:
+            raise _exists(path)
+
+
+def _exists(path: Path) -> UsageError:
+    return UsageError(f"{path} exists, and even a read benchmark would destroy its content; see --overwrite-files")
+
+
+def _folder(options: BackendOptions) -> Path:
+    return Path(os.path.expanduser(options.filepath or "."))
+
+
+def _named_paths(options: BackendOptions) -> list[Path]:
+    return [_folder(options) / os.path.expanduser(name) for name in options.filenames]
+
+
+class FileRegion(StagedRegion):
+    """One file holds the region as it is. With several, lane n has a share of file n modulo their number."""
+
+    seg = "file"
+    staging_bytes = 2 * MIB
+
+    def __init__(self, size_bytes: int, lanes: int, options: BackendOptions) -> None:
+        super().__init__(size_bytes)
+        self.options = options
+        self.files_wanted = len(options.filenames) or options.num_files or 1
+        self.files: list[OpenFile] = []
+        self._share_bytes = size_bytes // lanes
+        self._places: dict[int, tuple[OpenFile, int]] = {}
+        self._lane_starts: list[tuple[int, int]] = []
+        count = min(self.files_wanted, lanes)
+        try:
+            buffer = DramRegion.allocate(self.staging_bytes)
+            self.cleanup.callback(buffer.close)
+            self.staging_address, self._buffer = buffer.address, buffer.view()
+            paths: list[Path | None] = [*_named_paths(options)] or [None] * count
+            self.files = [self._open(path) for path in paths[:count]]
+            for index, file in enumerate(self.files):
+                self._write_out(file, size_bytes if count == 1 else len(range(index, lanes, count)) * self._share_bytes)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, path: Path | None) -> OpenFile:
+        options = self.options
+        name = str(path or f"a file in {_folder(options)}")
+        with _naming_errors("open", name):
+            plain = self._open_unnamed() if path is None else self._open_named(path)
+            in_memory = file_system.memory_file_system(plain)
+            flags = os.O_RDWR | (os.O_DSYNC if options.storage_sync else 0)
+            if options.storage_enable_direct:
+                if in_memory:
+                    raise Unavailable(f"{name} is on {in_memory}, where O_DIRECT reaches no device", _DIRECT_REMEDY)
+                return self._open_direct(name, plain, flags)
+            return OpenFile(name, plain, self._reopen(plain, flags), in_memory, (1, 1))
+
+    def _open_unnamed(self) -> int:
+        return self.cleanup.enter_context(tempfile.TemporaryFile(buffering=0, dir=_folder(self.options))).fileno()
+
+    def _open_named(self, path: Path) -> int:
+        with contextlib.suppress(FileExistsError):
+            descriptor = self._own(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+            path.unlink()
+            return descriptor
+        if not self.options.overwrite_files:
+            raise _exists(path)
+        descriptor = self._own(os.open(path, os.O_RDWR))
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise UsageError(f"--filenames: {path} is not a regular file")
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{path} is in use: by another program or device pair, or under two names") from None
+        except OSError:
+            pass  # some parallel file systems are mounted without locks
+        return descriptor
+
+    def _open_direct(self, name: str, plain: int, flags: int) -> OpenFile:
+        alignments = file_system.direct_alignments(plain)
+        if not all(alignments):
+            raise Unavailable(f"{name} is on a file system that would buffer O_DIRECT", _DIRECT_REMEDY)
+        try:
+            direct = self._reopen(plain, flags | os.O_DIRECT)
+            os.pwrite(direct, self._buffer[: alignments[1]], 0)
+            os.preadv(direct, [self._buffer[: alignments[1]]], 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            raise Unavailable(f"{name} is on a file system that refuses O_DIRECT", _DIRECT_REMEDY) from None
+        return OpenFile(name, plain, direct, None, alignments)
+
+    def _reopen(self, descriptor: int, flags: int) -> int:
+        return self._own(os.open(f"/proc/self/fd/{descriptor}", flags))
+
+    def _own(self, descriptor: int) -> int:
+        self.cleanup.callback(os.close, descriptor)
+        return descriptor
+
+    def _write_out(self, file: OpenFile, size_bytes: int) -> None:
+        """Every byte gets written: holes and merely reserved extents are served without the device."""
+        with _naming_errors(f"make room for {format_size(size_bytes, exact=False)} in", file.name):
+            usage = os.fstatvfs(file.plain)
+            free_bytes = usage.f_bavail * usage.f_frsize
+            if usage.f_blocks and size_bytes - 512 * os.fstat(file.plain).st_blocks > free_bytes:
+                raise OSError(errno.ENOSPC, f"the disk has only {format_size(free_bytes, exact=False)} free")
+            for position in range(0, size_bytes, self.staging_bytes):
+                length = min(self.staging_bytes, size_bytes - position)
+                pattern.fill(self.staging_address, length, 0, position)
+                self._write(file, position, length)
+            os.fdatasync(file.plain)  # network file systems report a lack of room only now
+
+    def assign_lanes(self, spans: dict[int, range]) -> None:
+        count = len(self.files)
+        if count > 1 and max(map(len, spans.values())) > self._share_bytes:
+            raise Unavailable("threads of unequal size cannot be spread over several files", "use --num-files 1")
+        self._places = {
+            lane: (self.files[lane % count], 0 if count == 1 else lane // count * self._share_bytes - span.start)
+            for lane, span in spans.items()
+        }
+        self._lane_starts = sorted((span.start, lane) for lane, span in spans.items())
+
+    def place_of(self, lane: int) -> tuple[OpenFile, int]:
+        """The lane's file, and what to add to its offsets in the region to get those in the file."""
+        return self._places[lane]
+
+    def _locate(self, offset: int) -> tuple[OpenFile, int]:
+        index = bisect.bisect_right(self._lane_starts, offset, key=lambda each: each[0]) - 1
+        file, shift = self._places[self._lane_starts[index][1]]
+        return file, offset + shift
+
+    def stage_in(self, offset: int, size_bytes: int) -> None:
+        file, position = self._locate(offset)
+        done = 0
+        with _naming_errors("read", file.name):
+            while done < size_bytes:
+                if not (count := os.preadv(file.plain, [self._buffer[done:size_bytes]], position + done)):
+                    raise RunError(f"something has shortened {file.name}")
+                done += count
+
+    def stage_out(self, offset: int, size_bytes: int) -> None:
+        file, position = self._locate(offset)
+        with _naming_errors("write", file.name):
+            self._write(file, position, size_bytes)
+
+    def _write(self, file: OpenFile, position: int, size_bytes: int) -> None:
+        done = 0
+        while done < size_bytes:
+            done += os.pwrite(file.plain, self._buffer[done:size_bytes], position + done)
+
+    def fill(self, offset: int, size_bytes: int, seed: int) -> None:
+        super().fill(offset, size_bytes, seed)
+        self._settle(offset)
+
+    def poison(self, offset: int, size_bytes: int, byte: int) -> None:
+        super().poison(offset, size_bytes, byte)
+        self._settle(offset)
+
+    def _settle(self, offset: int) -> None:
+        """Direct and synced transfers would otherwise pay for writing back and evicting what we left in the cache."""
+        file, _ = self._locate(offset)
+        with _naming_errors("write", file.name):
+            if self.options.storage_enable_direct or self.options.storage_sync:
+                os.fdatasync(file.plain)
+            if self.options.storage_enable_direct:
+                os.posix_fadvise(file.plain, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def _naming_errors(action: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = f"; {_ROOM_REMEDY}" if error.errno in _NO_ROOM else ""
+        raise RunError(f"cannot {action} {name}: {error.strerror}{remedy}") from None
