@@ -14,13 +14,15 @@ BUILT_IN = {
     "cuda-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
     "torch": "xferbench.backends.torch_dist:TorchDist",
     "torch-copy": "xferbench.backends.torch_copy:TorchCopy",
+    "cma": "xferbench.backends.cma:Cma",
     "tcp": "xferbench.backends.tcp:Tcp",
     "nixl": "xferbench.backends.nixl:Nixl",
+    "file": "xferbench.backends.file:File",
     "null": "xferbench.backends.null:Null",
 }
 
 AUTO = "auto"
-AUTO_ORDER = ("shm", "cuda-ipc", "nixl", "tcp")
+AUTO_ORDER = ("shm", "cuda-ipc", "cma", "nixl", "tcp")
 """What `auto` tries, best first."""
 
 

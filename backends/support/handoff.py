@@ -25,6 +25,7 @@ class Handle:
     fields: dict[str, Any] = field(default_factory=dict)  # JSON-safe
     descriptors: list[int] = field(default_factory=list)
     pid: int = 0  # filled in on arrival: the sender, as the kernel names it here; 0 from another PID namespace
+    uid: int = -1  # likewise
 
     def close(self) -> None:
         """For the receiver, which owns the descriptors that arrived."""
@@ -86,15 +87,16 @@ def take(offer: Offer, setup: Setup, backend: str, own: Callable[[int], Handle] 
             ) from None
         try:
             keyed.introduce(connection, setup.key, 0)
-            _send(connection, own(_peer_pid(connection)))
+            _send(connection, own(_peer_pid_and_uid(connection)[0]))
             return _receive(connection)
         except OSError as error:
             raise RunError(f"the target did not hand over its memory: {error}") from None
 
 
-def _peer_pid(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", credentials)[0])
+def _peer_pid_and_uid(connection: socket.socket) -> tuple[int, int]:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
 
 
 def _send(connection: socket.socket, handle: Handle) -> None:
@@ -103,7 +105,7 @@ def _send(connection: socket.socket, handle: Handle) -> None:
 
 def _receive(connection: socket.socket) -> Handle:
     message, descriptors, _, _ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
-    handle = Handle({}, descriptors, _peer_pid(connection))
+    handle = Handle({}, descriptors, *_peer_pid_and_uid(connection))
     try:
         handle.fields = msgspec.json.decode(message, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
