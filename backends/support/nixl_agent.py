@@ -29,7 +29,9 @@ def find_package() -> str:
     for package in _PACKAGES:
         if importlib.util.find_spec(package) is not None:
             return package
-    raise Unavailable("NIXL is not installed", "pip install 'xferbench[nixl]' on both sides (nixl-cu12 for CUDA 12)")
+    raise Unavailable(
+        "NIXL is not installed", "pip install nixl-cu13 (the nixl extra; nixl-cu12 for CUDA 12) on both sides"
+    )
 
 
 def _variables() -> dict[str, str]:
