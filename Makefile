@@ -14,7 +14,9 @@ TEST_PROGRAMS := cmake ip:iproute2 nft:nftables pgrep:procps etcd:etcd-server sh
 run: install
 	$(BIN)/xferbench run --plot results/runs/latest.png $(ARGS)
 
+# An editable install has no bytecode, and where Python may not write it every start would compile the sources.
 install: $(VENV)/.core
+	@$(BIN)/python -m compileall -q xferbench backends
 
 develop: install $(VENV)/.tools
 	tests/install-programs.sh $(TEST_PROGRAMS)

@@ -1,9 +1,12 @@
+import os
+
 from xferbench import interrupts
 
 
 def main() -> None:
     # First of all, so that Ctrl-C during the imports below is as orderly as at any other moment.
     interrupts.hold()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin, on the cores being measured
     from xferbench.cli.main import run_and_exit
 
     run_and_exit()

@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from xferbench.control import messages
 from xferbench.control.address import Address, plain_ip, resolve
@@ -153,7 +153,8 @@ class Client:
             if not isinstance(reply, Ping):
                 self._inbox.append(reply)
         if self._monitor in ready:
-            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            # Read by hand, as pyzmq's helper imports asyncio: a tenth of the start-up time.
+            if int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._is_secured = True
             elif self._has_secret and not self._is_secured:
                 self._lost = RunError(f"{self.peer} at {self.address} refused our secret; give both sides the same one")
