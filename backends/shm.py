@@ -18,7 +18,7 @@ class _ShmLink(Link):
         self.cleanup.callback(remote.close)
 
     def engines(self, job: Job) -> list[str]:
-        return cpu_copy.candidates()
+        return cpu_copy.candidates(job.blocks.block_bytes)
 
     def prepare(self, job: Job) -> Transfer:
         transfer = cpu_copy.prepare(job.engine or "memcpy", job.op, job.blocks, self._region, self._remote)

@@ -5,8 +5,10 @@ import ctypes
 from xferbench import core
 from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Transfer
 from xferbench.errors import Unavailable
+from xferbench.units import KIB
 
-ENGINES = ("memcpy", "nt")
+ENGINES = ("memcpy", "nt", "nt-x4", "nt-prefetch")
+_MIN_INTERLEAVED_BYTES = 16 * KIB  # a page for each stream
 _NT_FLAVOUR = core.text_of("xb_copy_nt_flavour")
 
 
@@ -14,15 +16,18 @@ class _Copy(ctypes.Structure):
     _fields_ = (("source", core.BlockTable), ("destination", core.BlockTable))
 
 
-def candidates() -> list[str]:
-    return list(ENGINES) if _NT_FLAVOUR else ["memcpy"]
+def candidates(block_bytes: int) -> list[str]:
+    """The engines worth a trial."""
+    if not _NT_FLAVOUR:
+        return ["memcpy"]
+    return ["memcpy", "nt", "nt-x4" if block_bytes >= _MIN_INTERLEAVED_BYTES else "nt-prefetch"]
 
 
 def prepare(engine: str, op: str, blocks: Blocks, local: Memory, remote: Memory) -> Transfer:
     if engine == "memcpy":
         path, post = "memcpy", "xb_copy_memcpy_single" if blocks.batch == 1 else "xb_copy_memcpy"
     elif _NT_FLAVOUR:
-        path, post = f"nt-{_NT_FLAVOUR}", f"xb_copy_nt_{_NT_FLAVOUR}"
+        path, post = f"{engine}, {_NT_FLAVOUR}", f"xb_copy_{engine.replace('-', '_')}_{_NT_FLAVOUR}"
     else:
         raise Unavailable("there are no non-temporal stores for this CPU", "use --engine memcpy")
     transfer = NativeTransfer(path, _Copy(*blocks.source_and_destination(op, local, remote)), post)

@@ -131,7 +131,7 @@ def _device(end: End) -> driver.Device | None:
 
 def _engines(memories: list[_Memories], lanes: list[Lane]) -> list[str]:
     if memories[0].gpu is None:
-        return cpu_copy.candidates()
+        return cpu_copy.candidates(lanes[0].area.block_bytes)
     return ["copy", "graph"] if lanes[0].area.slots <= _MAX_GRAPH_SLOTS else ["copy"]
 
 
