@@ -51,4 +51,6 @@ def held() -> Iterator[None]:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if handlers[signal.SIGINT] is not _note and take():  # it came too late for the block to see
+            raise KeyboardInterrupt
