@@ -79,8 +79,11 @@ def test_a_fault_is_one_message_before_anything_is_measured_or_overwritten(cli, 
 
 @pytest.mark.skipif(not driver.absence(), reason="this machine has a GPU")
 def test_vram_without_a_gpu_is_one_message(cli):
-    outcome = cli("run --target-seg-type vram")
-    assert (outcome.status, outcome.stdout) == (1, "")
+    earlier = cli.folder / "earlier.json"
+    earlier.write_text("precious")
+    outcome = cli("run --target-seg-type vram -o", earlier)
+    assert (outcome.status, outcome.stdout, earlier.read_text()) == (1, "", "precious")
+    assert len(outcome.stderr.splitlines()) == 1
     assert outcome.error.count("VRAM needs a GPU") == 1
 
 

@@ -81,6 +81,11 @@ class Recorder:
         if path is not None:
             files.check_writable(path)
 
+    def spare_existing_file(self) -> None:
+        """For a run that is refused outright: its record is not worth an earlier result."""
+        if self._path is not None and self._path.is_file():
+            self._path = None
+
     def changed(self) -> None:
         self._stale = True
         self.catch_up()

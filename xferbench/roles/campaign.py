@@ -65,7 +65,8 @@ class Campaign:
                 check_fits(case, group.region_bytes, hosts, capacities, share_dram, study.size_advice)
             except Unavailable as obstacle:
                 group.obstacle = obstacle
-        self._ledger.plan([self._blank_point(case) for case in cases], study.sweep.repeats)
+        is_hopeless = not any(group.candidates for group in self._groups)
+        self._ledger.plan([self._blank_point(case) for case in cases], study.sweep.repeats, is_hopeless)
 
     def run(self) -> None:
         # Whole sweeps in turn, so that a point's repeats see the machine at different times.

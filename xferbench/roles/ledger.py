@@ -40,8 +40,10 @@ class Ledger:
         for host, versions in zip(self.result.hosts, libraries, strict=False):
             host.libraries = host.libraries | versions
 
-    def plan(self, points: list[SweepPoint], repeats: int) -> None:
+    def plan(self, points: list[SweepPoint], repeats: int, is_hopeless: bool) -> None:
         self._planned = (points, repeats)
+        if is_hopeless:
+            self._recorder.spare_existing_file()
 
     def begin(self, index: int, point: SweepPoint) -> None:
         with self._lock:
