@@ -33,6 +33,9 @@ test: lint
 test-long: develop
 	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
 
+test-container: install $(VENV)/.tools
+	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container_images.py $(ARGS)
+
 benchmark: install $(VENV)/.tools
 	benchmarks/install-peers.sh
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,93 @@
+# Build from the repository's root, most simply with container/build.sh. See docs/container.md.
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG BUILD_TYPE=release
+
+# Empty, unless `--build-context wheels=DIR` replaces it.
+FROM scratch AS wheels
+LABEL empty=true
+
+# A stage of its own, so that a wrong mode fails at once and the slow stages are shared between the modes.
+FROM ${BASE_IMAGE} AS mode
+ARG BUILD_TYPE
+RUN case "$BUILD_TYPE" in \
+        release | debugoptimized | debug) echo "$BUILD_TYPE" > /mode ;; \
+        *) echo "error: BUILD_TYPE is '$BUILD_TYPE'; use release, debugoptimized or debug" >&2; exit 2 ;; \
+    esac
+
+FROM ${BASE_IMAGE} AS with-python
+USER root
+COPY container/apt-install.sh container/pip-install.sh /opt/xferbench/libexec/
+RUN /opt/xferbench/libexec/apt-install.sh ca-certificates python3 python3-venv tini \
+    && python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: the base image needs Python 3.11 or later, as in Debian 12 and Ubuntu 24.04")' \
+    && python3 -m venv /opt/xferbench/venv \
+    && useradd --non-unique --uid 1000 --user-group --no-create-home --home-dir /tmp xferbench \
+    && install -d -m 1777 /work
+ENV PATH=/opt/xferbench/bin:/opt/xferbench/venv/bin:$PATH
+
+# Apart, so that other changes to pyproject.toml leave the installed packages cached.
+FROM with-python AS requirements
+COPY pyproject.toml /
+RUN python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+    < /pyproject.toml > /requirements.txt
+
+FROM with-python AS dependencies
+# Not empty: install from the wheels alone. It is their checksum, as podman's cache ignores what a mount holds.
+ARG WHEELHOUSE=
+ARG TORCH=torch
+ARG TORCH_INDEX=
+RUN --mount=type=bind,from=wheels,target=/mnt/wheels \
+    /opt/xferbench/libexec/pip-install.sh ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
+COPY --from=requirements /requirements.txt /opt/xferbench/
+# More requirements, separated by spaces.
+ARG WITH=
+RUN --mount=type=bind,from=wheels,target=/mnt/wheels set -f \
+    && /opt/xferbench/libexec/pip-install.sh --requirement /opt/xferbench/requirements.txt "$TORCH" $WITH
+
+FROM dependencies AS compile
+ARG WHEELHOUSE=
+RUN --mount=type=bind,from=wheels,target=/mnt/wheels \
+    /opt/xferbench/libexec/apt-install.sh cmake gcc libc6-dev libpython3-dev make \
+    && /opt/xferbench/libexec/pip-install.sh scikit-build-core
+COPY container/triton-prebuild.sh /opt/xferbench/libexec/
+RUN /opt/xferbench/libexec/triton-prebuild.sh /image/opt/xferbench/triton
+# Compiled where the debug image keeps the sources, so that gdb finds them.
+COPY . /opt/xferbench/src
+ARG COMMIT=
+RUN for mode in release debugoptimized debug; do \
+        XFERBENCH_BUILD_MODE=$mode XFERBENCH_COMMIT=$COMMIT pip wheel --quiet --no-cache-dir --no-index --no-deps \
+            --no-build-isolation --wheel-dir /built/$mode /opt/xferbench/src \
+        && python -m zipfile --extract /built/$mode/*.whl /built/$mode/files \
+        && install -D /built/$mode/files/xferbench/core/libxferbench.so /image/opt/xferbench/cores/$mode/libxferbench.so \
+        || exit; \
+    done
+COPY --from=mode /mode /mode
+# The installed package's own core is the default, so it also holds for Python programs that import xferbench.
+RUN mode=$(cat /mode) \
+    && pip install --quiet --no-cache-dir --no-index --no-deps --root /image /built/$mode/*.whl \
+    && install -D /opt/xferbench/src/container/entrypoint.sh /image/opt/xferbench/bin/xferbench \
+    && install -D /opt/xferbench/src/container/triton-cc.sh /image/opt/xferbench/libexec/triton-cc.sh \
+    && if [ "$mode" = release ]; then \
+        strip /image/opt/xferbench/cores/*/libxferbench.so \
+        && find /image/opt/xferbench/venv -name '*.[ch]' -delete; \
+    else \
+        cp -a /opt/xferbench/src /image/opt/xferbench/ && chmod -R a+rX /image/opt/xferbench/src; \
+    fi
+
+FROM dependencies
+ARG BUILD_TYPE
+RUN [ "$BUILD_TYPE" = release ] || /opt/xferbench/libexec/apt-install.sh gdb
+COPY --from=compile /image/opt/xferbench /opt/xferbench
+ARG VERSION=
+ARG COMMIT=
+LABEL org.opencontainers.image.title="xferbench" \
+      org.opencontainers.image.description="Verified DRAM and VRAM transfer benchmarks, $BUILD_TYPE build" \
+      org.opencontainers.image.version="$VERSION" \
+      org.opencontainers.image.revision="$COMMIT" \
+      xferbench.build.mode="$BUILD_TYPE"
+# HOME and USER serve any `--user`: matplotlib and Triton write caches, and torch asks for the user's name.
+ENV HOME=/tmp USER=xferbench NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /work
+# tini passes signals on and reaps orphans; -s is for a shared PID namespace, where it is not process 1.
+ENTRYPOINT ["tini", "-s", "--", "xferbench"]
+CMD []
