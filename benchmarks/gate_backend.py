@@ -38,7 +38,7 @@ class _WastefulLink(Link):
             self.cleanup.callback(self._scratch.close)
 
     def engines(self, job: Job) -> list[str]:
-        return cpu_copy.candidates()
+        return cpu_copy.candidates(job.blocks.block_bytes)
 
     def prepare(self, job: Job) -> Transfer:
         parts = [self._link.prepare(job)]

@@ -31,18 +31,18 @@ class Change:
         """Of speed, so that negative is worse for a time too."""
         if self.base is None or self.new is None or self.verdict in ("failed", "missing", "new"):
             return None
-        return 100 * (statistics.mean_speed(self.new.speeds()) / statistics.mean_speed(self.base.speeds()) - 1)
+        return 100 * (statistics.mean_speed(self.new.speeds) / statistics.mean_speed(self.base.speeds) - 1)
 
 
 def figure_of(case: Case | None) -> float | None:
-    if case is None or not (speeds := case.speeds()):
+    if case is None or not (speeds := case.speeds):
         return None
     speed = statistics.mean_speed(speeds)
     return speed if case.view.headline.higher_is_better else 1 / speed
 
 
 def repeats_of(case: Case | None) -> int:
-    return sum(map(len, case.speeds())) if case else 0
+    return sum(map(len, case.speeds)) if case else 0
 
 
 def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> list[Change]:
@@ -58,7 +58,7 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> list[Change
             changes.append(Change(base, new, "missing", note=new.why_unmeasured if new else ""))
         elif new is not None and new.measured:
             changes.append(Change(base, new, "new", note=f"base {base.why_unmeasured}" if base else ""))
-    judgements = statistics.judge([(base.speeds(), new.speeds()) for _, base, new in tested], threshold_percent / 100)
+    judgements = statistics.judge([(base.speeds, new.speeds) for _, base, new in tested], threshold_percent / 100)
     for (change, base, new), judgement in zip(tested, judgements, strict=True):
         change.verdict, change.margin_percent = judgement.verdict, 100 * judgement.margin
         if change.verdict in ("slower", "faster"):

@@ -1,8 +1,8 @@
 """A comparison as a table for the terminal, as Markdown or as JSON."""
 
 import json
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from xferbench.compare import sections
@@ -10,11 +10,11 @@ from xferbench.compare.changes import Change, figure_of, repeats_of
 from xferbench.compare.floors import Check
 from xferbench.compare.gate import Comparison
 from xferbench.compare.side import Side
+from xferbench.views import markdown
 from xferbench.views.text import printable
 
 # GitHub refuses a job summary over 1 MiB.
 _MAX_MARKDOWN_ROWS = 500
-_MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#@]|:(?=\S)|(?<=www)\.")
 
 
 def format_table(comparison: Comparison) -> str:
@@ -27,29 +27,20 @@ def format_table(comparison: Comparison) -> str:
 
 def format_markdown(comparison: Comparison) -> str:
     lines = [f"## xferbench compare: {sections.outcome(comparison)}", ""]
-    lines += [f"- Failure: {_escape(failure)}" for failure in comparison.failures]
+    lines += [f"- Failure: {markdown.escape(failure)}" for failure in comparison.failures]
     warnings = [f"Warning: {warning}" for warning in comparison.warnings]
     lines += [
-        f"- {_escape(line)}"
+        f"- {markdown.escape(line)}"
         for line in (*sections.tallies(comparison), *sections.describe_sides(comparison), *warnings)
     ]
     for section in sections.sections(comparison):
         sheet = section.sheet
         worst_first = [row for _, row in sorted(zip(section.ranks, sheet.rows, strict=True), key=lambda each: each[0])]
-        lines += ["", f"### {_escape(section.title)}", "", _row(sheet.titles)]
-        lines.append("|" + "".join("---|" if title in sheet.left else "--:|" for title in sheet.titles))
-        lines += map(_row, worst_first[:_MAX_MARKDOWN_ROWS])
+        lines += ["", f"### {markdown.escape(section.title)}", ""]
+        lines += markdown.table(replace(sheet, rows=worst_first[:_MAX_MARKDOWN_ROWS]))
         if worst_first[_MAX_MARKDOWN_ROWS:]:
             lines += ["", f"These are the worst {_MAX_MARKDOWN_ROWS} of {len(worst_first)} rows; JSON has them all."]
     return "\n".join([*lines, ""])
-
-
-def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(map(_escape, cells))} |"
-
-
-def _escape(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def format_json(comparison: Comparison) -> str:

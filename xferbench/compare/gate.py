@@ -14,9 +14,8 @@ from xferbench.results import nixlbench_table
 from xferbench.views.text import counted
 
 _TABLE_WARNING = (
-    "a nixlbench table is unverified, is one repeat, names no hardware, and comes from a hot cache: "
-    f"a change against it is a lead, and no proof unless each side has {FEWEST_REPEATS} repeats or tables, "
-    "the same machine and --cache hot"
+    "a nixlbench table is one unverified repeat from a hot cache, on hardware that it does not name; "
+    f"for a fair verdict, save {FEWEST_REPEATS} or more from the same machine, and give xferbench --cache hot"
 )
 
 

@@ -1,7 +1,8 @@
 """One side of a comparison: its runs, and their points pooled by case."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,21 @@ class Case:
 
     kind: str
     from_table: bool
-    points: list[Any] = field(default_factory=list)
+    points: list[Any]
 
-    @property
+    @cached_property
     def view(self) -> View[Any]:
         return view_of(self.kind)
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
         return dict(zip(self.view.identity, self.view.key(self.points[0]), strict=True))
 
-    @property
+    @cached_property
     def measured(self) -> list[Any]:
         return [p for p in self.points if p.status == "ok" and _is_possible(self.view.headline.value(p))]
 
-    @property
+    @cached_property
     def failure(self) -> str | None:
         for point in self.points:
             if point.status == "failed":
@@ -44,10 +45,11 @@ class Case:
                 return "it has no figure" if value is None else f"its figure is {value:g}"
         return None
 
-    @property
+    @cached_property
     def why_unmeasured(self) -> str:
         return f"failed: {self.failure}" if self.failure else f"skipped: {self.points[0].reason or 'no reason given'}"
 
+    @cached_property
     def speeds(self) -> list[list[float]]:
         """Each run's repeats of the headline figure, inverted if that is a time."""
         figure = self.view.headline
@@ -64,12 +66,12 @@ class Side:
             self._by_content.setdefault(msgspec.json.encode(run[1]), run)
         others = [run for content, run in self._by_content.items() if not without or content not in without._by_content]
         self.runs = others or list(self._by_content.values())
-        cases: dict[tuple[object, ...], Case] = {}
+        pooled: dict[tuple[str, bool, tuple[object, ...]], list[Any]] = {}
         for _, result in self.runs:
             view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
             for point in result.points:
-                cases.setdefault((result.kind, *view.key(point)), Case(result.kind, from_table)).points.append(point)
-        self.cases = list(cases.values())
+                pooled.setdefault((result.kind, from_table, view.key(point)), []).append(point)
+        self.cases = [Case(kind, from_table, points) for (kind, from_table, _), points in pooled.items()]
 
 
 def _is_possible(value: float | None) -> bool:
