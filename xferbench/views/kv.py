@@ -1,6 +1,5 @@
 """How KV-cache transfers are shown."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from xferbench.results.kv import KvPoint
@@ -13,27 +12,10 @@ _SHAPE = ("block", "batch")  # they follow from the other options, so they must 
 _SWEEP_OPTIONS: list[Option[Any]] = [option for option in sweep.OPTIONS if option.title not in _SHAPE]
 _SWEEP_COLUMNS: dict[str, Column[Any]] = {column.title: column for column in sweep.COLUMNS}
 _BANDWIDTH: Figure[Any] = sweep.BANDWIDTH
-_PAGE: Option[KvPoint] = Option(
-    "page", lambda p: str(p.page_size), "{} tokens a page", always_column=True, number=lambda p: p.page_size
-)
 
 
 def _percent_of_one_piece(point: KvPoint) -> float | None:
     return 100 * point.bandwidth_gb_s / point.one_piece_gb_s if point.bandwidth_gb_s and point.one_piece_gb_s else None
-
-
-def _best_pages(points: Sequence[KvPoint]) -> list[str]:
-    """By time and not by rate, since a large last page carries padding."""
-    lines = []
-    for name, group in VIEW.groups([point for point in points if point.ms_per_request], [_PAGE]).items():
-        if len(group) > 1:
-            best, *_, worst = sorted(group, key=lambda point: point.ms_per_request or 0)
-            lines.append(
-                f"fastest page size{name and f' ({name})'}: {best.page_size} tokens, "
-                f"{format_number(best.ms_per_request)} ms a request; "
-                f"slowest: {worst.page_size}, {format_number(worst.ms_per_request)} ms"
-            )
-    return lines
 
 
 VIEW: View[KvPoint] = View(
@@ -45,7 +27,7 @@ VIEW: View[KvPoint] = View(
         Option("dtype", lambda p: p.kv_dtype),
         Option("access", lambda p: p.access_pattern or MISSING, "kvbench's {} access", usual=MISSING),
         *(option for option in _SWEEP_OPTIONS if option.number is None),
-        _PAGE,
+        Option("page", lambda p: str(p.page_size), "page size {}", always_column=True, number=lambda p: p.page_size),
         Option("tokens", lambda p: str(p.tokens), "{} tokens", number=lambda p: p.tokens),
         Option("requests", lambda p: str(p.requests), "{} requests", usual="1", number=lambda p: p.requests),
         Option("tp", lambda p: str(p.tp), "tp {}", number=lambda p: p.tp),
@@ -69,5 +51,4 @@ VIEW: View[KvPoint] = View(
         Figure("Paged against one piece", "%", _percent_of_one_piece),
     ),
     details=sweep.details,
-    summary=_best_pages,
 )  # fmt: skip

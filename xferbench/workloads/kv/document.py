@@ -76,8 +76,8 @@ def read_json(path: Path, what: str) -> Document:
 def read_yaml(path: Path, what: str) -> Document:
     import yaml
 
-    # YAML forbids tabs as indentation, but editors put them there.
-    text = files.read_text(path, what, MAX_FILE_BYTES).expandtabs()
+    # YAML has no use for tabs or no-break spaces, but editors and web pages leave them.
+    text = files.read_text(path, what, MAX_FILE_BYTES).expandtabs(2).replace("\xa0", " ")
     try:
         content = yaml.safe_load(text)
     except RecursionError:

@@ -84,6 +84,8 @@ def _nested_configs(outermost: Document) -> list[Document]:
 
 def _refuse_unsupported(configs: list[Document]) -> None:
     for config in configs:
+        if re.search(r"ForMaskedLM|BertModel", str(config.values.get("architectures"))):
+            raise _unsupported(config, "it is an encoder, which keeps no KV cache")
         signs = [*(key for key, value in config.values.items() if value), _family(config)]
         for why, pattern in families.UNSUPPORTED.items():
             if sign := next((sign for sign in signs if re.fullmatch(pattern, sign)), None):

@@ -15,8 +15,9 @@ MAX_FILE_BYTES = MIB
 MAX_RANKS = 256
 
 _UNIT = r"[KMGT]I?B?|B"
-_NUMBER = re.compile(rf"(\d{{1,20}}(?:[.,]\d{{1,20}})?(?:E[+-]?\d{{1,2}})?)\s*({_UNIT})?", re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,.'_\xa0\u202f])\d{3})(?:\1\d{3}){1,5}|[1-9]\d{0,2}['_\xa0\u202f]\d{3}")
+_PLAIN_NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,20})?(?:E[+-]?\d{1,2})?", re.IGNORECASE)
+_SIZE = re.compile(rf"({_PLAIN_NUMBER.pattern}|\d{{1,20}},\d{{1,20}})\s*({_UNIT})?", re.IGNORECASE)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:(?:[,'_\xa0\u202f]\d{3}){1,6}|(?:\.\d{3}){2,6})")
 _WORDS = re.compile(rf"[^ \t]+(?: (?:{_UNIT})(?![^ \t]))?", re.IGNORECASE)  # "1 MiB" is one
 
 
@@ -40,47 +41,54 @@ class Traffic:
 @dataclass(frozen=True)
 class _Row:
     line: int
-    cells: list[str]  # up to the last that is filled
-    width: int = 0  # with the empty ones after it
+    cells: list[str]
 
 
 def read_traffic(path: Path) -> Traffic:
     text = files.read_text(path, "matrix file", MAX_FILE_BYTES)
     if re.search(r"^traffic_patterns?:", text, re.MULTILINE):
         raise UsageError(f"{path} is kvbench's test description; give the matrix_file that it names")
-    numbered = enumerate((re.sub(r"(^|\s)#.*", "", line) for line in text.split("\n")), 1)
+    numbered = enumerate((re.sub(r"^\s*#.*|\s#\s.*", "", line) for line in text.split("\n")), 1)
     lines = [(number, line) for number, line in numbered if line.strip() and not line.lower().startswith("sep=")]
     errors = []
     for separator in _separators([line for _, line in lines]):
         try:
-            return _traffic([_split(number, line, separator) for number, line in lines])
+            return _traffic([_Row(number, _split(line, separator)) for number, line in lines])
         except (UsageError, csv.Error) as error:
             errors.append(error)
     raise UsageError(f"matrix file {path}: {errors[0]}")
 
 
 def _separators(lines: list[str]) -> list[str | None]:
-    """None is any run of blanks. Tabs may part cells, of which some are empty, or merely line them up."""
+    """None is any run of blanks. Tabs may merely line cells up, and commas may group digits."""
     last = re.sub(r'"[^"]*"', "", lines[-1]) if lines else ""
     separator = next((each for each in ";\t|," if each in last), None)
-    return [separator, None] if separator == "\t" else [separator]
+    return [separator, None] if separator in ("\t", ",") else [separator]
 
 
-def _split(number: int, line: str, separator: str | None) -> _Row:
+def _split(line: str, separator: str | None) -> list[str]:
     if separator is None:
-        return _Row(number, [word.strip('"') for word in _WORDS.findall(line)])
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    width = len(cells)
-    while cells and not cells[-1]:
-        cells.pop()
-    return _Row(number, cells, width)
+        return [word.strip('"') for word in _WORDS.findall(line)]
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _traffic(rows: list[_Row]) -> Traffic:
-    filled = [row for row in rows if row.cells]
-    if filled and not rows[0].cells and len(rows) == rows[0].width and _is_number(filled[0].cells[0]):
-        raise UsageError(f"line {rows[0].line} could be a margin or a rank that sends nothing; remove it, or write 0s")
-    rows = _without_labels(filled)
+def _without_margins(rows: list[_Row]) -> list[_Row]:
+    """Drops empty rows and columns, and the empty cells that end a row."""
+    filled = [row for row in rows if any(row.cells)]
+    columns = {place for row in filled for place, cell in enumerate(row.cells) if cell}
+    shifts_ranks = filled != rows[: len(filled)] or columns != set(range(len(columns)))
+    has_labels = any(_is_label(cell) for row in filled for cell in row.cells)
+    if shifts_ranks and not has_labels and all(len(row.cells) == len(rows) for row in rows):
+        raise UsageError("an empty row or column could be a margin or an idle rank; remove it, or fill it with 0")
+    trimmed = [_Row(row.line, [cell for place, cell in enumerate(row.cells) if place in columns]) for row in filled]
+    for row in trimmed:
+        while not row.cells[-1]:
+            row.cells.pop()
+    return trimmed
+
+
+def _traffic(table: list[_Row]) -> Traffic:
+    rows = _without_labels(_without_margins(table))
     ranks = len(rows)
     if not 2 <= ranks <= MAX_RANKS:
         raise UsageError(f"it has {ranks} row(s) of sizes, and needs one for each of 2 to {MAX_RANKS} ranks")
@@ -114,7 +122,8 @@ def _is_label(text: str) -> bool:
 
 
 def _is_counting(texts: list[str]) -> bool:
-    return any(texts == [str(first + step) for step in range(len(texts))] for first in (0, 1))
+    numbers = [float(text) if _PLAIN_NUMBER.fullmatch(text) else None for text in texts]
+    return any(numbers == list(range(first, first + len(texts))) for first in (0, 1))
 
 
 def _without_labels(rows: list[_Row]) -> list[_Row]:
@@ -132,7 +141,7 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
     header = headings[-1].cells if headings else []
     _refuse_misleading(" ".join(cell for row in headings for cell in row.cells), body)
     names = [row.cells[0] for row in body]
-    is_numbered = len(header) == len(body) + 1 and not _is_number(header[0]) and _is_counting(names)
+    is_numbered = bool(header and body) and len(body[0].cells) == len(body) + 1 and _is_counting(names)
     if not body or not (is_numbered or all(map(_is_label, names))):
         return body
     columns = header[-len(names) :]
@@ -142,12 +151,11 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
 
 
 def _is_numbered_header(body: list[_Row]) -> bool:
-    """Ranks' numbers in the first row: over as many rows, or beside a corner and again down the first column."""
-    first, below = body[0].cells, [row.cells[0] for row in body[1:]]
-    if len(first) == len(below):
+    """The ranks' numbers in a row that is one too many, or after a corner that is no size."""
+    first = body[0].cells
+    if len(first) == len(body) - 1:
         return _is_counting(first)
-    is_repeated = below == first[1:] or all(map(_is_label, below))
-    return not _is_number(first[0]) and _is_counting(first[1:]) and is_repeated
+    return not _is_number(first[0]) and _is_counting(first[1:])
 
 
 def _refuse_misleading(heading: str, body: list[_Row]) -> None:
@@ -164,11 +172,11 @@ def _refuse_misleading(heading: str, body: list[_Row]) -> None:
 def _size(text: str) -> int:
     if not text:
         raise UsageError("the cell is empty; write 0 for no traffic")
-    match = _NUMBER.fullmatch(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text)
+    match = _SIZE.fullmatch(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text)
     if match is None:
         raise UsageError(f"{text[:40]!r} is not a size; write it like 4096, 4K or 1.5M")
     number, unit_bytes = match[1], parse_size(f"1{match[2] or ''}")
-    if re.fullmatch(r"[1-9]\d{0,2}" + ("," if unit_bytes > 1 else "[.,]") + r"\d{3}", number):
+    if re.fullmatch(r"[1-9]\d{0,2}" + ("," if unit_bytes > 1 else "[.]") + r"\d{3}", number):
         raise UsageError(f"{text!r} could be thousands or a fraction; write it without the separator")
     size_bytes = Decimal(number.replace(",", ".")) * unit_bytes
     if size_bytes > MAX_SIZE_BYTES:
