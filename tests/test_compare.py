@@ -95,6 +95,8 @@ def test_a_run_inside_the_base_folder_is_not_its_own_base(compare):
     save("runs/b.json", [point(7)])
     assert compare("runs runs/b.json").verdicts == ["slower"]
     assert compare("runs/b.json runs/b.json").verdicts == ["same"]
+    save("copy.json", [point(7)])
+    assert compare("runs copy.json").points[0]["base_repeats"] == 10
 
 
 def test_a_longer_time_is_slower(compare):

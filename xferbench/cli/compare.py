@@ -68,7 +68,7 @@ def compare(
     for output in outputs:
         _check_output(output, [*(path for side in runs for path, _ in side), *filter(None, [floors_path])])
     new = Side(runs[-1])
-    base = Side(runs[0], without=new) if len(runs) == 2 else None
+    base = Side(runs[0], without=runs[1]) if len(runs) == 2 else None
     comparison = gate.compare(base, new, floors, threshold, _joined(ignore), _joined(fail_on))
     for output in outputs:
         files.write_atomically(output, FORMATS[SUFFIXES[output.suffix.lower()]](comparison).encode())

@@ -1,6 +1,6 @@
 """One side of a comparison: its runs, and their points pooled by case."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,13 +59,13 @@ class Case:
 
 
 class Side:
-    def __init__(self, runs: Iterable[Run], without: "Side | None" = None) -> None:
-        """A copy of a file is no further repeat. Runs of `without` are left out too, unless there are no others."""
-        self._by_content: dict[bytes, Run] = {}
-        for run in runs:
-            self._by_content.setdefault(msgspec.json.encode(run[1]), run)
-        others = [run for content, run in self._by_content.items() if not without or content not in without._by_content]
-        self.runs = others or list(self._by_content.values())
+    def __init__(self, runs: Sequence[Run], without: Sequence[Run] = ()) -> None:
+        """A copy of a file is no further repeat. The files of `without` are left out, unless there are no others."""
+        left_out = {path.resolve() for path, _ in without}
+        by_content: dict[bytes, Run] = {}
+        for run in [run for run in runs if run[0].resolve() not in left_out] or runs:
+            by_content.setdefault(msgspec.json.encode(run[1]), run)
+        self.runs = list(by_content.values())
         pooled: dict[tuple[str, bool, tuple[object, ...]], list[Any]] = {}
         for _, result in self.runs:
             view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
