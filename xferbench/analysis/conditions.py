@@ -1,12 +1,15 @@
 """Findings about the conditions of a run: its build, throttling, and rates that would not hold still."""
 
+import statistics
 from collections.abc import Iterator
 
 from xferbench.analysis.subject import Finding, Subject, rate_gb_s
-from xferbench.results.model import Result, SweepPoint
+from xferbench.results.model import Build, SweepPoint
 from xferbench.views.text import format_number
 
-_FEWEST_JITTERY_POINTS = 3
+_FEWEST_POINTS = 3
+_SHORTEST_PASS_S = 0.02
+_STARVED_SHARE = 0.7
 _LONG_PASS_S = 1.0
 _UNSTABLE_RATIO = 1.5
 _STALLED_SHARE = 0.25
@@ -14,22 +17,25 @@ _CPU_QUOTA = "CPU quota"
 
 
 def find_debug_build(subject: Subject) -> Iterator[Finding]:
-    if evidence := _debug_builds(subject.result):
+    result = subject.result
+    builds = {f"the {host.role}": host.build or result.build for host in result.hosts}
+    return debug_build(builds or {"xferbench": result.build})
+
+
+def debug_build(builds: dict[str, Build]) -> Iterator[Finding]:
+    """`builds` are named by who runs them."""
+    users: dict[str, list[str]] = {}
+    for user, build in builds.items():
+        if build.mode.startswith("debug"):
+            users.setdefault(build.mode, []).append(user)
+    if users:
+        evidence = "; ".join(f"{' and '.join(names)} ran a {mode} build" for mode, names in users.items())
         remedy = "install again without XFERBENCH_BUILD_MODE, or use the release image"
         yield Finding("debug-build", "this is not a release build", evidence, remedy)
 
 
-def _debug_builds(result: Result[SweepPoint]) -> str:
-    builds = {f"the {host.role}": host.build or result.build for host in result.hosts} or {"xferbench": result.build}
-    roles: dict[str, list[str]] = {}
-    for role, build in builds.items():
-        if build.mode.startswith("debug"):
-            roles.setdefault(build.mode, []).append(role)
-    return "; ".join(f"{' and '.join(names)} ran a {mode} build" for mode, names in roles.items())
-
-
 def find_throttling(subject: Subject) -> Iterator[Finding]:
-    points = subject.most_of_a_route(lambda point: any(side.throttled for side in point.placement.values()))
+    points = subject.most_of_a_route(_is_throttled)
     roles: dict[str, dict[str, None]] = {}
     for point in points:
         for role, placement in point.placement.items():
@@ -44,9 +50,37 @@ def find_throttling(subject: Subject) -> Iterator[Finding]:
     yield Finding("throttled", "the run was throttled", f"{causes} ({subject.extent(points)})", "; ".join(remedies))
 
 
+def find_busy_machine(subject: Subject) -> Iterator[Finding]:
+    points = subject.most_of_a_route(lambda point: _is_starved(point) and not _is_throttled(point), _FEWEST_POINTS)
+    if points:
+        cores = statistics.median((point.placement["initiator"].cpu_cores or 0) / point.threads for point in points)
+        yield Finding(
+            "busy-machine",
+            "other work took the CPU",
+            f"a measuring thread that never rests got {cores:.0%} of a core ({subject.extent(points)})",
+            "stop other load, pin to idle CPUs with --initiator-cpus, and use no more threads than cores",
+        )
+
+
+def is_disturbed(point: SweepPoint) -> bool:
+    """Whether the rate says more about the machine's state than about the path."""
+    return _is_starved(point) or _is_throttled(point) or bool(_instability(point))
+
+
+def _is_throttled(point: SweepPoint) -> bool:
+    return any(side.throttled for side in point.placement.values())
+
+
+def _is_starved(point: SweepPoint) -> bool:
+    """Only a CPU copy is sure never to sleep. A short pass is lost among the messages around it."""
+    cores = point.placement["initiator"].cpu_cores if "initiator" in point.placement else None
+    is_telling = point.backend == "shm" and point.traffic == "stream" and _pass_s(point) >= _SHORTEST_PASS_S
+    return is_telling and cores is not None and cores < _STARVED_SHARE * point.threads
+
+
 def find_unstable_rate(subject: Subject) -> Iterator[Finding]:
     """A busy machine disturbs a few short passes, so it takes many of those, or one long one."""
-    points = subject.most_of_a_route(_instability, _FEWEST_JITTERY_POINTS)
+    points = subject.most_of_a_route(_instability, _FEWEST_POINTS)
     if len(points) < len(subject.routes) / 2:  # routes of one point each, as in a matrix
         points = []
     points = points or [point for point in subject.transfers if _is_long(point) and _instability(point)]
@@ -61,7 +95,11 @@ def find_unstable_rate(subject: Subject) -> Iterator[Finding]:
 
 
 def _is_long(point: SweepPoint) -> bool:
-    return point.seconds >= _LONG_PASS_S * max(1, len(point.repeats_gb_s))
+    return _pass_s(point) >= _LONG_PASS_S
+
+
+def _pass_s(point: SweepPoint) -> float:
+    return point.seconds / max(1, len(point.repeats_gb_s))
 
 
 def _instability(point: SweepPoint) -> str | None:

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from xferbench.analysis.conditions import is_disturbed
 from xferbench.analysis.subject import Finding, Subject, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
 from xferbench.units import KIB
 from xferbench.views.text import counted, format_number
 
 _GAP_SHARE = 0.5
 _FAR_BELOW_SHARE = 0.25
+_BEYOND_NOISE_SHARE = 0.05  # other load does not slow a point this much
 _JUDGED_SIZES = 3  # the median of the largest few, as one point may have met a hiccup
 _LARGE_BYTES = 256 * KIB  # from here on, fixed costs no longer hide the cost of the bytes
 _FEWEST_DESCRIPTORS = 16
@@ -31,7 +34,8 @@ def find_gaps(subject: Subject) -> Iterator[Finding]:
     cases: dict[tuple[str, str], list[tuple[SweepPoint, Finding]]] = {}
     for points in subject.routes.values():
         for point, finding in _explain_route(subject, points):
-            cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
+            if not is_disturbed(point) or (_share(point) or 0) < _BEYOND_NOISE_SHARE:
+                cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
     for alike in cases.values():
         point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
         others = f" ({counted(len(alike) - 1, 'more case')} like it)" if alike[1:] else ""
@@ -62,9 +66,11 @@ def _share(point: SweepPoint) -> float | None:
 
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
-    largest = sorted(points[-_JUDGED_SIZES:], key=lambda point: _share(point) or 0)
-    # Among few sizes far apart, the smaller ones show fixed costs rather than the path.
-    return largest[len(largest) // 2] if min(map(transfer_bytes, largest)) >= _LARGE_BYTES else largest[-1]
+    """Small transfers show fixed costs rather than the path, so without large ones the best is taken."""
+    large = [point for point in points if point.block_bytes >= _LARGE_BYTES]
+    large = large or [point for point in points if transfer_bytes(point) >= _LARGE_BYTES]
+    ranked = sorted((large or points)[-_JUDGED_SIZES:], key=lambda point: _share(point) or 0)
+    return ranked[len(ranked) // 2] if large else ranked[-1]
 
 
 def _route_text(point: SweepPoint) -> str:
@@ -101,8 +107,8 @@ class _Costs:
 
     def _unsplit_gb_s(self, point: SweepPoint) -> float | None:
         """What this path is known to reach when descriptors cost little."""
-        if one_piece_gb_s := getattr(point, "one_piece_gb_s", None):
-            return float(one_piece_gb_s)
+        if one_piece_gb_s := _one_piece_gb_s(point):
+            return one_piece_gb_s
         if point.backend in _DIRECT_BACKENDS and point.ceiling_gb_s:
             return point.ceiling_gb_s
         known_gb_s = [self._best_gb_s] if self._largest_block_bytes >= _FEWER * point.block_bytes else []
@@ -110,6 +116,10 @@ class _Costs:
         if point.ceiling_gb_s and copies_once and self._largest_block_bytes < _LARGE_BYTES:
             known_gb_s.append(_FAR_BELOW_SHARE * point.ceiling_gb_s)  # no large block says better
         return max(known_gb_s, default=None)
+
+
+def _one_piece_gb_s(point: SweepPoint) -> float | None:
+    return point.one_piece_gb_s if isinstance(point, KvPoint) else None
 
 
 def _seconds(point: SweepPoint) -> float:
@@ -169,7 +179,7 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
         remedy = "UCX found no direct route and emulates one; give it an RDMA device, or use --backend cuda-ipc"
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
-    elif point.block_bytes < _LARGE_BYTES:
+    elif point.block_bytes < _LARGE_BYTES and not _one_piece_gb_s(point):
         remedy = "fixed costs weigh on blocks this small; raise --pipeline-depth, or see the path with --block-size 4M"
     elif point.engine and point.backend in _DIRECT_BACKENDS:
         remedy = "drop --engine, so that the fastest is taken"

@@ -8,6 +8,7 @@ from xferbench.analysis.subject import Subject, rate_gb_s
 from xferbench.results.model import Point, SweepPoint
 from xferbench.units import format_size
 from xferbench.views.sheet import Sheet
+from xferbench.views.sweep import LATENCY
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Figure
 
@@ -22,19 +23,17 @@ Rows = list[dict[str, str]]
 
 
 def _plateaus(subject: Subject) -> Rows:
+    title = "plateau" if len(subject.transfers) > len(subject.routes) else "rate"
     rows = []
     for name, points in subject.routes.items():
         plateau = plateau_of(points)
-        best, latency = plateau.point, plateau.smallest.latency_us
-        latency_us = latency and (latency.mean if latency.p50 is None else latency.p50)
+        best, latency_us = plateau.point, LATENCY.value(plateau.smallest)
         rows.append({
             "case": name,
-            "plateau" if len(subject.transfers) > len(subject.routes) else "rate":
-                f"{'>= ' * plateau.is_rising}{format_number(best.bandwidth_gb_s)} GB/s",
+            title: f"{'>= ' * plateau.is_rising}{format_number(best.bandwidth_gb_s)} GB/s",
             "of ceiling": format_share(best.bandwidth_gb_s, best.ceiling_gb_s),
             "latency": f"{format_number(latency_us)} us at {_size(plateau.smallest)}" if latency_us else MISSING,
-            "half the plateau": f"{'<= ' * (plateau.half is plateau.smallest)}{_size(plateau.half)}" * (len(points) > 1)
-                or MISSING,
+            "half the plateau": f"{'<= ' * plateau.is_half_a_bound}{_size(plateau.half)}" if points[1:] else MISSING,
         })  # fmt: skip
     return rows
 

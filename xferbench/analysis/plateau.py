@@ -19,6 +19,7 @@ class Plateau:
     is_rising: bool  # larger transfers would reach more
     smallest: SweepPoint
     half: SweepPoint  # the smallest transfer that reaches half the plateau
+    is_half_a_bound: bool  # half of that size was not measured, so it may reach as much
 
 
 def plateau_of(points: Sequence[SweepPoint]) -> Plateau:
@@ -30,7 +31,8 @@ def plateau_of(points: Sequence[SweepPoint]) -> Plateau:
     lines = list(by_batch.values()) if any(line[1:] for line in by_batch.values()) else [ordered]
     best, is_rising = max(map(_top_of, lines), key=lambda top: rate_gb_s(top[0]))
     half = next(point for point in ordered if rate_gb_s(point) >= rate_gb_s(best) / 2)
-    return Plateau(best, is_rising, ordered[0], half)
+    is_bound = not any(transfer_bytes(point) < transfer_bytes(half) <= 2 * transfer_bytes(point) for point in ordered)
+    return Plateau(best, is_rising, ordered[0], half, is_bound)
 
 
 def _top_of(line: Sequence[SweepPoint]) -> tuple[SweepPoint, bool]:

@@ -21,7 +21,10 @@ PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the
 
 
 def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
-    if points := [point for point in subject.measured if point.shared_gpu]:
+    points = [point for point in subject.measured if point.shared_gpu]
+    if subject.result.kind == "matrix" and len(points) < len(subject.measured):  # its diagonal is meant to
+        points = [point for point in points if point.initiator_device != point.target_device or point.shares]
+    if points:
         yield Finding(
             "shared-gpu",
             "the processes share a GPU",

@@ -18,6 +18,7 @@ _ENDINGS = {"failed": "the run failed", "interrupted": "the run was interrupted"
 _CHECKS = (
     conditions.find_debug_build,
     conditions.find_throttling,
+    conditions.find_busy_machine,
     conditions.find_unstable_rate,
     topology.find_shared_gpu,
     topology.find_no_peer_access,
@@ -60,7 +61,7 @@ def assess(result: Result[Any]) -> Verdict:
     parts = [
         _ENDINGS.get(result.status, ""),
         ", ".join(f"{counted(count, 'point')} {state}" for state, count in counts.items() if count) or "no points",
-        counted(len(findings), "finding") if findings else "no findings" * bool(subject.measured),
+        counted(len(findings), "finding") if findings else "no findings" * bool(subject.transfers),
         "no ceiling to judge by" if subject.transfers and not any(p.ceiling_gb_s for p in subject.transfers) else "",
     ]
     is_sound = result.status == "ok" and 0 < verified == len(subject.measured) and "failed" not in counts

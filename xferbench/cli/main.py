@@ -26,7 +26,9 @@ COMMANDS = {
     "gemm-scatter": "ranks:gemm_scatter",
     "nixlbench": "nixlbench:nixlbench",
     "plot": "plot:plot",
+    "report": "report:report",
     "compare": "compare:compare",
+    "doctor": "doctor:doctor",
 }
 
 

@@ -13,7 +13,7 @@ import click
 
 from xferbench import files
 from xferbench.cli.main import INTERRUPTED
-from xferbench.errors import XferbenchError
+from xferbench.errors import RunError, XferbenchError
 from xferbench.results import store
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
@@ -40,6 +40,7 @@ class Output(Observer):
         if plot is not None:
             check_plot_path(plot, [self.path])
         files.check_writable(self.path)
+        self._earlier_file = _identity(self.path) if self.path.is_file() else None
         self._plot = plot
         self._format = data_format
         self._table: Table | None = None
@@ -88,7 +89,7 @@ class Output(Observer):
         for message in result.warnings:
             self.warn(message)
         errors = [result.error] if result.error else []
-        if self.path.exists():
+        if _identity(self.path) != self._earlier_file:
             self._say(f"result: {self.path}")
         try:
             self._draw_plot(result)
@@ -150,8 +151,7 @@ class Output(Observer):
     def _print_lines(self, lines: Sequence[str]) -> None:
         if lines:
             self._erase_progress()
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            self._print("\n".join([*lines, ""]).encode(encoding, "backslashreplace"))
+            self._print(_encode("\n".join([*lines, ""])))
             self._draw_progress()
 
     def _print(self, data: bytes) -> None:
@@ -174,6 +174,27 @@ class Output(Observer):
     def _erase_progress(self) -> None:
         if self._progress is not None:
             _write_stderr(self._progress.ERASE)
+
+
+def print_text(text: str, encoding: str | None = None) -> None:
+    """For commands whose whole work is this text. A reader that left, like `head`, has all it wants."""
+    try:
+        click.echo(_encode(text, encoding), nl=False)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise RunError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def _encode(text: str, encoding: str | None = None) -> bytes:
+    return text.encode(encoding or getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _write_stderr(text: str) -> None:

@@ -30,10 +30,14 @@ def interface_of(address: str) -> str | None:
 
 def link_gb_s(address: str, interfaces: Path = Path("/sys/class/net")) -> float | None:
     """The line rate of the hardware that holds a local address. Virtual interfaces report made-up rates."""
-    folder = interfaces / (interface_of(address) or "none")
-    is_hardware = (folder / "device").exists() or (folder / "bonding").exists()
-    mbit_s = read_text(folder / "speed")
-    return int(mbit_s) / 8000 if is_hardware and mbit_s.isdigit() and int(mbit_s) else None
+    return hardware_gb_s(interfaces).get(interface_of(address) or "")
+
+
+def hardware_gb_s(interfaces: Path = Path("/sys/class/net")) -> dict[str, float | None]:
+    """The interfaces that are not virtual, with their line rates where known."""
+    folders = [each for each in interfaces.glob("*") if (each / "device").exists() or (each / "bonding").exists()]
+    mbit_s = {folder.name: read_text(folder / "speed") for folder in sorted(folders)}
+    return {name: int(text) / 8000 if text.isdigit() and int(text) else None for name, text in mbit_s.items()}
 
 
 def rdma_devices() -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 from xferbench.results.model import Point, Result
 from xferbench.views.hardware import SHARED_GPU, describe_setup
 from xferbench.views.kinds import view_of
-from xferbench.views.text import counted, printable
+from xferbench.views.sheet import Sheet
+from xferbench.views.text import MISSING, counted, printable
 from xferbench.views.view import Column, Option
 
 _GAP = 2
@@ -73,15 +74,41 @@ class Table:
         summary = list(map(printable, self._view.summary(self._measured)))
         return self._fold_skipped() + [line for part in (summary, notes) if part for line in ("", *part)]
 
+    def sheet(self) -> Sheet:
+        """The whole table as cells, less the skipped points. What would stand under a row is in a last column."""
+        rows, figures = [], len(self.columns) - len(self._option_columns)
+        for point in self._result.points:
+            if point.status == "ok":
+                cells, notes = [column.text(point) for column in self.columns], [*self._view.details(point)]
+            elif point.status == "failed":
+                cells = [column.text(point) for column in self._option_columns] + [MISSING] * figures
+                notes = [f"FAILED: {point.reason or _NO_REASON}"]
+            else:
+                continue
+            rows.append([*map(printable, cells), printable("; ".join([*notes, *dict.fromkeys(point.warnings)]))])
+        titles = [column.title for column in self.columns] + ["notes"] * any(row[-1] for row in rows)
+        left = frozenset({"notes", *(column.title for column in self.columns if column.left)})
+        return Sheet(titles, [row[: len(titles)] for row in rows], left)
+
+    def skips(self) -> list[tuple[str, str]]:
+        """The skipped points in words, with each reason once."""
+        by_reason: dict[str | None, list[Point]] = {}
+        for point in self._result.points:
+            if point.status == "skipped":
+                by_reason.setdefault(point.reason, []).append(point)
+        return [self._describe_skipped(points) for points in by_reason.values()]
+
     def _fold_skipped(self) -> list[str]:
         points, self._skipped = self._skipped, []
         if not points:
             return []
+        cases, reason = self._describe_skipped(points)
+        return [cases, _INDENT + reason]
+
+    def _describe_skipped(self, points: Sequence[Point]) -> tuple[str, str]:
         cases = "; ".join(_span(option, points) for option in self._options)
-        return [
-            printable(f"skipped {counted(len(points), 'point')}" + (f": {cases}" if cases else "")),
-            _INDENT + printable(points[0].reason or _NO_REASON),
-        ]
+        heading = f"skipped {counted(len(points), 'point')}" + (f": {cases}" if cases else "")
+        return printable(heading), printable(points[0].reason or _NO_REASON)
 
     def _line(self, cells: Sequence[str]) -> str:
         """A cell that is too wide takes padding from the next ones, so that the rest of the row stays in line."""

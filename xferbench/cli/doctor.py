@@ -1,0 +1,54 @@
+"""`xferbench doctor`."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from xferbench import backends, settings
+from xferbench.backends.options import BackendOptions
+from xferbench.cli.options import settings_options, token_file_option
+from xferbench.cli.output import print_text
+from xferbench.control.address import parse_address
+from xferbench.control.secret import find_token
+from xferbench.errors import UsageError, unknown_choice
+from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+
+
+@click.command()
+@click.option("--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed.")
+@click.option("--target", metavar="HOST:PORT", help="Probe the way to a running target instead of this machine alone.")
+@token_file_option
+@click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
+              show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
+@click.option("--format", "data_format", type=click.Choice(["table", "json"], case_sensitive=False), default="table",
+              show_default=True, help="What to print on standard output.")  # fmt: skip
+@click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
+@settings_options(BackendOptions, "options", omit=("filenames", "overwrite_files", "num_files"))
+def doctor(
+    backend: str | None,
+    target: str | None,
+    token_file: str | None,
+    timeout: float,
+    data_format: str,
+    as_json: bool,
+    options: BackendOptions,
+) -> int:
+    """Try every backend on every memory pair, and say why the rest cannot run."""
+    from xferbench.doctor.checkup import Doctor
+    from xferbench.doctor.text import format_checkup
+
+    known = backends.names()
+    names = known if backend is None else settings.many(settings.word)(backend)
+    if unknown := [name for name in names if name not in known]:
+        raise unknown_choice("backend", unknown[0], known)
+    if options.filepath is not None and not Path(options.filepath).is_dir():
+        raise UsageError(f"--filepath {options.filepath} is not a folder")
+    if target is not None:
+        parse_address(target)
+    checkup = Doctor(options, timeout, target, find_token(token_file) if target else None).examine(names)
+    if as_json or data_format == "json":
+        print_text(msgspec.json.format(msgspec.json.encode(checkup), indent=1).decode() + "\n", "utf-8")
+    else:
+        print_text(format_checkup(checkup))
+    return 0 if checkup.is_healthy else 1

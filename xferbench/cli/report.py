@@ -1,0 +1,71 @@
+"""`xferbench report`."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from xferbench import files, settings
+from xferbench.cli.output import print_text
+from xferbench.errors import RunError, UsageError
+from xferbench.report.content import Report, report_all, report_latest
+from xferbench.report.runs import Run
+from xferbench.results.collect import collect
+from xferbench.results.kinds import POINT_TYPES
+from xferbench.views.text import printable
+
+_PATH = click.Path(path_type=Path, readable=False)
+_FORMATS = ("table", "html", "markdown", "csv", "json")
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table"}
+
+
+@click.command()
+@click.argument("paths", metavar="RESULT_OR_FOLDER...", nargs=-1, required=True, type=_PATH)
+@click.option("-o", "--output", type=_PATH, metavar="FILE", help="Write .html, .md, .csv or .txt instead of printing.")
+@click.option("--format", "data_format", type=click.Choice(_FORMATS, case_sensitive=False),
+              help="Default: by the name of the file, else table. json holds the verdicts.")  # fmt: skip
+@click.option("--latest", is_flag=True, help="Only the newest successful run of each kind.")
+@click.option("--kind", metavar="KIND,...", help=f"Only these kinds: {', '.join(POINT_TYPES)}.")
+def report(
+    paths: tuple[Path, ...], output: Path | None, data_format: str | None, latest: bool, kind: str | None
+) -> None:
+    """Show recorded results: the verdict, plots, the table, the machines, and trends over many runs."""
+    kinds = tuple(POINT_TYPES) if kind is None else settings.many(settings.choice("kind", *POINT_TYPES))(kind)
+    data_format = data_format or ("table" if output is None else _SUFFIXES.get(output.suffix.lower()))
+    if data_format is None:
+        raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")
+    found = collect(paths, lambda error: click.echo(printable(f"warning: left out: {error}"), err=True), tables=True)
+    if not (runs := [Run(path, result) for path, result in found if result.kind in kinds]):
+        others = ", ".join(sorted({result.kind for _, result in found}))
+        raise RunError(f"no recorded run of kind {' or '.join(kinds)}; those found are {others}")
+    content = report_latest(runs) if latest else report_all(runs, named=paths)
+    if output is None:
+        print_text(_format(content, data_format), None if data_format == "table" else "utf-8")
+        return
+    if source := next((path for path, _ in found if files.is_same(path, output)), None):
+        raise UsageError(printable(f"the report would overwrite the result file {source}; give it another name"))
+    files.check_writable(output)
+    files.write_atomically(output, _format(content, data_format).encode())
+    click.echo(printable(f"report: {output}"), err=True)
+
+
+def _format(content: Report, data_format: str) -> str:
+    if data_format == "html":
+        from xferbench.report.page import format_page
+
+        return format_page(content)
+    if data_format == "markdown":
+        from xferbench.report.markdown import format_markdown
+
+        return format_markdown(content)
+    if data_format == "csv":
+        from xferbench.views.spreadsheet import format_csv
+
+        return format_csv([run.result for run in reversed(content.runs)])
+    if data_format == "json":
+        return (
+            msgspec.json.format(msgspec.json.encode([run.digest() for run in content.runs]).decode(), indent=1) + "\n"
+        )
+    from xferbench.report.text import format_text
+
+    return format_text(content)

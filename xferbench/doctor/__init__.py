@@ -1,0 +1,1 @@
+"""What can run here, found by running it."""

@@ -1,0 +1,45 @@
+"""What in a machine's set-up will hold a run back, as far as that shows before any run."""
+
+from collections.abc import Iterator, Sequence
+
+from xferbench.analysis.conditions import debug_build
+from xferbench.analysis.subject import Finding
+from xferbench.analysis.topology import PCIE_REMEDY, PEER_REMEDY
+from xferbench.results.model import Host
+from xferbench.units import GIB, format_size
+
+_FEWEST_CORES = 2  # one for each side
+_LEAST_BYTES = GIB
+
+
+def advise(hosts: Sequence[Host]) -> list[Finding]:
+    is_one = len({host.machine for host in hosts}) == 1
+    findings = list(debug_build({f"the {host.role}": host.build for host in hosts if host.build}))
+    for host in hosts:
+        findings += _advise_on(host, "this machine" if is_one else f"the {host.role}")
+    return list(dict.fromkeys(findings))
+
+
+def _advise_on(host: Host, who: str) -> Iterator[Finding]:
+    limits = host.limits
+    if narrow := [gpu for gpu in host.gpus if 0 < (gpu.pcie_width or 0) < (gpu.pcie_max_width or 0)]:
+        links = ", ".join(f"GPU {gpu.index} has x{gpu.pcie_width} of x{gpu.pcie_max_width}" for gpu in narrow)
+        yield Finding("pcie-link", "a PCIe link is below its maximum", f"on {who}, {links}", PCIE_REMEDY)
+    if alone := [str(gpu.index) for gpu in host.gpus if len(gpu.peers) < len(host.gpus) - 1]:
+        evidence = f"on {who}, GPU {', '.join(alone)} cannot address every other GPU"
+        yield Finding("no-peer-access", "no peer access", evidence, PEER_REMEDY)
+    if limits.cpu_cores is not None and limits.cpu_cores < _FEWEST_CORES:
+        evidence = f"{who} may use {limits.cpu_cores:g} cores, so runs will be throttled"
+        yield Finding(
+            "cpu-limit", "the CPU limit is low", evidence, "raise it (docker --cpus, or the pod's) to 2 or more"
+        )
+    if limits.memory_bytes is not None and limits.memory_bytes < _LEAST_BYTES:
+        evidence = f"{who} may use {format_size(limits.memory_bytes, exact=False)}"
+        yield Finding("memory-limit", "the memory limit is low", evidence, "raise it, or lower --total-buffer-size")
+    if host.rdma_devices and limits.locked_memory_bytes is not None and limits.locked_memory_bytes < _LEAST_BYTES:
+        evidence = f"{who} has RDMA devices, but may lock only {format_size(limits.locked_memory_bytes, exact=False)}"
+        remedy = "use `ulimit -l unlimited`, or docker's --ulimit memlock=-1"
+        yield Finding("locked-memory-limit", "RDMA cannot register much memory", evidence, remedy)
+    if host.gpus and limits.dev_shm_bytes is not None and limits.dev_shm_bytes < _LEAST_BYTES:
+        evidence = f"{who} has {format_size(limits.dev_shm_bytes, exact=False)} there, which NCCL and UCX use"
+        yield Finding("small-dev-shm", "/dev/shm is small", evidence, "use docker's --ipc host, or --shm-size 1g")

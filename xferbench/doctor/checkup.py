@@ -1,0 +1,159 @@
+"""Probes backends by memory pair."""
+
+import itertools
+import os
+import re
+import shlex
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from xferbench.analysis.subject import Finding
+from xferbench.backends.options import BackendOptions
+from xferbench.doctor.advice import advise
+from xferbench.doctor.trial import Trial
+from xferbench.errors import RunError
+from xferbench.results.model import Host, SweepPoint
+from xferbench.system import network
+
+SEGS = ("dram", "vram")
+_MAX_AT_ONCE = 4
+_BEFORE_THE_REMEDY = re.compile(r"; (?![^(]*\))")  # a semicolon within brackets belongs to the cause
+
+Pair = tuple[str, str]
+
+
+class Probe(Struct, kw_only=True):
+    backend: str
+    initiator_seg: str
+    target_seg: str
+    status: Literal["ok", "unverified", "unavailable", "failed"]
+    paths: dict[str, str] = {}  # by operation
+    cause: str | None = None
+    remedy: str | None = None
+    warnings: list[str] = []
+
+
+class Checkup(Struct, kw_only=True):
+    hosts: list[Host]
+    interfaces_gb_s: dict[str, float | None]  # this side's network hardware, with its line rate
+    probes: list[Probe]
+    findings: list[Finding]
+
+    @property
+    def is_healthy(self) -> bool:
+        """A backend that this machine cannot offer is no fault. One that breaks is."""
+        states = {probe.status for probe in self.probes}
+        return "failed" not in states and states != {"unavailable"}
+
+
+class Doctor:
+    def __init__(self, options: BackendOptions, timeout_s: float, target: str | None, token: str | None) -> None:
+        self._options, self._timeout_s, self._target, self._token = options, timeout_s, target, token
+        self._stop = threading.Event()
+        self._seen_hosts: list[list[Host]] = []
+
+    def examine(self, backends: Sequence[str]) -> Checkup:
+        # A target serves one initiator at a time.
+        at_once = 1 if self._target else min(_MAX_AT_ONCE, len(os.sched_getaffinity(0)))
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                if self._target:
+                    pool.submit(self._reach_target).result()
+                probes = list(itertools.chain(*pool.map(self._probe_backend, backends)))
+            finally:
+                self._stop.set()
+        hosts = self._hosts()
+        return Checkup(hosts=hosts, interfaces_gb_s=network.hardware_gb_s(), probes=probes, findings=advise(hosts))
+
+    def _reach_target(self) -> None:
+        """Else every backend would wait for it in turn."""
+        result, mishap = self._trial({"backend": "null", "initiator_seg_type": "dram"}).run(self._stop)
+        if result is None or result.status != "ok":
+            raise RunError(mishap or (result and result.error) or "the target cannot be reached")
+        self._seen_hosts.append(result.hosts)
+
+    def _trial(self, sweep: dict[str, Any]) -> Trial:
+        options = {"filepath": tempfile.gettempdir()} | self._options.changed()
+        return Trial(options | sweep, self._timeout_s, self._target, self._token)
+
+    def _probe_backend(self, backend: str) -> list[Probe]:
+        """All pairs in one process, as starting it takes longest. A failure ends it, so the rest then go alone."""
+        pairs: list[Pair] = [(near, far) for near in SEGS for far in SEGS]
+        probes = self._probe_pairs(backend, pairs)
+        for pair in pairs:
+            if not self._stop.is_set() and not any(_covers(probe, pair) for probe in probes):
+                probes += self._probe_pairs(backend, [pair])
+        return probes
+
+    def _probe_pairs(self, backend: str, pairs: list[Pair]) -> list[Probe]:
+        if self._stop.is_set():
+            return []
+        near, far = zip(*pairs, strict=True)
+        sweep = {"backend": backend, "initiator_seg_type": near, "target_seg_type": far}
+        result, mishap = self._trial(sweep).run(self._stop)
+        if result is None or not (result.points or mishap):
+            return [self._failure(backend, pair, result.error if result else mishap) for pair in pairs]
+        self._seen_hosts.append(result.hosts)
+        by_pair: dict[Pair, list[SweepPoint]] = {}
+        for point in result.points:
+            by_pair.setdefault((point.initiator_seg, point.target_seg), []).append(point)
+        probes = [
+            self._judge(backend, pair, points)
+            for pair, points in by_pair.items()
+            if len(points) > 1 or points[0].status == "failed"  # else its read is still to come
+        ]
+        has_told = any(probe.status == "failed" for probe in probes) or all(p.status == "unavailable" for p in probes)
+        if cause := mishap or (None if has_told else result.error):
+            # The first pair without an outcome was under way. If there is none, the last broke while closing.
+            pair = next((pair for pair in pairs if not any(_covers(probe, pair) for probe in probes)), None)
+            if pair is None:
+                last = next((probe for probe in reversed(probes) if probe.status != "unavailable"), probes[-1])
+                probes.remove(last)
+                pair = (last.initiator_seg, last.target_seg)
+            probes.append(self._failure(backend, pair, cause))
+        return probes
+
+    def _judge(self, backend: str, pair: Pair, points: list[SweepPoint]) -> Probe:
+        if failed := next((point for point in points if point.status == "failed"), None):
+            return self._failure(backend, pair, failed.reason)
+        probe = Probe(backend=backend, initiator_seg=pair[0], target_seg=pair[1], status="ok")
+        probe.paths = {point.op: point.path for point in points if point.path}
+        probe.warnings = list(dict.fromkeys(warning for point in points for warning in point.warnings))
+        if skipped := next((point for point in points if point.status == "skipped"), None):
+            cause, *remedy = _BEFORE_THE_REMEDY.split(skipped.reason or "no reason given", maxsplit=1)
+            probe.status, probe.cause, probe.remedy = "unavailable", cause, "".join(remedy) or "use another backend"
+        elif not all(point.verified for point in points):
+            probe.status = "unverified"
+        return probe
+
+    def _failure(self, backend: str, pair: Pair, cause: str | None) -> Probe:
+        words = ["initiator", "--target", self._target] if self._target else ["run"]
+        words += ["--backend", backend, "--initiator-seg-type", pair[0]]
+        words += ["--target-seg-type", pair[1]] if pair[1] in SEGS else []
+        command = shlex.join(["xferbench", *words, "--block-size", "64K", *self._options.arguments()])
+        remedy = f"run it alone, to see the library's own messages: {command}"
+        return Probe(
+            backend=backend, initiator_seg=pair[0], target_seg=pair[1], status="failed", cause=cause, remedy=remedy
+        )
+
+    def _hosts(self) -> list[Host]:
+        """Each trial loaded other libraries."""
+        hosts = max(self._seen_hosts, key=len, default=[])
+        if not hosts:
+            from xferbench.system.host import describe_host
+
+            return [describe_host("initiator")]
+        for seen in self._seen_hosts:
+            for host, same in zip(hosts, seen, strict=False):
+                host.libraries = host.libraries | same.libraries
+        return hosts
+
+
+def _covers(probe: Probe, pair: Pair) -> bool:
+    """A backend with a target of its own, like a file, has one pair for each of the initiator's memories."""
+    return probe.initiator_seg == pair[0] and (probe.target_seg == pair[1] or probe.target_seg not in SEGS)

@@ -1,0 +1,62 @@
+"""A checkup for the terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from xferbench.analysis.verdict import finding_lines
+from xferbench.doctor.checkup import Checkup, Probe
+from xferbench.views.hardware import describe_machines
+from xferbench.views.sheet import Sheet
+from xferbench.views.text import format_number, printable
+
+_CELLS = {"ok": "ok", "unverified": "runs", "unavailable": "no", "failed": "FAILED"}
+_LEGEND = "ok: wrote and read, verified. runs: moves no data, so nothing is verified. no: cannot run here."
+
+
+def format_checkup(checkup: Checkup) -> str:
+    lines = []
+    for number, (roles, facts) in enumerate(describe_machines(checkup.hosts).items()):
+        if number == 0:
+            facts["network"] = [_interface(*each) for each in checkup.interfaces_gb_s.items()] or ["no hardware found"]
+        rows = [[title * (not index), text] for title, texts in facts.items() for index, text in enumerate(texts)]
+        lines += [roles, *(f"  {line}" for line in Sheet(["", ""], rows, frozenset({""})).lines()[1:]), ""]
+    numbers: dict[tuple[str | None, str | None], int] = {}
+    for probe in checkup.probes:
+        if probe.cause:
+            numbers.setdefault((probe.cause, probe.remedy), len(numbers) + 1)
+    lines += [*_matrix(checkup.probes, numbers).lines(), _LEGEND]
+    for (cause, remedy), number in numbers.items():
+        lines += [""] * (number == 1) + [f"[{number}] {cause}", f"    remedy: {remedy}"]
+    if paths := list(_paths(checkup.probes)):
+        lines += ["", *Sheet(_PATH_TITLES, paths, frozenset(_PATH_TITLES)).lines()]
+    for finding in checkup.findings:
+        lines += ["", *finding_lines(finding)]
+    return "\n".join([*map(printable, lines), ""])
+
+
+_PATH_TITLES = ("backend", "init/target", "path")
+
+
+def _interface(name: str, gb_s: float | None) -> str:
+    return f"{name}, {format_number(gb_s)} GB/s" if gb_s else f"{name}, down or of unknown rate"
+
+
+def _pair(probe: Probe) -> str:
+    return f"{probe.initiator_seg}/{probe.target_seg}"
+
+
+def _matrix(probes: Sequence[Probe], numbers: dict[tuple[str | None, str | None], int]) -> Sheet:
+    cells: dict[str, dict[str, str]] = {}
+    for probe in probes:
+        mark = f" [{numbers[probe.cause, probe.remedy]}]" if probe.cause else ""
+        cells.setdefault(probe.backend, {})[_pair(probe)] = _CELLS[probe.status] + mark
+    pairs = sorted(set(map(_pair, probes)), key=lambda pair: (not pair.endswith("ram"), pair))
+    rows = [[backend, *(row.get(pair, "") for pair in pairs)] for backend, row in cells.items()]
+    return Sheet(["backend", *pairs], rows, frozenset({"backend", *pairs}))
+
+
+def _paths(probes: Sequence[Probe]) -> Iterator[list[str]]:
+    for probe in probes:
+        is_same = len(set(probe.paths.values())) == 1 < len(probe.paths)
+        texts = dict.fromkeys(path if is_same else f"{op}: {path}" for op, path in probe.paths.items())
+        for index, text in enumerate([*texts, *(f"warning: {warning}" for warning in probe.warnings)]):
+            yield ["", "", text] if index else [probe.backend, _pair(probe), text]

@@ -1,0 +1,79 @@
+"""One tiny verified sweep in a process of its own, so that a crash or a hang takes nothing else along."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from xferbench.errors import XferbenchError
+from xferbench.results import store
+from xferbench.results.model import Result, SweepPoint
+from xferbench.system import processes
+
+_TINY: dict[str, Any] = {
+    "block_size": "64K",
+    "batch_size": 2,
+    "total_buffer_size": "1M",
+    "cache": "hot",
+    "warmup_iter": 1,
+    "num_iter": 4,
+    "no_ceiling": True,
+}
+_WATCH_INTERVAL_S = 0.02
+LIMIT_IN_TIMEOUTS = 6  # for the whole trial: loading a library may take longer than any transfer
+
+
+@dataclass(frozen=True)
+class Trial:
+    sweep: dict[str, Any]  # options of a Sweep
+    timeout_s: float
+    target: str | None
+    token: str | None
+
+    def run(self, stop: threading.Event) -> tuple[Result[SweepPoint] | None, str | None]:
+        """What was recorded, and what ended the trial if the result does not say."""
+        limit_s = LIMIT_IN_TIMEOUTS * self.timeout_s
+        with tempfile.TemporaryDirectory(prefix="xferbench-") as folder, tempfile.TemporaryFile() as log:
+            output = Path(folder, "result.json")
+            # Through the environment, which other users cannot read, unlike the arguments.
+            variables = {"XFERBENCH_TRIAL": json.dumps(asdict(self))}
+            process = processes.spawn(__name__, [str(output)], variables, stdout=log, stderr=subprocess.STDOUT)
+            deadline_s = time.monotonic() + limit_s
+            while process.poll() is None and time.monotonic() < deadline_s and not stop.wait(_WATCH_INTERVAL_S):
+                pass
+            status = process.poll()
+            processes.end(process)
+            result = store.load(output) if output.exists() else None
+            if result is not None and result.status != "running":
+                return result, None
+            if status is None:
+                return result, f"it hung: no end within {limit_s:g} s"
+            log.seek(0)
+            last_words = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
+            crash = f"the process {processes.describe_exit(status)}" + (last_words and f": {last_words}")
+            return result, last_words if status == XferbenchError.exit_status and last_words else crash
+
+
+def _main() -> int:
+    from xferbench.roles.initiator import run
+    from xferbench.sweep.options import Sweep
+
+    processes.die_with_parent()
+    trial = Trial(**json.loads(os.environ.pop("XFERBENCH_TRIAL")))
+    try:
+        sweep = Sweep(**_TINY | trial.sweep | {"timeout": trial.timeout_s})
+        run(sweep, target=trial.target, token=trial.token, output=sys.argv[1])
+    except XferbenchError as error:
+        print(error, file=sys.stderr, flush=True)
+        return XferbenchError.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(_main())  # a backend's blocked thread could otherwise hold the process
