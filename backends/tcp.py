@@ -26,7 +26,7 @@ _ALL_PIPES_BYTES = 16 * MIB  # past 64 MiB, the kernel shrinks every new pipe of
 _MIN_ZERO_COPY_BYTES = 16 * KIB  # smaller transfers are quicker to copy than to lend
 _SIGNAL_EVERY_BYTES = 256 * KIB
 
-_HOOKS = {
+_HOOKS: dict[tuple[str, str], tuple[str, str | int]] = {
     ("initiator", "write"): ("xb_tcp_write_post", "xb_tcp_write_poll"),
     ("initiator", "read"): ("xb_tcp_read_post", "xb_tcp_read_poll"),
     ("initiator", "ping-pong"): ("xb_tcp_ping_post", "xb_tcp_ping_poll"),
