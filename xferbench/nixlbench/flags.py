@@ -185,6 +185,7 @@ class OwnFlags(Settings):
     timeout: float | None = setting(
         None, settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), "SECONDS", "Longest wait for a process or a transfer"
     )
+    token_file: str = setting("", _text, "FILE", "The shared secret, if not in $XFERBENCH_TOKEN")
     engine: str = setting("auto", settings.word, "NAME", "A built-in backend's copy engine")
     data_address: str = setting("", _text, "ADDRESS", "This process's address for data")
     link_gbit_s: int = _count(0, "Each pair's line rate, for Network Util", lowest=0)

@@ -12,7 +12,7 @@ from xferbench.units import MIB, round_up
 
 _LARGE_BLOCK_BYTES = MIB
 _HUGE_PAGE_BYTES = 2 * MIB
-_POSIX_ENGINES = {"AIO": "aio", "URING": "io_uring"}
+_POSIX_ENGINES = {"AIO": "aio", "URING": "io-uring"}
 _MEETING_TIMEOUT_S = {"ETCD": 180.0, "ASIO": 30.0}
 _DEFAULT_ETCD = "http://localhost:2379"
 _SAME_IN_SWEEP = (

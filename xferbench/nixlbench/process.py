@@ -41,7 +41,7 @@ def run(plan: Plan, console: Console) -> None:
 
 def _run_with_others(plan: Plan, console: Console) -> tuple[PairRun | None, str | None]:
     """The first pair's sweep if it ran here, and why the run failed."""
-    token = find_token()
+    token = find_token(plan.flags.token_file or None)
     console.print(
         f"Waiting for all processes to start... (expecting {plan.processes} total: "
         f"{plan.initiators} initiators and {plan.targets} targets)"

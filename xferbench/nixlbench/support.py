@@ -55,8 +55,8 @@ def _unsupported_storage(flags: Flags) -> Iterator[tuple[str, str]]:
         yield "--randomize_location_mode bytealigned", "overlapping blocks cannot be verified; use blockaligned"
     if flags.scheme != "pairwise":
         yield f"--scheme {flags.scheme} with storage", "use --num_initiator_dev and --num_files"
-    if flags.initiator_seg_type == "VRAM":
-        yield "--initiator_seg_type VRAM with storage (GPUDirect Storage)", "use DRAM"
+    if flags.initiator_seg_type == "VRAM" and flags.num_initiator_dev > 1:
+        yield "--num_initiator_dev above 1 between VRAM and storage", "use one GPU and --num_threads"
 
 
 def idle_flags(flags: Flags) -> list[str]:
