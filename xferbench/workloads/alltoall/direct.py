@@ -9,7 +9,7 @@ from torch import Tensor
 from xferbench.workloads.alltoall.exchange import Exchange, Received, Shape, poison
 from xferbench.workloads.ranks.group import Group
 from xferbench.workloads.ranks.heap import Buffer, Heap
-from xferbench.workloads.ranks.timing import as_graph, first_run
+from xferbench.workloads.ranks.timing import Step, as_graph, first_run
 
 _CACHED_BYTES = 1 << 19
 
@@ -72,10 +72,10 @@ class GpuExchange(_HeapExchange):
         super().__init__(group, shape)
         self.path = f"Triton kernels{' in graphs' * graphs}, {self.heap.route}"
         self._kernels = kernels = Kernels(shape, group.rank, self.inputs, self.heap, self.combined)
-        steps = [kernels.dispatch, kernels.combine]
+        steps: list[Step] = [kernels.dispatch, kernels.combine]
         for step in steps:
             first_run(group, step)
-        self._dispatch, self._combine = map(as_graph, steps) if graphs else steps
+        self._dispatch, self._combine = [as_graph(step) if graphs else step for step in steps]
 
     def load(self, tokens: Tensor, ids: Tensor, weights: Tensor, scales: Tensor | None) -> None:
         super().load(tokens, ids, weights, scales)

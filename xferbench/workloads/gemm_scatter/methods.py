@@ -45,6 +45,7 @@ def open_method(name: str, group: Group, operands: Operands, tiling: dict[str, i
     heap = Heap(group, {"c": Buffer((m, width * group.size), operands.a.dtype)})
     # This rank's columns in every rank's C, its own first.
     parts = [heap.everywhere("c")[peer].narrow(1, group.rank * width, width) for peer in group.peers()]
+    compute: Step
     if name == "torch-copy":
         path, run, compute = "matmul, copies", _multiplying_then_copying(operands, parts), operands.multiply
     elif group.on_gpu:

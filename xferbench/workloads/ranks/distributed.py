@@ -31,6 +31,9 @@ class _HubStore(Store):
         self._link.send(messages.Fetch(key))
         return self._link.receive(messages.Fetched).value
 
+    def clone(self) -> "_HubStore":
+        return self
+
     def check(self, keys: Sequence[str]) -> bool:
         """Only NCCL's monitor asks, from a thread of its own, whether some rank wants a debug dump."""
         return False

@@ -1,5 +1,6 @@
 """One rank of a command. A second thread works, so that this one can leave even if that one is stuck."""
 
+import dataclasses
 import importlib
 import json
 import os
@@ -31,7 +32,7 @@ def briefing(seat: Seat, token: str | None, options: RankOptions) -> str:
 
 def take_part(seat: Seat, token: str | None, options: RankOptions) -> messages.Stop:
     """Gives the hub's last word, which for a job that ran is the exit status of rank 0."""
-    agreed = type(options)(**options.changed() | {"rendezvous": None, "ranks": None})
+    agreed = dataclasses.replace(options, rendezvous=None, ranks=None)
     link = Link(seat, token, options.timeout, ["xferbench", xferbench.__version__, options.kind, *agreed.arguments()])
     threading.Thread(target=_work, args=(link, options), name="rank", daemon=True).start()
     while link.stop is None:

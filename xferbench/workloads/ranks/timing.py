@@ -53,7 +53,7 @@ def _run(group: Group, steps: Sequence[Step], turns: int) -> Samples:
         step()
         finish()
         marks_ns.append(meet())
-    samples = np.diff(np.array(marks_ns, np.int64)).reshape(turns, len(steps)).T
+    samples = np.diff(marks_ns).astype(np.int64).reshape(turns, len(steps)).T
     if group.one_host:
         return samples
     return np.array([np.max(group.link.gather(row.tolist(), list[int]), axis=0) for row in samples], np.int64)
