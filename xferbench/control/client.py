@@ -20,6 +20,7 @@ _RETRY_S = 0.05
 _CONNECT_S = 3.0
 _WAIT_SLICE_MS = 50
 _LINGER_MS = 200
+_NEVER_MS = 1 << 29
 _GREETING_BYTES = 32  # a ZMTP 3 greeting, up to the end of its security mechanism
 
 
@@ -97,7 +98,8 @@ class Client:
         self._socket = dealer = self._context.socket(zmq.DEALER)
         dealer.linger = _LINGER_MS
         dealer.maxmsgsize = messages.MAX_MESSAGE_BYTES
-        dealer.reconnect_ivl = -1  # a new connection would be a new session
+        # A new connection would be a new session. With -1, ZeroMQ would drop the target's unread last words.
+        dealer.reconnect_ivl = _NEVER_MS
         # ZeroMQ's own thread sends these, so they go on while an import holds the GIL and stops our pings.
         dealer.heartbeat_ivl = round(messages.PING_INTERVAL_S * 2000)
         dealer.heartbeat_timeout = round(self._timeout_s * 1000) + 10_000
@@ -174,5 +176,5 @@ class Client:
             self._send(messages.Bye(failure and failure[:2000]))
             self._socket.disable_monitor()
             self._monitor.close(linger=0)
-            self._socket.close()
+            self._socket.close(linger=0 if self._lost else None)
             self._context.term()
