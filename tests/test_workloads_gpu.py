@@ -8,29 +8,29 @@ from tests.rank_harness import PROGRAMS, QUICK, run_expert_layer, torchrun_varia
 from xferbench.gpu import driver
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("ranks", "shape"),
-    [
-        (2, "--tokens 1,1100 --hidden 1031 --experts 7 --top-k 3 --dtype bf16,fp8 --collectives gloo"),
-        (8, "--tokens 128"),
-    ],
-)
-def test_alltoall_verifies_with_every_method(cli, ranks, shape):
-    points = cli(f"alltoall --device cuda --ranks {ranks}", shape, QUICK).verified_points()
-    assert {point["method"] for point in points} == {"torch", "eager", "graph"}
-    assert all(point["shared_gpu"] == (ranks > driver.device_count()) for point in points)
-    assert all(point["dispatch"]["alone_gb_s"] > 0 for point in points if point["method"] == "graph")
+def verified_on_2_and_8_ranks(cli, command, odd_shape, real_shape):
+    """Both at once, as most of their time goes into starting."""
+    runs = [
+        cli.start(command, f"--device cuda --ranks {ranks}", shape, QUICK)
+        for ranks, shape in ((2, odd_shape), (8, real_shape))
+    ]
+    return [point for running in runs for point in running.finish().verified_points()]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("ranks", "shape"),
-    [(2, "-m 333 -n 262 -k 100 --datatype bf16,fp32 --blk-m 64 --blk-n 64"), (8, "-m 16384 -n 16384 -k 16384")],
-)
-def test_gemm_scatter_verifies_with_every_method(cli, ranks, shape):
-    points = cli(f"gemm-scatter --device cuda --ranks {ranks}", shape, QUICK).verified_points()
-    assert {point["method"] for point in points} == {"torch", "torch-copy", "bulk", "fused"}
+def test_alltoall_verifies_with_every_method(cli):
+    odd_shape = "--tokens 1,1100 --hidden 1031 --experts 7 --top-k 3 --dtype bf16,fp8 --collectives gloo"
+    points = verified_on_2_and_8_ranks(cli, "alltoall", odd_shape, "--tokens 128")
+    assert [point["method"] for point in points] == ["torch", "eager", "graph"] * 5
+    assert all(point["shared_gpu"] == (point["ranks"] > driver.device_count()) for point in points)
+    assert all(point["dispatch"]["alone_gb_s"] > 0 for point in points[2::3])
+
+
+@pytest.mark.gpu
+def test_gemm_scatter_verifies_with_every_method(cli):
+    odd_shape = "-m 333 -n 262 -k 100 --datatype bf16,fp32 --blk-m 64 --blk-n 64"
+    points = verified_on_2_and_8_ranks(cli, "gemm-scatter", odd_shape, "-m 16384 -n 16384 -k 16384")
+    assert [point["method"] for point in points] == ["torch", "torch-copy", "bulk", "fused"] * 3
 
 
 @pytest.mark.gpu

@@ -13,9 +13,10 @@ from xferbench.workloads.alltoall.exchange import Shape
 from xferbench.workloads.ranks.heap import Heap
 from xferbench.workloads.ranks.kernels import on_peer
 
-ROUTE = {"ids": 8192, "warps": 16}
-SEND = {"bytes": 4096, "warps": 4}
-SUM = {"elements": 1024, "warps": 4}
+# What one program handles at a time: the fastest of a search on an H200.
+_ROUTE_IDS, _ROUTE_WARPS = 8192, 16
+_SEND_BYTES = 8192
+_SUM_ELEMENTS = 2048
 
 
 @triton.jit(do_not_specialize=["rank", "max_tokens"])
@@ -114,20 +115,20 @@ class Kernels:
         choices = triton.next_power_of_2(shape.top_k)
         self._route = (
             ids, *routed, heap.own("counts"), *where,
-            shape.experts, shape.local_experts, shape.top_k, choices, ROUTE["ids"] // choices,
+            shape.experts, shape.local_experts, shape.top_k, choices, _ROUTE_IDS // choices,
         )  # fmt: skip
-        width, block = tokens.shape[1], SEND["bytes"] // word.itemsize
+        width, block = tokens.shape[1], _SEND_BYTES // word.itemsize
         self._send_grid = (shape.tokens * triton.cdiv(width, block),)
         self._send = (
             tokens, ids, weights, scales, *routed, arrived, heap.own("metadata"), *where,
             shape.ranks, width, shape.top_k, shape.scales, block, triton.next_power_of_2(shape.metadata_words),
         )  # fmt: skip
-        self._sum_grid = (shape.tokens * triton.cdiv(shape.hidden, SUM["elements"]),)
-        self._sum = (heap.own("outputs"), combined, *routed, *where, shape.ranks, shape.hidden, SUM["elements"])
+        self._sum_grid = (shape.tokens * triton.cdiv(shape.hidden, _SUM_ELEMENTS),)
+        self._sum = (heap.own("outputs"), combined, *routed, *where, shape.ranks, shape.hidden, _SUM_ELEMENTS)
 
     def dispatch(self) -> None:
-        _route[(self._shape.ranks,)](*self._route, num_warps=ROUTE["warps"])
-        _send[self._send_grid](*self._send, num_warps=SEND["warps"])
+        _route[(self._shape.ranks,)](*self._route, num_warps=_ROUTE_WARPS)
+        _send[self._send_grid](*self._send)
 
     def combine(self) -> None:
-        _sum[self._sum_grid](*self._sum, num_warps=SUM["warps"])
+        _sum[self._sum_grid](*self._sum)

@@ -10,18 +10,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from xferbench.workloads.gemm_scatter.tiling import Tiling
 from xferbench.workloads.ranks.kernels import on_peer
 
-try:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # before Triton 3.4
-    TensorDescriptor = None
-
 _DESCRIPTOR_ALIGNMENT_BYTES = 16
 _COPY_ROWS, _COPY_COLUMNS = 8, 256
-VARIANT = {"FLATTEN": True, "HALVES": False, "SPECIALIZE": False, "describe": True}
 
 
 @triton.jit
@@ -57,13 +52,13 @@ def _multiply(
     a, b, c, distances, rank,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, RANKS: tl.constexpr,
     BLK_M: tl.constexpr, BLK_N: tl.constexpr, BLK_K: tl.constexpr, GSIZE_M: tl.constexpr, PROGRAMS: tl.constexpr,
-    DESCRIBED: tl.constexpr, FLATTEN: tl.constexpr, HALVES: tl.constexpr, SPECIALIZE: tl.constexpr,
+    DESCRIBED: tl.constexpr,
 ):  # fmt: skip
     """Persistent programs stride over the tiles, and store each one to RANKS ranks."""
     TILES: tl.constexpr = ((M + BLK_M - 1) // BLK_M) * ((N + BLK_N - 1) // BLK_N)
     # A count of its own for the stores lets the next tile's loads start before them.
     stored = tl.program_id(0) - PROGRAMS
-    for tile in tl.range(tl.program_id(0), TILES, PROGRAMS, flatten=FLATTEN, warp_specialize=SPECIALIZE):
+    for tile in tl.range(tl.program_id(0), TILES, PROGRAMS, flatten=True):
         top, left = _corner(tile, M, N, BLK_M, BLK_N, GSIZE_M)
         total = tl.zeros([BLK_M, BLK_N], tl.float32)
         for step in range((K + BLK_K - 1) // BLK_K):
@@ -75,12 +70,7 @@ def _multiply(
             total = tl.dot(rows, columns.T, total, input_precision="ieee")
         stored += PROGRAMS
         top, left = _corner(stored, M, N, BLK_M, BLK_N, GSIZE_M)
-        if HALVES:
-            first, second = tl.split(tl.permute(tl.reshape(total, [BLK_M, 2, BLK_N // 2]), [0, 2, 1]))
-            _store(first.to(c.dtype.element_ty), c, distances, rank, top, left, M, N, STRIDE, RANKS, 0)
-            _store(second.to(c.dtype.element_ty), c, distances, rank, top, left + BLK_N // 2, M, N, STRIDE, RANKS, 0)
-        else:
-            _store(total.to(c.dtype.element_ty), c, distances, rank, top, left, M, N, STRIDE, RANKS, 0)
+        _store(total.to(c.dtype.element_ty), c, distances, rank, top, left, M, N, STRIDE, RANKS, 0)
 
 
 @triton.jit(do_not_specialize=["rank"])
@@ -108,9 +98,7 @@ def multiplying(
     """A launch of `part = a @ b.T`. With `ranks` above 1, `part` lies in the heap, and every rank gets it."""
     (m, n), k = part.shape, a.shape[1]
     # Descriptors use the GPU's tile copy engine where it has one; Triton turns them into plain loads elsewhere.
-    described = (
-        VARIANT["describe"] and TensorDescriptor is not None and k * a.itemsize % _DESCRIPTOR_ALIGNMENT_BYTES == 0
-    )
+    described = k * a.itemsize % _DESCRIPTOR_ALIGNMENT_BYTES == 0
     if described:
         a = TensorDescriptor.from_tensor(a, [tiling.blk_m, tiling.blk_k])
         b = TensorDescriptor.from_tensor(b, [tiling.blk_n, tiling.blk_k])
@@ -118,7 +106,6 @@ def multiplying(
     arguments = (
         a, b, part, distances, rank, m, n, k, part.stride(0), ranks,
         tiling.blk_m, tiling.blk_n, tiling.blk_k, tiling.gsize_m, programs, described,
-        VARIANT["FLATTEN"], VARIANT["HALVES"], VARIANT["SPECIALIZE"],
     )  # fmt: skip
     return lambda: _multiply[(programs,)](*arguments, num_warps=tiling.num_warps, num_stages=tiling.num_stages)
 

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -17,7 +18,6 @@ from xferbench.workloads.ranks.options import RankOptions
 P = TypeVar("P", bound=RanksPoint)
 
 _BARRIER_PACE = RankOptions(measure_time=0.02)
-_TRITON_REMEDY = "pip install triton"
 
 
 class WrongResult(RunError):
@@ -55,7 +55,7 @@ class Case(abc.ABC, Generic[P]):
     def conclude(self, point: P) -> float:
         """Fill in the figures from all repeats, and give the time that methods are compared by."""
 
-    def setting_up(self) -> Any:
+    def setting_up(self) -> AbstractContextManager[None]:
         """A block in which to allocate, fill or check, which may take long without being stuck."""
         link = self.group.link
         return link.doing(link.activity, self.need_bytes / SLOWEST_MEMORY_BYTES_S)
@@ -71,9 +71,9 @@ def kernel_absence(group: Group) -> str | None:
         return group.heap_absence
     absence = None
     try:
-        import triton  # noqa: F401
+        import triton.tools.tensor_descriptor  # noqa: F401
     except ImportError as error:
-        absence = f"the kernels need Triton, which does not load: {error}; {_TRITON_REMEDY}"
+        absence = f"the kernels need Triton 3.4 or later ({error}); install torch 2.8 or later, which brings it"
     return group.first(absence)
 
 

@@ -1,9 +1,9 @@
 """A command's own process: it starts ranks, serves as their hub and keeps the result. It never loads torch."""
 
-import contextlib
 import dataclasses
 import os
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
@@ -56,18 +56,18 @@ def run_job(
         options.kind, ["xferbench", options.kind, *options.arguments()], describe_build(), label
     )
     result.seed = options.seed
-    minutes = _Minutes(result, output, observer, options.repeats)
+    scribe = _Scribe(result, output, observer, options.repeats)
     hub = Hub(seats[0].listen_address, token, size, options.timeout, may_idle=False)
     children: list[subprocess.Popen[bytes]] = []
     ending = messages.Stop(1, "rank 0 failed")
     try:
-        minutes.warn(hub.warning)
+        scribe.warn(hub.warning)
         for seat in seats:
             own_seat = dataclasses.replace(seat, address=seat.address._replace(port=hub.address.port))
             briefing = {rank.BRIEFING_VARIABLE: rank.briefing(own_seat, token, options)}
             children.append(processes.spawn(rank.__name__, environment=briefing))
         # The result is on disk before the ranks hear of the end, as a launcher kills the rest once one has left.
-        minutes.conclude(_supervise(hub, children, minutes))
+        scribe.conclude(_supervise(hub, children, scribe))
         ending = messages.Stop(_EXIT_STATUSES.get(result.status, 1), result.error or "")
     except UsageError as error:
         ending = messages.Stop(error.exit_status, str(error))
@@ -81,29 +81,24 @@ def run_job(
     return result
 
 
-def _supervise(hub: Hub, children: "list[subprocess.Popen[bytes]]", minutes: "_Minutes") -> XferbenchError | None:
+def _supervise(hub: Hub, children: "list[subprocess.Popen[bytes]]", scribe: "_Scribe") -> XferbenchError | None:
     """What ended the job early, if anything did."""
     try:
         while not hub.is_finished:
-            hub.serve(minutes.note)
-            _check_children(hub, children)
+            hub.serve(scribe.note)
+            if death := _death(hub, children):
+                return death
             if interrupts.take():
                 hub.check_alive()  # a launcher's signal may be its answer to a rank's death
                 return RankInterrupted()
     except UsageError:
         raise
     except PeerLost as error:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            children[0].wait(0.1)  # a connection closes a moment before its process can be reaped
+        time.sleep(0.1)  # a connection closes a moment before its process can be reaped
         return _death(hub, children) or error
     except XferbenchError as error:
         return error
     return None
-
-
-def _check_children(hub: Hub, children: "list[subprocess.Popen[bytes]]") -> None:
-    if death := _death(hub, children):
-        raise death
 
 
 def _death(hub: Hub, children: "list[subprocess.Popen[bytes]]") -> PeerLost | None:
@@ -113,7 +108,7 @@ def _death(hub: Hub, children: "list[subprocess.Popen[bytes]]") -> PeerLost | No
     return None
 
 
-class _Minutes:
+class _Scribe:
     """Writes what the ranks report into the result, and shows it."""
 
     def __init__(self, result: Result[Any], output: Path, observer: Observer, repeats: int) -> None:

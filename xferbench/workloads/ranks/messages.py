@@ -23,7 +23,7 @@ class Status(Message):
 
     steps: int  # collective operations entered, so that whoever keeps the others waiting has the fewest
     doing: Annotated[str, Meta(max_length=1000)]
-    allowance_s: Annotated[float, Meta(ge=0, le=1e6)]  # how much longer than the timeout it may take
+    allowance_s: Annotated[float, Meta(ge=0)]  # how much longer than the timeout it may take
 
 
 class Gather(Message):
