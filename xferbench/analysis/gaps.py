@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xferbench.analysis.conditions import is_disturbed
-from xferbench.analysis.subject import Finding, Subject, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
 from xferbench.units import KIB
-from xferbench.views.text import counted, format_number
+from xferbench.views.text import format_number
 
 _GAP_SHARE = 0.5
 _FAR_BELOW_SHARE = 0.25
@@ -32,14 +32,14 @@ _ZERO_COPY_READ = "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write 
 
 def find_gaps(subject: Subject) -> Iterator[Finding]:
     cases: dict[tuple[str, str], list[tuple[SweepPoint, Finding]]] = {}
+    is_noisy_run = 2 * sum(map(is_disturbed, subject.transfers)) > len(subject.transfers)
     for points in subject.routes.values():
         for point, finding in _explain_route(subject, points):
-            if not is_disturbed(point) or (_share(point) or 0) < _BEYOND_NOISE_SHARE:
+            if not (is_noisy_run or is_disturbed(point)) or (_share(point) or 0) < _BEYOND_NOISE_SHARE:
                 cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
     for alike in cases.values():
         point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
-        others = f" ({counted(len(alike) - 1, 'more case')} like it)" if alike[1:] else ""
-        yield replace(finding, evidence=f"{subject.gap(point)}{finding.evidence}{others}")
+        yield replace(finding, evidence=f"{subject.gap(point)}{finding.evidence}{more_cases(len(alike) - 1)}")
 
 
 def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[tuple[SweepPoint, Finding]]:

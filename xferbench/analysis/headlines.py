@@ -9,14 +9,14 @@ from xferbench.results.model import Point, SweepPoint
 from xferbench.units import format_size
 from xferbench.views.sheet import Sheet
 from xferbench.views.sweep import LATENCY
-from xferbench.views.text import MISSING, format_number, format_share
+from xferbench.views.text import MISSING, format_number, format_share, printable
 from xferbench.views.view import Figure
 
 
 def headlines_of(subject: Subject) -> Sheet:
     rows = _ROWS.get(subject.result.kind, _each_point)(subject)
     titles = [title for title in (rows[0] if rows else ()) if any(row[title] not in ("", MISSING) for row in rows)]
-    return Sheet(titles, [[row[title] for title in titles] for row in rows], left=frozenset({"case"}))
+    return Sheet(titles, [[printable(row[title]) for title in titles] for row in rows], left=frozenset({"case"}))
 
 
 Rows = list[dict[str, str]]

@@ -93,6 +93,10 @@ class Subject:
         ]
 
 
+def more_cases(count: int) -> str:
+    return f" ({counted(count, 'more case')} like it)" if count else ""
+
+
 def rate_gb_s(point: SweepPoint) -> float:
     return point.bandwidth_gb_s or 0.0
 

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from xferbench.analysis.subject import Finding, Side, Subject, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.analysis.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.model import Gpu, SweepPoint
 from xferbench.units import MIB
 from xferbench.views.text import format_number
@@ -47,9 +47,8 @@ def find_no_peer_access(subject: Subject) -> Iterator[Finding]:
                     pairs[own.index, other.index] = None
     if pairs:
         (first, second), *rest = pairs
-        more = f", as for {len(rest)} more pairs" if rest[1:] else ", as for one more pair" if rest else ""
-        evidence = f"GPU {first} cannot address GPU {second}{more}, so transfers are skipped or go through the host"
-        yield Finding("no-peer-access", "no peer access", evidence, PEER_REMEDY)
+        evidence = f"GPU {first} cannot address GPU {second}, so transfers are skipped or go through the host"
+        yield Finding("no-peer-access", "no peer access", evidence + more_cases(len(rest)), PEER_REMEDY)
 
 
 def find_remote_numa(subject: Subject) -> Iterator[Finding]:
@@ -125,25 +124,30 @@ def _slow_link(gpu: Gpu, best_gb_s: float) -> str | None:
 
 
 def find_slow_pair(subject: Subject) -> Iterator[Finding]:
-    groups: dict[tuple[object, ...], list[SweepPoint]] = {}
+    """Among the points of a matrix, or among the pairs that move equal bytes at once within one point."""
+    groups: dict[object, list[tuple[float, SweepPoint, str]]] = {}
     alike = [name for name in subject.view.identity if not name.endswith("_device")]
     for point in subject.transfers:
-        if uses_vram(point) and not point.shared_gpu:
-            groups.setdefault(tuple(getattr(point, name) for name in alike), []).append(point)
+        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= _FILLS_A_LINK_BYTES:
+            key = tuple(getattr(point, name) for name in alike)
+            groups.setdefault(key, []).append((rate_gb_s(point), point, ""))
+            for part in point.shares:
+                devices = f", devices {part.initiator_device}/{part.target_device}"
+                groups.setdefault((key, part.op, part.bytes), []).append((part.active_gb_s or 0, point, devices))
     slow = [
-        (rate_gb_s(point) / median_gb_s, point, median_gb_s)
-        for points in groups.values()
-        if len(points) >= _FEWEST_PAIRS and (median_gb_s := statistics.median(map(rate_gb_s, points)))
-        for point in points
-        if rate_gb_s(point) < _SLOW_PAIR_SHARE * median_gb_s
+        (rate, median_gb_s, subject.name(point) + devices)
+        for pairs in groups.values()
+        if len(pairs) >= _FEWEST_PAIRS and (median_gb_s := statistics.median(pair[0] for pair in pairs))
+        for rate, point, devices in pairs
+        if rate < _SLOW_PAIR_SHARE * median_gb_s
     ]
     if slow:
-        _, point, median_gb_s = min(slow, key=lambda case: case[0])
+        rate, median_gb_s, name = min(slow, key=lambda case: case[0] / case[1])
         yield Finding(
             "slow-pair",
             "a device pair is much slower than the others",
-            f"{subject.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s, and the median pair "
-            f"{format_number(median_gb_s)} ({subject.extent([case[1] for case in slow])} are under half of it)",
+            f"{name} reaches {format_number(rate)} GB/s, and the median pair {format_number(median_gb_s)}"
+            + more_cases(len(slow) - 1),
             "see how that pair is connected with `nvidia-smi topo -m` and `nvidia-smi nvlink -s`",
         )
 

@@ -32,12 +32,14 @@ class Report:
 
 def report_all(runs: Sequence[Run], named: Collection[Path]) -> Report:
     """Files that the user `named` are shown in full. Of the runs in a folder that repeat each other, the newest is."""
-    in_full, seen = [], set()
+    in_full: list[Run] = []
+    seen: set[object] = set()
     for run in (runs := newest_first(runs)):
-        key = (run.setup, run.result.status == "ok", frozenset(map(run.view.key, run.result.points)))
-        if run.path in named or key not in seen:
+        key = (run.setup, frozenset(map(run.view.key, run.result.points)))
+        went_well = run.result.status == "ok"
+        if run.path in named or not seen & {(key, True), (key, went_well)}:  # a failure hides no good run
             in_full.append(run)
-        seen.add(key)
+        seen.add((key, went_well))
     older = len(runs) - len(in_full)
     notes = [f"Not shown in full: {counted(older, 'older run')} of the same points. Name a file to see it."]
     return Report(runs, in_full, find_histories(runs), notes if older else [])

@@ -16,10 +16,11 @@ from xferbench.views.series import arrange
 from xferbench.views.table import Table
 from xferbench.views.text import format_number, printable
 
-# A plot takes about half a second, and more lines than this cannot be told apart.
-_MAX_PLOTS = 8
-_MAX_LINES = 24
-_MAX_PLOTTED_LINES = 96  # in the whole page
+# Plots take most of a page's time.
+_MAX_PLOTS = 16
+_MAX_PLOTS_IF_LARGE = 4
+_LARGE_REPORT_POINTS = 2000
+_MAX_LINES = 24  # more cannot be told apart
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ def format_page(report: Report) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(number=format_number, printable=printable)
-    environment.globals.update(describe_machines=describe_machines, grids_of=grids_of, Scale=Scale, Table=Table)
+    environment.globals.update(
+        describe_machines=describe_machines, grids_of=grids_of, Scale=Scale, Table=Table, zip=zip
+    )
     folder = resources.files(__package__) / "templates"
     environment.loader = jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8"))
     template = environment.get_template("page.html")
@@ -41,20 +44,16 @@ def format_page(report: Report) -> str:
 
 
 def _plots(report: Report) -> dict[Run, Plot]:
-    plots: dict[Run, Plot] = {}
-    drawn = lines = 0
-    for run in report.in_full:
-        if not run.measured or run.view.grids is not None:
-            continue
-        if drawn >= _MAX_PLOTS or lines >= _MAX_PLOTTED_LINES:
-            plots[run] = Plot(note="Only the newest runs are plotted. A report on this file alone has its plot.")
-            continue
-        plots[run], count = _plot(run)
-        drawn, lines = drawn + 1, lines + count
-    return plots
+    runs = [run for run in report.in_full if run.measured and run.view.grids is None]
+    newest = {run.result.kind: run for run in reversed(runs)}
+    runs.sort(key=lambda run: newest[run.result.kind] is not run)
+    is_large = sum(len(run.result.points) for run in report.runs) > _LARGE_REPORT_POINTS
+    drawn = _MAX_PLOTS_IF_LARGE if is_large else _MAX_PLOTS
+    left_out = Plot(note=f"Only {drawn} runs are plotted. A report on this file alone has its plot.")
+    return {run: _plot(run) if number < drawn else left_out for number, run in enumerate(runs)}
 
 
-def _plot(run: Run) -> tuple[Plot, int]:
+def _plot(run: Run) -> Plot:
     from xferbench.views.plot import render_plot
 
     result, series, note = run.result, arrange([run.result]).series, ""
@@ -62,4 +61,4 @@ def _plot(run: Run) -> tuple[Plot, int]:
         note = f"The plot shows {_MAX_LINES} of {len(series)} cases, evenly spaced. The table has them all."
         series = [series[index * (len(series) - 1) // (_MAX_LINES - 1)] for index in range(_MAX_LINES)]
         result = structs.replace(result, points=[point for one in series for point in one.points])
-    return Plot(base64.b64encode(render_plot([result], "png")).decode(), note), len(series)
+    return Plot(base64.b64encode(render_plot([result], "png")).decode(), note)
