@@ -81,6 +81,7 @@ def interpret():
     exchange(Shape(3, 5, 2100, 10, 3, "bf16"), [5, 0, 3], check=True)
     exchange(Shape(2, 4, 131, 8, 2, "fp8"), [2, 4], check=True)
     tiling = gpu_tiling(GemmScatter(blk_m=16, blk_n=32, blk_k=16, gsize_m=2), 2, 4, 1 << 16)
+    kernels.has_tile_engine = lambda: True
     for k in (40, 21):  # with tensor descriptors, and too odd for them
         multiply(3, 41, 37, k, torch.float16, tiling, check=True)
 

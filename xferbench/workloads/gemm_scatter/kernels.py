@@ -16,6 +16,7 @@ from xferbench.workloads.gemm_scatter.tiling import Tiling
 from xferbench.workloads.ranks.kernels import on_peer
 
 _DESCRIPTOR_ALIGNMENT_BYTES = 16
+_FIRST_WITH_TILE_ENGINE = 90  # Hopper
 _COPY_ROWS, _COPY_COLUMNS = 8, 256
 
 
@@ -92,13 +93,18 @@ def gpu_resources(device: torch.device) -> tuple[int, int]:
     return properties["multiprocessor_count"], properties["max_shared_mem"]
 
 
+def has_tile_engine() -> bool:
+    """Whether tensor descriptors reach a copy engine. Elsewhere they become loads that are not pipelined."""
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "cuda" and target.arch >= _FIRST_WITH_TILE_ENGINE)
+
+
 def multiplying(
     a: Tensor, b: Tensor, part: Tensor, tiling: Tiling, distances: Tensor, rank: int, ranks: int
 ) -> Callable[[], object]:
     """A launch of `part = a @ b.T`. With `ranks` above 1, `part` lies in the heap, and every rank gets it."""
     (m, n), k = part.shape, a.shape[1]
-    # Descriptors use the GPU's tile copy engine where it has one; Triton turns them into plain loads elsewhere.
-    described = k * a.itemsize % _DESCRIPTOR_ALIGNMENT_BYTES == 0
+    described = has_tile_engine() and k * a.itemsize % _DESCRIPTOR_ALIGNMENT_BYTES == 0
     if described:
         a = TensorDescriptor.from_tensor(a, [tiling.blk_m, tiling.blk_k])
         b = TensorDescriptor.from_tensor(b, [tiling.blk_n, tiling.blk_k])
