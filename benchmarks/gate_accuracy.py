@@ -19,7 +19,7 @@ import click
 
 XFERBENCH = (sys.executable, "-P", "-m", "xferbench")
 SWEEP = "--backend wasteful-shm --engine memcpy --block-size 512K,2M --measure-time 25ms --repeats 5 --no-ceiling"
-EXTRA_PERCENT = 41  # costs about 30% of the bandwidth; the output gives the measured loss
+EXTRA_PERCENT = 45  # meant to cost 30% of the bandwidth; the output gives the measured loss
 
 
 def plugin_environment(folder: Path) -> dict[str, str]:
