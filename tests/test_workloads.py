@@ -149,6 +149,7 @@ def test_what_the_machine_lacks_is_said_before_anything_is_allocated(cli):
     ("command", "cause"),
     [
         ("gemm-scatter --ranks 3 -n 100", "-n 100 does not divide among 3 ranks; use 99 or 102"),
+        ("gemm-scatter --m 1 --n 1 --k 1 --ranks 2", "use 2"),  # as a result's `command` spells them
         ("alltoall --ranks 4 --experts 16 --routing all-to-one", "give it 4"),
         ("alltoall --experts 4", "--top-k 8 needs as many distinct experts"),
         ("alltoall --ranks 65", "at most 64"),

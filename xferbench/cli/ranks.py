@@ -14,9 +14,9 @@ from xferbench.workloads.ranks.launcher import Seat, find_seat
 from xferbench.workloads.ranks.options import RankOptions
 
 _IRIS_SPELLINGS = {
-    "m": ["-m"],
-    "n": ["-n"],
-    "k": ["-k"],
+    "m": ["-m", "--m"],
+    "n": ["-n", "--n"],
+    "k": ["-k", "--k"],
     "ranks": ["-r", "--ranks", "--num-ranks"],
     "output_path": ["-o", "--output", "--output-file"],
 }
