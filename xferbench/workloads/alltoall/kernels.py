@@ -13,10 +13,10 @@ from xferbench.workloads.alltoall.exchange import Shape
 from xferbench.workloads.ranks.heap import Heap
 from xferbench.workloads.ranks.kernels import on_peer
 
-# What one program handles at a time: the fastest of a search on an H200.
+# What one program handles at a time: on an H200, within 6% of the best sizes of a search.
 _ROUTE_IDS, _ROUTE_WARPS = 8192, 16
-_SEND_BYTES = 8192
-_SUM_ELEMENTS = 2048
+_SEND_BYTES = 4096
+_SUM_ELEMENTS = 1024
 
 
 @triton.jit(do_not_specialize=["rank", "max_tokens"])
