@@ -173,6 +173,8 @@ class Client:
     def close(self, failure: str | None) -> None:
         """`check_stop` must raise from now on."""
         with self._lock:
+            if self._socket.closed:
+                return
             self._send(messages.Bye(failure and failure[:2000]))
             self._socket.disable_monitor()
             self._monitor.close(linger=0)

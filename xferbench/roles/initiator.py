@@ -26,7 +26,7 @@ from xferbench.roles.local_target import LocalTarget
 from xferbench.roles.peer import ask
 from xferbench.roles.session import Surroundings
 from xferbench.roles.side import measure_capacity
-from xferbench.roles.watchdog import Watchdog
+from xferbench.roles.watchdog import Stopped, Watchdog
 from xferbench.sweep.options import Sweep
 from xferbench.sweep.study import Study
 from xferbench.system import cpus
@@ -149,7 +149,11 @@ class _Run:
         far, far_capacity, addresses = near, capacity, (_LOOPBACK, _LOOPBACK)
         if self._address is not None:
             self._client = client = Client(self._address, self._token, sweep.timeout, watchdog.check_stop)
-            watchdog.enter("greeting the target", _START_ALLOWANCE_S)
+            try:
+                watchdog.enter("greeting the target", _START_ALLOWANCE_S)
+            except Stopped:
+                client.close("it was stopped")  # too late for `supervise`; left open, it would hang the collector
+                raise
             welcome = ask(client, messages.Hello(sweep.timeout, sweep.target_cpus), messages.Welcome)
             far, far_capacity, addresses = welcome.host, welcome.capacity, (client.local_address, client.peer_address)
         surroundings = Surroundings("initiator", *addresses, sweep.timeout, sweep.part(BackendOptions), pinned)
