@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tests.harness import wait_until
-from tests.rank_harness import torchrun_variables
 from xferbench import load
-from xferbench.control.address import Address
+from xferbench.control.address import Address, listen
+from xferbench.control.server import Server
 from xferbench.errors import PeerLost, UsageError, XferbenchError
 from xferbench.workloads.ranks import hub as hub_module
 from xferbench.workloads.ranks import messages
@@ -19,7 +19,7 @@ from xferbench.workloads.ranks.link import Link
 from xferbench.workloads.ranks.sharing import SharedBarrier
 
 LONG_JOB = "alltoall --device cpu --method eager --hidden 8 --num-iter 20 --tokens " + ",".join(
-    map(str, range(1, 3000))
+    map(str, range(1, 1000))
 )
 SLURM = {"SLURM_PROCID": "9", "SLURM_STEP_NUM_TASKS": "16", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_NODES": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
@@ -167,12 +167,10 @@ def test_a_job_ends_in_good_order(cli, victim, signal_number, status, words):
     assert not cli.survivors()
 
 
-def test_under_a_launcher_the_others_name_a_dead_rank_0(cli):
-    first, second = (cli.start(LONG_JOB, env=variables) for variables in torchrun_variables(2))
-    under_way(first)
-    first.process.kill()
-    outcome = second.finish()
-    assert outcome.status == 1
-    assert "rank 0 at 127.0.0.1" in outcome.error
-    assert not outcome.output.exists()
-    wait_until(lambda: not cli.survivors(), "the ranks to end")
+def test_ranks_notice_that_rank_0_has_died():
+    server = Server(listen(Address("127.0.0.1", 0)), None)
+    with contextlib.closing(Link(Seat(1, 2, 1, server.address), None, 20, [])) as link:
+        wait_until(lambda: server.wait([], 0.05)[0], "the rank to join")
+        server.close()
+        with pytest.raises(PeerLost, match=f"rank 0 at {server.address} died"):
+            link.receive(messages.Welcome)

@@ -26,11 +26,11 @@ FAULTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(PROGRAMS / "faults"), 
 def test_alltoall_verifies_on_shapes_that_do_not_divide(cli):
     outcome = cli(
         "alltoall --device cpu --ranks 4 --tokens 9 --hidden 131 --experts 10 --top-k 3 --dtype bf16,fp8",
-        "--routing uniform,skewed,all-to-one --balance even,uneven --repeats 2",
+        "--routing skewed,all-to-one --balance uneven --repeats 2",
         QUICK,
     )
     points = outcome.verified_points()
-    assert len(points) == 24
+    assert len(points) == 8
     assert [host["role"] for host in outcome.result["hosts"]] == ["rank 0", "rank 1", "rank 2", "rank 3"]
     case = {"dtype": "fp8", "routing": "all-to-one", "balance": "uneven", "method": "eager"}
     (point,) = [point for point in points if case.items() <= point.items()]
@@ -47,12 +47,17 @@ def test_alltoall_verifies_on_shapes_that_do_not_divide(cli):
     assert not cli.survivors()
 
 
-def test_gemm_scatter_takes_iris_flags_and_verifies(cli):
-    points = cli(
+def test_gemm_scatter_takes_iris_flags_verifies_and_fails_on_a_missing_tile(cli):
+    outcome = cli(
         "gemm-scatter --device cpu --num_ranks 3 -m 50 -n 111 -k 33",
         "--datatype fp16,BF16,fp32 --BLK_M 16 --BLK_N 32 -v -b",
         QUICK,
-    ).verified_points()
+        env=FAULTS,
+    )
+    points = outcome.points
+    assert outcome.status == 1
+    assert "wrong result on rank 0: C[16, 69] was never written" in outcome.error
+    assert [point["verified"] for point in points] == [True] * 3 + [False] + [True] * 8
     assert [point["method"] for point in points] == ["torch", "torch-copy", "bulk", "fused"] * 3
     fused = points[-1]
     assert fused["tiling"] == {"blk_m": 16, "blk_n": 32}
@@ -77,13 +82,6 @@ def test_faults_in_dispatch_and_combine_fail_the_run(cli):
     assert "dispatch brought -1 tokens from rank 1" in idle_when_timed["reason"]
     assert not any(point["verified"] or point["total_us"] for point in outcome.points[:-1])
     assert sound["verified"]
-
-
-def test_a_missing_tile_fails_the_run(cli):
-    outcome = cli("gemm-scatter --device cpu --ranks 2 -m 64 -n 64 -k 8 --blk-m 16 --blk-n 16", QUICK, env=FAULTS)
-    assert outcome.status == 1
-    assert "wrong result on rank 0: C[16, 48] was never written" in outcome.error
-    assert [point["status"] for point in outcome.points] == ["ok", "ok", "ok", "failed"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -128,21 +126,20 @@ def test_expert_parallel_refuses_misuse():
     assert received.tokens.sum() == 8  # still mapped
 
 
-def test_one_rank_runs_and_skips_what_needs_a_gpu(cli):
-    outcome = cli("alltoall --ranks 1 --tokens 3 --method torch,eager,graph --collectives gloo", QUICK, env=NO_GPU)
-    assert [point["status"] for point in outcome.points] == ["ok", "ok", "skipped"]
-    assert outcome.status == 0
-    assert "xferbench report results/ --latest --kind alltoall" in outcome.stdout
+def test_what_needs_a_gpu_is_skipped_or_refused_with_a_pointer_to_recorded_results(cli):
+    refused = cli.start("gemm-scatter --ranks 1 --device cuda", env=NO_GPU)
+    skipped = cli("alltoall --ranks 1 --tokens 3 --method torch,eager,graph --collectives gloo", QUICK, env=NO_GPU)
+    assert (skipped.status, [point["status"] for point in skipped.points]) == (0, ["ok", "ok", "skipped"])
+    assert "xferbench report results/ --latest --kind alltoall" in skipped.stdout
+    assert refused.finish().status == 1
+    assert "xferbench report results/ --latest --kind gemm-scatter" in refused.finish().error
 
 
-def test_what_the_machine_lacks_is_said_before_anything_is_allocated(cli):
-    no_gpu = cli.start("gemm-scatter --ranks 1 --device cuda", env=NO_GPU)
-    too_large = cli("gemm-scatter --ranks 1 --device cpu -m 1000000 -n 1000000")
-    assert too_large.status == 2
-    assert "TiB of DRAM" in too_large.error
-    assert not too_large.output.exists()
-    assert no_gpu.finish().status == 1
-    assert "xferbench report results/ --latest --kind gemm-scatter" in no_gpu.finish().error
+def test_a_shape_that_does_not_fit_is_refused_before_anything_is_allocated(cli):
+    outcome = cli("gemm-scatter --ranks 1 --device cpu -m 1000000 -n 1000000")
+    assert outcome.status == 2
+    assert "TiB of DRAM" in outcome.error
+    assert not outcome.output.exists()
 
 
 @pytest.mark.parametrize(

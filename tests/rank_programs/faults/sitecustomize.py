@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this plants faults in rank 1. The case's size says which, so that one run can show them all."""
+"""On PYTHONPATH, this plants faults in rank 1. The case's size or type says which, so that one run shows all."""
 
 import sys
 
@@ -6,6 +6,8 @@ MISROUTED, WRONG_WEIGHT, LOST_ROW, STALE, IDLE_WHEN_TIMED = 21, 22, 23, 24, 25  
 
 
 def plant():
+    import torch
+
     from xferbench.workloads.alltoall.direct import CpuExchange
     from xferbench.workloads.gemm_scatter import methods
 
@@ -37,8 +39,9 @@ def plant():
             self.combined[3] = 0
 
     def faulty_store(tile, parts, top, left):
-        is_rank_1 = parts[0].storage_offset() > 0
-        store_tile(tile, parts[:1] if is_rank_1 and (top, left) == (16, 16) else parts, top, left)
+        is_rank_1 = parts[0].storage_offset() == parts[0].shape[1]
+        is_lost = is_rank_1 and (top, left) == (16, 32) and tile.dtype == torch.float16
+        store_tile(tile, parts[:1] if is_lost else parts, top, left)
 
     CpuExchange.load, CpuExchange.dispatch, CpuExchange.combine = faulty_load, faulty_dispatch, faulty_combine
     methods.store_tile = faulty_store
