@@ -139,6 +139,12 @@ def test_a_kv_cache_is_judged_against_its_one_piece():
     assert "--engine kernel" in verdict.findings[0].remedy
 
 
+def test_larger_pages_of_the_same_bytes_do_not_excuse_small_ones():
+    shapes = [(512, 8192, 3.6), (65536, 64, 9.2)]
+    points = [make_point(block_bytes=size, batch=n, bandwidth_gb_s=rate, ceiling_gb_s=10) for size, n, rate in shapes]
+    assert "block 512 B" in findings(make_result(points))["descriptor-cost"].evidence
+
+
 def test_a_core_is_saturated_by_work_but_not_by_spinning(cli):
     outcome = cli(
         "run --backend slow --engine toiling,waiting --block-size 1M --op-type write --num-iter 3",

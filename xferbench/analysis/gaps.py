@@ -86,13 +86,9 @@ class _Costs:
     """Splits a transfer's time into what any transfer costs, what its bytes cost, and the rest."""
 
     def __init__(self, points: Sequence[SweepPoint]) -> None:
-        self._quickest_s_by_batch: dict[int, float] = {}
-        for point in points:
-            quickest_s = self._quickest_s_by_batch.get(point.batch, float("inf"))
-            self._quickest_s_by_batch[point.batch] = min(quickest_s, _seconds(point))
+        self._shortest = min(points, key=lambda point: (point.batch, _seconds(point)))
         self._largest_block_bytes = max(point.block_bytes for point in points)
         self._best_gb_s = max(map(rate_gb_s, points))
-        self._smallest_batch = min(self._quickest_s_by_batch)
 
     def per_descriptor_s(self, point: SweepPoint) -> float | None:
         """What each block adds, if that is most of the transfer's time."""
@@ -100,9 +96,11 @@ class _Costs:
             return None
         if not (unsplit_gb_s := self._unsplit_gb_s(point)):
             return None
-        has_shorter = self._smallest_batch * _FEWER <= point.batch
-        fixed_s = self._quickest_s_by_batch[self._smallest_batch] if has_shorter else 0.0
-        rest_s = _seconds(point) - fixed_s - transfer_bytes(point) / unsplit_gb_s / 1e9
+        rest_s, fixed_s = (
+            _seconds(each) - transfer_bytes(each) / unsplit_gb_s / 1e9 for each in (point, self._shortest)
+        )
+        if self._shortest.batch * _FEWER <= point.batch:
+            rest_s -= max(fixed_s, 0)
         return rest_s / point.batch if rest_s > _seconds(point) / 2 else None
 
     def _unsplit_gb_s(self, point: SweepPoint) -> float | None:

@@ -67,7 +67,7 @@ def _main() -> int:
     processes.die_with_parent()
     trial = Trial(**json.loads(os.environ.pop("XFERBENCH_TRIAL")))
     try:
-        sweep = Sweep(**_TINY | trial.sweep | {"timeout": trial.timeout_s})
+        sweep = Sweep(**_TINY | trial.sweep, timeout=trial.timeout_s)
         run(sweep, target=trial.target, token=trial.token, output=sys.argv[1])
     except XferbenchError as error:
         print(error, file=sys.stderr, flush=True)

@@ -16,10 +16,10 @@ from xferbench.views.series import arrange
 from xferbench.views.table import Table
 from xferbench.views.text import format_number, printable
 
-# Plots take most of a page's time.
-_MAX_PLOTS = 16
-_MAX_PLOTS_IF_LARGE = 4
-_LARGE_REPORT_POINTS = 2000
+# Plots take most of a page's time, so a page with more points has fewer of them.
+_MAX_PLOTS = 12
+_MIN_PLOTS = 2
+_POINTS_PER_PLOT = 1000
 _MAX_LINES = 24  # more cannot be told apart
 
 
@@ -47,8 +47,8 @@ def _plots(report: Report) -> dict[Run, Plot]:
     runs = [run for run in report.in_full if run.measured and run.view.grids is None]
     newest = {run.result.kind: run for run in reversed(runs)}
     runs.sort(key=lambda run: newest[run.result.kind] is not run)
-    is_large = sum(len(run.result.points) for run in report.runs) > _LARGE_REPORT_POINTS
-    drawn = _MAX_PLOTS_IF_LARGE if is_large else _MAX_PLOTS
+    points = sum(len(run.result.points) for run in report.runs)
+    drawn = max(_MIN_PLOTS, _MAX_PLOTS - points // _POINTS_PER_PLOT)
     left_out = Plot(note=f"Only {drawn} runs are plotted. A report on this file alone has its plot.")
     return {run: _plot(run) if number < drawn else left_out for number, run in enumerate(runs)}
 

@@ -128,8 +128,7 @@ def format_table(result: Result[Any]) -> str:
 
 
 def _needs_column(option: Option[Any], points: Sequence[Point]) -> bool:
-    values = option.values(points)
-    return option.always_column or len(values) > 1 or option.undecided in values
+    return option.always_column or option.varies(points) or option.undecided in option.values(points[:1])
 
 
 def _option_column(option: Option[Any], points: Sequence[Point]) -> Column[Any]:

@@ -28,6 +28,11 @@ class Option(Generic[P]):
     def values(self, points: Sequence[P]) -> list[str]:
         return list(dict.fromkeys(map(self.text, points)))
 
+    def varies(self, points: Sequence[P]) -> bool:
+        texts = map(self.text, points)
+        first = next(texts, None)
+        return any(text != first for text in texts)
+
 
 @dataclass(frozen=True)
 class Column(Generic[P]):
@@ -76,7 +81,7 @@ class View(Generic[P]):
         return point.status == "ok" and any((figure.value(point) or 0) > 0 for figure in self.figures)
 
     def varying(self, points: Sequence[P]) -> list[Option[P]]:
-        return [option for option in self.options if len(option.values(points)) > 1]
+        return [option for option in self.options if option.varies(points)]
 
     def groups(self, points: Sequence[P], within: Sequence[Option[P]]) -> dict[str, list[P]]:
         """Sets of points that differ in the options `within` alone, named by what tells the sets apart."""
@@ -89,7 +94,7 @@ class View(Generic[P]):
     def constants(self, points: Sequence[P], without: Sequence[Option[P]] = ()) -> str:
         """The options that all of `points` share, as a phrase."""
         return ", ".join(
-            option.phrase.format(values[0])
-            for option in self.options
-            if option not in without and len(values := option.values(points)) == 1 and values[0] != option.usual
+            option.phrase.format(text)
+            for option in (self.options if points else ())
+            if option not in without and (text := option.text(points[0])) != option.usual and not option.varies(points)
         )
