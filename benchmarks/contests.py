@@ -57,7 +57,14 @@ def on_cpu() -> Iterator[Contest]:
     yield Contest("cma", "cma / NIXL", pages, ours("cma"), (nixl,), 3)
     long_run = {"duration": contenders.LONG_SECONDS}
     tcp = ours("tcp", pipeline_depth=16, **pinned, **long_run)
-    yield Contest("tcp", "tcp / iperf3, plain or --zerocopy", Shape(MIB), tcp, (iperf3(), iperf3("--zerocopy")), 1.1)
+    yield Contest(
+        "tcp",
+        "tcp / iperf3, plain or --zerocopy",
+        Shape(MIB),
+        tcp,
+        (iperf3(), iperf3("--zerocopy"), iperf3("--zerocopy", "--window", "4M")),
+        1.1,
+    )
 
     files = {"filepath": contenders.BUILD, "total_buffer_size": contenders.FILE_BYTES, **long_run}
     for engine, fio_engine, depth, direct in (
@@ -81,7 +88,8 @@ def on_cpu() -> Iterator[Contest]:
     one = "--target-seg-type dram --op-type write --num-iter 10"
     growth = {
         "points": [
-            f"{one} --cache hot --block-size {','.join(map(str, range(1, count + 1)))}" for count in (200, 2000)
+            f"{one} --cache hot --engine memcpy --no-ceiling --block-size {','.join(map(str, range(1, count + 1)))}"
+            for count in (50, 500)
         ],
         "blocks": [
             f"{one} --layout scattered --cache hot --block-size 256 --batch-size {count}" for count in (40_000, 400_000)

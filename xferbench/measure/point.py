@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
@@ -17,6 +18,8 @@ from xferbench.sweep.study import Study
 # A network needs longer than a copy to reach its pace.
 _MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
 _TRIAL_SHARE = 1 / 25
+_HOT_TRIAL_ROUNDS = 3
+_HOPELESS_RATIO = 3
 
 
 class PointMeasurement:
@@ -69,11 +72,15 @@ class PointMeasurement:
         pairing.watchdog.enter("preparing", pairing.gpu_allowance_s)
         candidates = [self._engine] if self._engine else pairing.links[0].engines(pairing.side.jobs(None, depth)[0])
         rates_gb_s: dict[str, float] = {}
-        for engine in candidates if len(candidates) > 1 else ():
+        # Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.
+        rounds = 0 if len(candidates) < 2 else _HOT_TRIAL_ROUNDS if self._case.cache == "hot" else 1
+        for engine in list(candidates) * rounds:
+            if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < max(rates_gb_s.values(), default=0):
+                continue
             with contextlib.suppress(Unavailable):
                 runner = BackendRunner(pairing, engine, depth, renew)
                 pairing.watchdog.enter(f"trying the {engine} engine", pairing.gpu_allowance_s)
-                rates_gb_s[engine] = brief_rate_gb_s(runner, burst_s)
+                rates_gb_s[engine] = max(brief_rate_gb_s(runner, burst_s), rates_gb_s.get(engine, 0.0))
                 if runner.transfers[0].is_plain_copy:
                     plain_copies_gb_s[engine] = rates_gb_s[engine]
                 runner.close()

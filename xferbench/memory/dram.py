@@ -50,7 +50,12 @@ class DramRegion(Region):
         size_bytes = round_up(size_bytes, HUGE_PAGE_BYTES)
         with contextlib.suppress(OSError, RunError):  # most machines reserve no huge pages
             return cls(_sealed_file(size_bytes, os.MFD_HUGETLB | _MFD_HUGE_2MB), size_bytes, owned=True)
-        return cls(_sealed_file(size_bytes, 0), size_bytes, owned=True)
+        try:
+            return cls(_sealed_file(size_bytes, 0), size_bytes, owned=True)
+        except OSError as error:
+            raise RunError(
+                f"cannot make {format_size(size_bytes)} of shared memory: {error.strerror}; see ulimit"
+            ) from None
 
     @classmethod
     def attach(cls, descriptor: int, size_bytes: int) -> "DramRegion":
