@@ -153,6 +153,14 @@ int cuMemcpyBatchAsync_v2(char **to, char **from, size_t *sizes, size_t count, v
 int cuGraphCreate(queue **graph, unsigned flags) { return cuStreamCreate(graph, flags); }
 int cuGraphAddMemcpyNode(size_t *node, queue *graph, void *after, size_t after_count, const copy_node *add, void *in) { *node = graph->count; return push(graph, (copy){add->to.device, add->from.device, add->width}); }
 int cuGraphInstantiateWithFlags(queue **executable, queue *graph, uint64_t flags) { *executable = graph; return OK; }
+int cuStreamBeginCapture_v2(queue *stream, int mode) { return cuStreamSynchronize(stream); }
+int cuStreamEndCapture(queue *stream, queue **graph)
+{
+    cuGraphCreate(graph, 0);
+    while (stream->done < stream->count)
+        push(*graph, stream->copies[stream->done++]);
+    return OK;
+}
 int cuGraphUpload(queue *executable, queue *stream) { return OK; }
 int cuGraphExecMemcpyNodeSetParams(queue *executable, size_t node, const copy_node *set, void *in) { executable->copies[node] = (copy){set->to.device, set->from.device, set->width}; return OK; }
 int cuGraphLaunch(queue *executable, queue *stream)

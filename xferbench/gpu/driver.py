@@ -13,6 +13,7 @@ from xferbench.errors import RunError, Unavailable
 _L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
 _NON_BLOCKING_STREAM = 1
 _UNTIMED_EVENT = 2
+_CAPTURE_THIS_THREAD = 1
 _PORTABLE_AND_MAPPED = 3
 _ENABLE_PEER_ACCESS = 1
 IPC_HANDLE_BYTES = 64
@@ -223,6 +224,19 @@ class Device:
         graph = self._get("cuGraphCreate", 0)
         if status := fill(graph):
             raise GpuError("building the graph", status)
+        return self._instantiate(graph, stream)
+
+    def capture_graph(self, enqueue: Callable[[], object], stream: int) -> tuple[int, int]:
+        """As `create_graph`, from the work that `enqueue` puts on the stream."""
+        graph = c_void_p()
+        self._call("cuStreamBeginCapture_v2", stream, _CAPTURE_THIS_THREAD)
+        try:
+            enqueue()
+        finally:
+            self._call("cuStreamEndCapture", stream, byref(graph))
+        return self._instantiate(graph.value or 0, stream)
+
+    def _instantiate(self, graph: int, stream: int) -> tuple[int, int]:
         executable = self._get("cuGraphInstantiateWithFlags", graph, 0)
         self._call("cuGraphUpload", executable, stream)
         return graph, executable

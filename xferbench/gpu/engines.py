@@ -14,11 +14,12 @@ from xferbench.errors import Unavailable
 from xferbench.gpu import compiler, driver
 from xferbench.units import MIB
 
-ENGINES = ("copy", "batch", "graph", "kernel")
+ENGINES = ("copy", "batch", "graph", "kernel", "kernel-graph")
 
 # Past these, building a graph for every slot would take seconds, so a few graphs are re-pointed instead.
 _MAX_GRAPHS = 4096
 _MAX_GRAPH_NODES = 1 << 16
+_MAX_TRIED_KERNEL_GRAPHS = 256
 # With more small blocks than this the driver's engines are hopeless, and trying them would dominate a sweep's time.
 _MAX_DRIVER_BATCH = 256
 
@@ -41,6 +42,8 @@ _fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [c_void_p, c_uint
 def candidates(device: driver.Device, blocks: Blocks) -> list[str]:
     """The engines worth a trial."""
     kernel = ["kernel"] if _has_kernel(device) else []
+    if kernel and blocks.slots <= _MAX_TRIED_KERNEL_GRAPHS:
+        kernel.append("kernel-graph")
     if kernel and blocks.batch > _MAX_DRIVER_BATCH and blocks.block_bytes < MIB:
         return kernel
     batch = ["batch"] if blocks.batch > 1 and driver.has_batch_copy() else []
@@ -118,6 +121,21 @@ def _set_up_kernel(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.Ex
     return "kernel", "xb_gpu_post_kernel"
 
 
+def _set_up_kernel_graph(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
+    path, post = _set_up_kernel(copy, device, cleanup)
+    if copy.source.slots > _MAX_GRAPHS:
+        return f"{path}, too many slots for graphs", post
+    launch = NativeTransfer(path, copy, post)
+    depth, copy.depth = copy.depth, 1  # keeps the pipeline's events out of the graphs
+    executables = []
+    for slot in range(copy.source.slots):
+        graph, executable = device.capture_graph(functools.partial(launch.post, slot), copy.stream)
+        cleanup.callback(device.destroy_graph, graph, executable)
+        executables.append(executable)
+    copy.graphs, copy.depth, copy.posted = _pointer_to(executables), depth, 0
+    return "kernel-graph", "xb_gpu_post_graph"
+
+
 @functools.cache
 def _kernel(device: driver.Device) -> int:
     source = Path(__file__).with_name("table_copy.cu").read_text()
@@ -132,4 +150,6 @@ def _has_kernel(device: driver.Device) -> bool:
         return False
 
 
-_SETUPS = {"copy": _set_up_copy, "batch": _set_up_batch, "graph": _set_up_graph, "kernel": _set_up_kernel}
+_SETUPS = dict(
+    zip(ENGINES, (_set_up_copy, _set_up_batch, _set_up_graph, _set_up_kernel, _set_up_kernel_graph), strict=True)
+)
