@@ -35,7 +35,8 @@ def _serve() -> None:
     from xferbench.roles.worker_pipe import Worker
 
     token, options = json.loads(os.environ.pop("XFERBENCH_LOCAL_TARGET"))
-    worker = Worker()  # starts up while this process loads the rest
+    # It starts up while this process loads the rest. In our session, it is killed with us even before it has started.
+    worker = Worker(own_session=False)
 
     from xferbench.roles.target import Target, TargetSettings
 

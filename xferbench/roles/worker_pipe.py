@@ -23,11 +23,11 @@ def receive_frame(pipe: socket.socket) -> bytes:
 class Worker:
     """A process that serves one initiator. Whatever a backend leaks or blocks on ends with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_session: bool = True) -> None:
         self.pipe, theirs = socket.socketpair()
         self.pipe.settimeout(_FRAME_TIMEOUT_S)
         with theirs:
-            self.process = processes.spawn("xferbench.roles.worker", stdin=theirs)
+            self.process = processes.spawn("xferbench.roles.worker", stdin=theirs, start_new_session=own_session)
 
     def end(self, grace_s: float = 0) -> None:
         self.pipe.close()

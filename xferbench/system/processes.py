@@ -21,10 +21,11 @@ def spawn(
     """
     options.setdefault("stdin", subprocess.DEVNULL)
     options.setdefault("stdout", 2)
+    options.setdefault("start_new_session", True)
     # -P: in a checkout, the source tree would shadow the installed package.
     command = [sys.executable, "-P", "-m", module, *arguments]
     variables = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **(environment or {})}
-    return subprocess.Popen(command, env=variables, start_new_session=True, **options)
+    return subprocess.Popen(command, env=variables, **options)
 
 
 def die_with_parent() -> None:
@@ -33,12 +34,13 @@ def die_with_parent() -> None:
 
 
 def end(process: "subprocess.Popen[bytes]", grace_s: float = 0) -> None:
-    """Give a child some time to exit by itself, then kill its whole session."""
+    """Give a child some time to exit by itself, then kill it, and its whole session if it has one."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(grace_s)
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a driver call dies late
             process.wait(5)
 
