@@ -22,6 +22,7 @@ from xferbench.errors import XferbenchError
 from xferbench.roles.peer import ask
 from xferbench.sweep.area import Area, Window
 from xferbench.sweep.case import Lane
+from xferbench.system.limits import read_counters
 
 SECRET = "correct horse battery staple"
 TINY = xferbench.Sweep(
@@ -224,7 +225,7 @@ def test_garbage_oversized_and_out_of_order_messages_leave_the_target_serving(op
 
 
 def footprint(pid):
-    resident_kib = next(int(line.split()[1]) for line in Path(f"/proc/{pid}/status").open() if line.startswith("VmRSS"))
+    resident_kib = read_counters(f"/proc/{pid}/status")["VmRSS"]
     return resident_kib, len(list(Path(f"/proc/{pid}/fd").iterdir()))
 
 

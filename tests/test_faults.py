@@ -115,3 +115,14 @@ def test_an_interrupted_target_says_so_and_its_port_is_free_at_once(cli):
     assert target.finish(limit_s=10).status == 130
     assert "the target was interrupted" in initiator.finish(limit_s=10).error
     assert cli.target(listen=target.address).address == target.address
+
+
+def test_ctrl_c_in_each_phase_leaves_a_result_and_the_target_ready_at_once(cli):
+    target = cli.target()
+    sweep = f"initiator --target {target.address} --block-size 4K,8K,16K --op-type write --target-seg-type dram"
+    for phase in PHASES:
+        program = (sys.executable, "-P", fault_injector.__file__, phase, "kill -INT $PPID; sleep 0.2")
+        outcome = cli(sweep, "--duration 0.05", *SMALL, program=program)
+        assert (outcome.status, outcome.result["status"]) == (130, "interrupted"), (phase, outcome.stderr)
+    cli(sweep, *SMALL).verified_points()
+    assert len(cli.survivors()) <= 2  # the target and its idle worker

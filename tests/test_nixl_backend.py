@@ -28,7 +28,7 @@ def over_tcp(monkeypatch):
 
 def test_a_missing_wheel_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(Unavailable, match=r"not installed; pip install 'xferbench\[nixl\]'"):
+    with pytest.raises(Unavailable, match=r"not installed; pip install nixl-cu13"):
         backends.get("nixl").probe(None)
 
 
