@@ -165,7 +165,8 @@ def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
     is_memory = point.target_seg in ("dram", "vram")
     if not (subject.one_machine and is_memory) or point.backend in _DIRECT_BACKENDS:
         return None
-    return "cuda-ipc" if uses_vram(point) else "shm"
+    direct = "cuda-ipc" if uses_vram(point) else "shm"
+    return None if any(f"passed over {direct}" in warning for warning in point.warnings) else direct
 
 
 def _far_below(subject: Subject, point: SweepPoint) -> Finding:

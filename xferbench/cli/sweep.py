@@ -19,7 +19,7 @@ from xferbench.sweep.options import Sweep
 def run(sweep: Sweep, output: Output) -> int:
     """Start a target as a second process, and run a sweep against it."""
     # The target starts up while this process loads numpy and ZeroMQ.
-    with contextlib.closing(LocalTarget(sweep)) as local_target:
+    with contextlib.closing(LocalTarget(sweep)) if sweep.needs_target else contextlib.nullcontext() as local_target:
         from xferbench.roles.initiator import run_study
         from xferbench.sweep.study import Study
 

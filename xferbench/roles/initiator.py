@@ -76,7 +76,7 @@ def run_study(
         ledger = Ledger(result, None if output is None else Path(output), observer or Observer())
         if target is not None:
             _Run(study, ledger, target, token or find_token()).supervise()
-        elif not study.needs_target:
+        elif not study.sweep.needs_target:
             _Run(study, ledger, None, None).supervise()
         else:
             local_target = local_target or LocalTarget(study.sweep)
@@ -92,7 +92,7 @@ class _Run:
         self, study: Study, ledger: Ledger, target: str | None, token: str | None, is_local: bool = False
     ) -> None:
         self._study, self._ledger, self._token, self._is_local = study, ledger, token, is_local
-        self._address = parse_address(target) if target is not None and study.needs_target else None
+        self._address = parse_address(target) if target is not None and study.sweep.needs_target else None
         self._watchdog = Watchdog(study.sweep.timeout)
         self._client: Client | None = None
 

@@ -119,6 +119,10 @@ class Sweep(BackendOptions):
     def renew(self) -> str | None:
         return "register" if self.reregister_mem else "prepare" if self.recreate_xfer else None
 
+    @property
+    def needs_target(self) -> bool:
+        return any(name == backends.AUTO or not backends.get(name).own_target_seg for name in self.backend)
+
     def block_sizes(self) -> tuple[int, ...]:
         return self._listed_or_doubling("block_size", *_DEFAULT_BLOCK_BYTES)
 

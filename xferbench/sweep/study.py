@@ -59,10 +59,6 @@ class Study:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
 
-    @property
-    def needs_target(self) -> bool:
-        return any(name == backends.AUTO or not backends.get(name).own_target_seg for name in self.sweep.backend)
-
     def lanes(self, case: Case, hosts: Hosts) -> list[Lane]:
         given_bytes = self.sweep.total_buffer_size
         # Source and destination both rotate, so the working set is twice the pool.
