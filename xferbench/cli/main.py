@@ -45,6 +45,7 @@ class _Commands(click.Group):
             raise unknown_choice("command", cmd_name, COMMANDS)
         module, name = COMMANDS[cmd_name].split(":")
         command: click.Command = getattr(importlib.import_module(f"xferbench.cli.{module}"), name)
+        command.short_help = (command.help or "").strip().partition("\n")[0]  # click would cut it to fit
         if not isinstance(command, PollingCommand):
             interrupts.release()
         return command
