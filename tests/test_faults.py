@@ -3,6 +3,7 @@
 The quick suite takes a slice that has every backend, fault and side; `make test-long` takes all combinations.
 """
 
+import contextlib
 import itertools
 import os
 import signal
@@ -74,7 +75,8 @@ def test_the_other_side_names_the_cause_in_time(cli, two_hosts, backend, fault, 
     if fault == "freeze":
         time.sleep(0 if was_admitted or victim == "target" else TIMEOUT_S)
         for pid in cli.survivors():
-            os.kill(pid, signal.SIGCONT)
+            with contextlib.suppress(ProcessLookupError):  # a thawed target ends its worker
+                os.kill(pid, signal.SIGCONT)
     outcome = initiator.finish(limit_s=60)
     victim_host.reconnect()
     if victim == "target" or fault == "cut":
