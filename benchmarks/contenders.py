@@ -15,6 +15,7 @@ from pathlib import Path
 
 import xferbench
 from benchmarks.shapes import SECONDS_PER_SHAPE, Contender, Figures, Shape
+from xferbench.system.limits import read_counters
 from xferbench.units import MIB
 
 ROOT = Path(__file__).parents[1]
@@ -169,9 +170,11 @@ def fio(engine: str, depth: int, operation: str, direct: bool) -> Contender:
                 "name": "peer", "directory": folder, "size": FILE_BYTES, "bs": shape.block_bytes, "rw": operation,
                 "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": 0,
                 "pre_read": int(not direct), "time_based": 1, "runtime": LONG_SECONDS, "ramp_time": "200ms",
-                "output-format": "json",
+                "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
             }  # fmt: skip
-            report = _output("fio", *(f"--{name}={value}" for name, value in options.items()))
+            # Huge pages, as ours has: with small ones a direct request splits into many segments.
+            words = (f"--{name}={value}" for name, value in options.items())
+            report = _output("fio", *words, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
         return {"gb_s": json.loads(report[report.index("{") :])["jobs"][0][operation]["bw_bytes"] / 1e9}
 
     return lambda shapes: list(map(measure, shapes))
@@ -183,14 +186,15 @@ def command(arguments: str) -> Contender:
 
     def measure(shapes: Sequence[Shape]) -> list[Figures]:
         words = [sys.executable, "-P", "-m", "xferbench", "run", *arguments.split(), "-o", BUILD / "result.json"]
-        started_s, first_row_s = time.monotonic(), 0.0
+        started_s, first_row_s, peak_kib = time.monotonic(), 0.0, 0
         process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
         for line in process.stdout or ():
             first_row_s = first_row_s or (time.monotonic() - started_s) * (" yes " in line)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
+            # The initiator maps both pools, so it is the largest. wait4 would give this process's own peak.
+            peak_kib = max(peak_kib, read_counters(f"/proc/{process.pid}/status").get("VmHWM", 0))
+        if process.wait():
             raise RuntimeError(f"xferbench run {arguments} failed")
         seconds = time.monotonic() - started_s
-        return [{"first_row_s": first_row_s, "seconds": seconds, "peak_mib": usage.ru_maxrss / 1024}] * len(shapes)
+        return [{"first_row_s": first_row_s, "seconds": seconds, "peak_mib": peak_kib / 1024}] * len(shapes)
 
     return measure

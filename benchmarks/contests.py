@@ -85,11 +85,13 @@ def on_cpu() -> Iterator[Contest]:
         ("largest process", "peak_mib", 1024),
     ):
         yield Contest("tool", f"default sweep: {title}", NO_SHAPE, default, (), target, figure)
+    small_pool = command("--target-seg-type dram --block-size 4K --total-buffer-size 1M")
+    yield Contest("tool", "start to first row with a 1 MiB pool", NO_SHAPE, small_pool, figure="first_row_s")
     one = "--target-seg-type dram --op-type write --num-iter 10"
     growth = {
         "points": [
             f"{one} --cache hot --engine memcpy --no-ceiling --block-size {','.join(map(str, range(1, count + 1)))}"
-            for count in (50, 500)
+            for count in (20, 200)
         ],
         "blocks": [
             f"{one} --layout scattered --cache hot --block-size 256 --batch-size {count}" for count in (40_000, 400_000)
