@@ -83,7 +83,9 @@ def _built(source: str, *compiler: str) -> Path:
 
 def copy_loop(shapes: Sequence[Shape]) -> list[Figures]:
     program = _built("copy_loop.c", "cc", "-O3", "-march=native", "-Wall", "-Werror")
-    lines = _output(program, SECONDS_PER_SHAPE, *(word for each in shapes for word in (each.block_bytes, each.slots)))
+    words = (word for each in shapes for word in (each.block_bytes, each.slots))
+    # On the same CPU as ours: two cores of a virtual machine can differ by half for seconds.
+    lines = _output("taskset", "--cpu-list", two_cpus()[1], program, SECONDS_PER_SHAPE, *words)
     return [{"gb_s": float(line)} for line in lines.splitlines()]
 
 

@@ -36,8 +36,9 @@ def on_cpu() -> Iterator[Contest]:
     shm = ours("shm")
     blocks = [Shape(size, cache=cache) for cache in ("cold", "hot") for size in SIZES]
     pages = Shape(4 * KIB, 1024, layout="strided")
+    on_one_cpu = ours("shm", initiator_cpus=str(contenders.two_cpus()[1]))
     for shape in blocks:
-        yield Contest("shm", "shm / plain C loop", shape, shm, (copy_loop,), 0.95)
+        yield Contest("c-loop", "shm / plain C loop", shape, on_one_cpu, (copy_loop,), 0.95)
     for shape in blocks:
         yield Contest("shm", "shm / NIXL", shape, shm, (nixl,), 2.5)
     yield Contest("shm", "shm / NIXL", pages, shm, (nixl,), 20)
