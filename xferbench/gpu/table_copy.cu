@@ -37,15 +37,14 @@ table_copy(char *to, const char *from, const u64 *__restrict__ to_table, const u
     unsigned size_bytes = (unsigned)min(block_bytes - piece * PIECE_BYTES, (u64)PIECE_BYTES);
 
     if (size_bytes == PIECE_BYTES && ((u64)to | (u64)from) % 16 == 0) {
-        // All loads go out before the first store, which is what keeps a PCIe link full. Marking both as
-        // streaming gains 2% in VRAM, while marking only one loses.
+        // All loads go out before the first store, which is what keeps a PCIe link full.
         uint4 held[PIECE_BYTES / 512];
 #pragma unroll
         for (unsigned i = 0; i < PIECE_BYTES / 512; i++)
-            held[i] = __ldcs((const uint4 *)from + i * 32 + lane);
+            held[i] = ((const uint4 *)from)[i * 32 + lane];
 #pragma unroll
         for (unsigned i = 0; i < PIECE_BYTES / 512; i++)
-            __stcs((uint4 *)to + i * 32 + lane, held[i]);
+            ((uint4 *)to)[i * 32 + lane] = held[i];
     } else if (((u64)to ^ (u64)from) % 16 == 0) {
         copy_piece<uint4>(to, from, size_bytes, lane);
     } else if (((u64)to ^ (u64)from) % 4 == 0) {
