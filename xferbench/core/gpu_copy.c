@@ -1,7 +1,7 @@
 /* GPU copy engines between two sets of blocks that one GPU can address. */
 #include "gpu.h"
 
-#define KERNEL_THREADS 256
+#define KERNEL_THREADS 128
 #define KERNEL_PIECE_BYTES 2048 /* one warp's share; table_copy.cu agrees */
 #define MAX_GRID 0x7fffffffu
 
