@@ -18,8 +18,8 @@ from typing import Any
 import click
 
 XFERBENCH = (sys.executable, "-P", "-m", "xferbench")
-SWEEP = "--backend wasteful-shm --engine memcpy --block-size 512K,2M --measure-time 25ms --repeats 5 --no-ceiling"
-EXTRA_PERCENT = 45  # meant to cost 30% of the bandwidth; the output gives the measured loss
+SWEEP = "--backend wasteful-shm --repeats 5"
+EXTRA_PERCENT = 43  # meant to cost 30% of the bandwidth; the output gives the measured loss
 
 
 def plugin_environment(folder: Path) -> dict[str, str]:
@@ -32,11 +32,14 @@ def plugin_environment(folder: Path) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def measure(output: Path, extra_percent: float, environment: dict[str, str]) -> None:
+def measure(output: Path, extra_percent: float, environment: dict[str, str], options: str = "") -> None:
     draft = output.with_name(f".{output.name}")  # an interrupted run must not count as made
     variables = environment | {"GATE_EXTRA_PERCENT": str(extra_percent)}
     run = subprocess.run(
-        [*XFERBENCH, "run", *SWEEP.split(), "-o", draft], env=variables, capture_output=True, text=True
+        [*XFERBENCH, "run", *SWEEP.split(), *options.split(), "-o", draft],
+        env=variables,
+        capture_output=True,
+        text=True,
     )
     if run.returncode:
         raise click.ClickException(f"the run for {output} failed: {run.stderr}")
@@ -66,8 +69,9 @@ def summarise(outcomes: list[tuple[bool, list[dict[str, Any]]]]) -> str:
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
 @click.option("--extra", type=click.FloatRange(1, 100), default=EXTRA_PERCENT, help="Needless bytes, in % of a block.")
+@click.option("--options", default="", metavar="TEXT", help="More options for every run. Default: the default sweep.")
 @click.option("--seconds", type=click.FloatRange(0), help="Measure for about this long, and count nothing.")
-def main(folder: Path, rounds: int, extra: float, seconds: float | None) -> None:
+def main(folder: Path, rounds: int, extra: float, options: str, seconds: float | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     started_s = time.monotonic()
     extras = {"base": 0.0, "same": 0.0, "slow": extra}
@@ -76,12 +80,15 @@ def main(folder: Path, rounds: int, extra: float, seconds: float | None) -> None
     with tempfile.TemporaryDirectory() as plugins:
         environment = plugin_environment(Path(plugins))
         while wanted and (seconds is None or time.monotonic() - started_s < seconds):
-            measure(*wanted.pop(0), environment)
+            measure(*wanted.pop(0), environment, options)
     if seconds is not None:
         click.echo(f"{len(wanted)} runs are left to make")
         return
     for title, name in (("same build", "same"), (f"{extra:g}% more copying", "slow")):
         click.echo(f"{title}: {summarise([compare(paths['base'], paths[name]) for paths in runs])}")
+        # The machine drifts more between runs that lie further apart.
+        far = [compare(runs[number - rounds // 2]["base"], paths[name]) for number, paths in enumerate(runs)]
+        click.echo(f"{title}, against the base {rounds // 2} rounds away: {summarise(far)}")
 
 
 if __name__ == "__main__":

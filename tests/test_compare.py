@@ -66,6 +66,38 @@ def test_the_threshold_is_the_least_change_that_counts(compare):
     assert (outcome.status, outcome.verdicts) == (0, ["same"])
 
 
+def beside_ceilings(rate, ceiling, machine=(1.0, 0.8, 1.2, 0.9, 1.1)):
+    ceilings = [ceiling * speed * wobble for speed, wobble in zip(machine, WOBBLE, strict=True)]
+    rates = [rate * speed for speed in machine]
+    return make_point(bandwidth_gb_s=rate, repeats_gb_s=rates, ceiling_gb_s=ceiling, repeats_ceiling_gb_s=ceilings)
+
+
+def test_on_a_noisy_machine_the_ceiling_tells_a_slower_path_from_a_slower_machine(compare):
+    save("base.json", [beside_ceilings(9, 10)])
+    save("path.json", [beside_ceilings(7.2, 10)])
+    save("machine.json", [beside_ceilings(7.2, 8)])
+    save("ceiling.json", [beside_ceilings(9, 14)])
+    (path,) = compare("base.json path.json").points
+    assert (path["verdict"], path["note"]) == ("slower", "share of the ceiling was 90%; is 72%")
+    machine = compare("base.json machine.json")
+    assert (machine.verdicts, machine.points[0]["note"]) == (["unclear"], "ceiling -20%")
+    assert "the ceilings fell by 20%" in machine.stderr
+    assert compare("base.json ceiling.json").verdicts == ["unclear"]
+
+
+def test_on_a_quiet_machine_a_ceiling_that_fell_too_is_no_excuse(compare):
+    save("a.json", [beside_ceilings(9, 10, machine=WOBBLE)])
+    save("b.json", [beside_ceilings(7.2, 8, machine=WOBBLE)])
+    assert compare("a.json b.json").verdicts == ["slower"]
+
+
+def test_runs_without_a_measured_ceiling_for_each_repeat_are_judged_by_speed(compare):
+    save("a.json", [beside_ceilings(10, 11, machine=WOBBLE)])
+    for ceilings in ([], [10.0] * 5, [10.0, 9.0], [0.0, 9.0, 9.0, 9.0, 9.0]):
+        save("b.json", [point(7, ceiling_gb_s=11, repeats_ceiling_gb_s=ceilings)])
+        assert [(each["verdict"], each["note"]) for each in compare("a.json b.json").points] == [("slower", None)]
+
+
 def test_too_few_repeats_are_unclear_and_say_what_to_do(compare):
     save("a.json", [point(10, repeats=2)])
     save("b.json", [point(5)])

@@ -52,3 +52,35 @@ def test_figures_that_repeat_exactly_are_judged():
     judgements = judge([([[10.0] * 3], [[rate] * 3]) for rate in (7.0, 10.0, 13.0)], 0.05)
     assert [each.verdict for each in judgements] == ["slower", "same", "faster"]
     assert all(math.isfinite(each.margin) for each in judgements)
+
+
+def drifting(random, share, drift=0.0, noise=0.1, ceiling_noise=0.02):
+    """A run's speeds and shares, on a machine whose own speed changes from run to run and from repeat to repeat."""
+    machine = 10 * random.normal(1, drift) * random.normal(1, 0.1, 5)
+    speeds = share * machine * random.normal(random.normal(1, noise / 2), noise, 5)
+    return [list(speeds)], [statistics.undisturbed_shares(speeds, machine * random.normal(1, ceiling_noise, 5))]
+
+
+def alarms(random, share, **noises):
+    """Of 100 comparisons with 30 points."""
+    count = 0
+    for _ in range(100):
+        points = [(drifting(random, 1, **noises), drifting(random, share, **noises)) for _ in range(30)]
+        speeds, shares = ([(base[part], new[part]) for base, new in points] for part in (0, 1))
+        count += any(each.verdict == "slower" for each in judge(speeds, 0.05, shares))
+    return count
+
+
+@pytest.mark.parametrize("noises", [{"drift": 0.15, "noise": 0.02}, {"ceiling_noise": 0}, {"ceiling_noise": 0.1}])
+def test_shares_raise_no_more_false_alarms_than_the_error_rate(noises):
+    assert alarms(np.random.default_rng(3), 1, **noises) <= 5
+
+
+def test_shares_find_a_slower_path_on_a_drifting_machine():
+    assert alarms(np.random.default_rng(4), 0.7, drift=0.15, noise=0.02) == 100
+
+
+def test_shares_leave_out_the_two_most_disturbed_repeats_but_keep_three():
+    speeds, ceilings = [8, 2, 8, 8, 9], [10, 10, 3, 10, 10]
+    assert statistics.undisturbed_shares(speeds, ceilings) == [0.9, 0.8, 0.8]
+    assert statistics.undisturbed_shares(speeds[:3], ceilings[:3]) == [0.8, 8 / 3, 0.2]

@@ -31,6 +31,7 @@ def test_the_api_runs_two_processes_and_its_file_loads_back(tmp_path):
     assert result.hosts[0].pid == os.getpid() != result.hosts[1].pid
     for point in result.points:
         assert (point.backend, point.verified, len(point.repeats_gb_s)) == ("shm", True, 3)
+        assert point.ceiling_gb_s == pytest.approx(sum(point.repeats_ceiling_gb_s) / 3)
         assert min(point.repeats_gb_s) <= point.bandwidth_gb_s <= min(max(point.repeats_gb_s), point.ceiling_gb_s * 1.5)
 
 

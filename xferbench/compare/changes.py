@@ -33,6 +33,14 @@ class Change:
             return None
         return 100 * (statistics.mean_speed(self.new.speeds) / statistics.mean_speed(self.base.speeds) - 1)
 
+    @property
+    def ceiling_change_percent(self) -> float | None:
+        before, after = (
+            list(filter(None, map(case.view.headline.ceiling, case.measured))) if case else []
+            for case in (self.base, self.new)
+        )
+        return 100 * (fmean(after) / fmean(before) - 1) if before and after else None
+
 
 def figure_of(case: Case | None) -> float | None:
     if case is None or not (speeds := case.speeds):
@@ -58,21 +66,28 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> list[Change
             changes.append(Change(base, new, "missing", note=new.why_unmeasured if new else ""))
         elif new is not None and new.measured:
             changes.append(Change(base, new, "new", note=f"base {base.why_unmeasured}" if base else ""))
-    judgements = statistics.judge([(base.speeds, new.speeds) for _, base, new in tested], threshold_percent / 100)
+    judgements = statistics.judge(
+        [(base.speeds, new.speeds) for _, base, new in tested],
+        threshold_percent / 100,
+        [(base.shares, new.shares) if base.shares and new.shares else None for _, base, new in tested],
+    )
     for (change, base, new), judgement in zip(tested, judgements, strict=True):
         change.verdict, change.margin_percent = judgement.verdict, 100 * judgement.margin
-        if change.verdict in ("slower", "faster"):
-            change.note = "; ".join(_clues(base, new, threshold_percent))
+        if abs(change.change_percent or 0) > threshold_percent:
+            change.note = "; ".join(_clues(change, base, new, threshold_percent))
     return changes
 
 
-def _clues(base: Case, new: Case, threshold_percent: float) -> list[str]:
+def _clues(change: Change, base: Case, new: Case, threshold_percent: float) -> list[str]:
     """What else moved, to tell a change in the code from one in the machine."""
     clues = []
-    paths = [" or ".join(sorted({point.path for point in case.measured if point.path})) for case in (base, new)]
-    if all(paths) and paths[0] != paths[1]:
-        clues.append(f"path was {paths[0]}; is {paths[1]}")
-    ceilings = [list(filter(None, map(case.view.headline.ceiling, case.measured))) for case in (base, new)]
-    if all(ceilings) and abs(percent := 100 * (fmean(ceilings[1]) / fmean(ceilings[0]) - 1)) > 2 * threshold_percent:
+    if change.verdict != "unclear":
+        paths = [" or ".join(sorted({point.path for point in case.measured if point.path})) for case in (base, new)]
+        if all(paths) and paths[0] != paths[1]:
+            clues.append(f"path was {paths[0]}; is {paths[1]}")
+        if base.shares and new.shares:
+            before, after = (statistics.mean_speed(case.shares) for case in (base, new))
+            clues.append(f"share of the ceiling was {before:.0%}; is {after:.0%}")
+    if abs(percent := change.ceiling_change_percent or 0) > 2 * threshold_percent:
         clues.append(f"ceiling {percent:+.0f}%")
     return clues

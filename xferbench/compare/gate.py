@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from xferbench.compare import setups
 from xferbench.compare.changes import Change, find_changes
@@ -58,6 +59,7 @@ def compare(
     if not base and not failures and not any(check.value is not None for check in checks):
         failures.append("nothing matches: no floor selects a measured point")
     warnings = [*setups.differences(base, new), *_run_warnings(base, new), *_change_warnings(changes)]
+    warnings += _drift_warnings(changes, threshold_percent)
     return Comparison(base, new, threshold_percent, changes, checks, warnings, failures)
 
 
@@ -112,3 +114,12 @@ def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
     ]
     if moved := sum(base.shared_gpu != new.shared_gpu for base, new in pairs):
         yield f"for {counted(moved, 'point')} the processes shared a GPU on one side only"
+
+
+def _drift_warnings(changes: Sequence[Change], threshold_percent: float) -> Iterator[str]:
+    percents = [percent for change in changes if (percent := change.ceiling_change_percent) is not None]
+    if percents and (fall_percent := -median(percents)) > 2 * threshold_percent:
+        yield (
+            f"the ceilings fell by {fall_percent:.0f}% at the median: the machine got slower, or the copies that measure "
+            "them did; if that is not other load, hold the speed with --floors, or give several runs as BASE"
+        )

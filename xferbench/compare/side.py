@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from xferbench.compare.statistics import FEWEST_REPEATS, undisturbed_shares
 from xferbench.results import nixlbench_table
 from xferbench.results.model import Result
 from xferbench.views.kinds import view_of
@@ -55,6 +56,18 @@ class Case:
         figure = self.view.headline
         return [
             [value if figure.higher_is_better else 1 / value for value in _repeats(figure, p)] for p in self.measured
+        ]
+
+    @cached_property
+    def shares(self) -> list[list[float]]:
+        """Each run's shares of its ceilings, from the runs that measured one beside every repeat."""
+        runs = zip(self.speeds, map(self.view.headline.repeat_ceilings, self.measured), strict=True)
+        return [
+            undisturbed_shares(speeds, ceilings)
+            for speeds, ceilings in runs
+            if len(ceilings) == len(speeds) >= FEWEST_REPEATS
+            and all(map(_is_possible, ceilings))
+            and len(set(ceilings)) > 1  # a line rate says nothing of the machine's state
         ]
 
 

@@ -9,12 +9,18 @@ import numpy as np
 
 Runs = Sequence[Sequence[float]]
 """The repeats of each run, as speeds: higher is better."""
+BaseAndNew = tuple[Runs, Runs]
 
 FEWEST_REPEATS = 3
 ERROR_RATE = 0.05
 # The repeats of a run share a process and a few seconds of the machine's life, so a whole run sits high or low.
 # That shift is taken to have this share of the repeats' standard deviation, unless several runs show more.
 RUN_SHIFT = 0.5
+# The whole machine also drifts, over minutes. Two runs cannot show by how much, so where the share of the ceiling
+# is there to find a slower path, the speed's shift gets this on top, divided by the number of runs less one.
+MACHINE_DRIFT = 1.0
+_SHARE_ERROR_PART = 0.8  # of ERROR_RATE; the speed has the rest
+_MOST_DISTURBED = 2  # repeats that a run's shares leave out
 _LEAST_VARIANCE = 1e-18  # of the mean squared; rounded figures can repeat exactly
 
 
@@ -38,38 +44,71 @@ def mean_speed(runs: Runs) -> float:
     return sum(sum(run) / len(run) for run in runs) / len(runs)
 
 
-def judge(pairs: Sequence[tuple[Runs, Runs]], threshold: float) -> list[Judgement]:
-    """For each (base, new), with at least FEWEST_REPEATS on each side. All of one comparison's pairs go in one call."""
+def undisturbed_shares(speeds: Sequence[float], ceilings: Sequence[float]) -> list[float]:
+    """One run's speeds over their ceilings, less the repeats in which other load held the two down most."""
+    ranked = sorted(zip(speeds, ceilings, strict=True), key=math.prod, reverse=True)
+    return [speed / ceiling for speed, ceiling in ranked[: max(FEWEST_REPEATS, len(ranked) - _MOST_DISTURBED)]]
+
+
+def judge(pairs: Sequence[BaseAndNew], threshold: float, shares: Sequence[BaseAndNew | None] = ()) -> list[Judgement]:
+    """For each pair, with at least FEWEST_REPEATS on each side. All of one comparison's pairs go in one call.
+
+    `shares` has the same pairs' `undisturbed_shares`, or None for those without.
+    """
     if not pairs:
         return []
     from scipy import stats
 
-    estimates = [(_estimate(base), _estimate(new)) for base, new in pairs]
-
-    def chance_of_less(ratio: float) -> np.ndarray:
-        gap, error, freedom = np.array([_gap(base, new, ratio) for base, new in estimates]).T
-        return np.asarray(stats.t.cdf(gap / error, freedom))
-
-    p_slower, p_faster = chance_of_less(1 - threshold), 1 - chance_of_less(1 + threshold)
-    slower, faster = (stats.false_discovery_control(p) < ERROR_RATE for p in (p_slower, p_faster))
+    shares = shares or [None] * len(pairs)
+    speeds = [
+        _estimates(pair, RUN_SHIFT + (MACHINE_DRIFT / (sum(map(len, pair)) - 1) if share else 0))
+        for pair, share in zip(pairs, shares, strict=True)
+    ]
+    p_slower, p_faster = _chances(speeds, threshold)
     same = np.minimum(p_slower, p_faster) > 1 - ERROR_RATE
-    _, error, freedom = np.array([_gap(base, new, new.mean / base.mean) for base, new in estimates]).T
+    if known := [index for index, share in enumerate(shares) if share]:
+        p_shares = _chances([_estimates(share, RUN_SHIFT) for share in shares if share], threshold)
+        for p_speed, p_share in zip((p_slower, p_faster), p_shares, strict=True):
+            p_speed[known] = _either(p_speed[known], p_share)
+    slower, faster = (stats.false_discovery_control(p) < ERROR_RATE for p in (p_slower, p_faster))
+    _, error, freedom = np.array([_gap(base, new, new.mean / base.mean) for base, new in speeds]).T
     margins = stats.t.ppf(1 - ERROR_RATE / 2, freedom) * error
     return [
         Judgement(
             "slower" if slower[index] else "faster" if faster[index] else "same" if same[index] else "unclear",
             float(margins[index]) / base.mean,
         )
-        for index, (base, _) in enumerate(estimates)
+        for index, (base, _) in enumerate(speeds)
     ]
 
 
-def _estimate(runs: Runs) -> _Estimate:
+def _chances(estimates: Sequence[tuple[_Estimate, _Estimate]], threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """The p-values for a fall, and for a rise, beyond the threshold."""
+    from scipy import stats
+
+    def chance_of_less(ratio: float) -> np.ndarray:
+        gap, error, freedom = np.array([_gap(base, new, ratio) for base, new in estimates]).T
+        return np.asarray(stats.t.cdf(gap / error, freedom))
+
+    return chance_of_less(1 - threshold), 1 - chance_of_less(1 + threshold)
+
+
+def _either(p_speed: np.ndarray, p_share: np.ndarray) -> np.ndarray:
+    """A weighted Bonferroni test. It counts only if the speed itself is past the threshold: then its p is under 1/2."""
+    least = np.minimum(p_speed / (1 - _SHARE_ERROR_PART), p_share / _SHARE_ERROR_PART)
+    return np.where(p_speed < 0.5, np.minimum(least, 1), 1)
+
+
+def _estimates(pair: BaseAndNew, run_shift: float) -> tuple[_Estimate, _Estimate]:
+    return _estimate(pair[0], run_shift), _estimate(pair[1], run_shift)
+
+
+def _estimate(runs: Runs, run_shift: float) -> _Estimate:
     mean, run_count = mean_speed(runs), len(runs)
     run_means = [sum(run) / len(run) for run in runs]
     freedom = sum(map(len, runs)) - run_count
     repeat_variance = sum(map(_squares, runs, run_means)) / max(freedom, 1)
-    run_variance = repeat_variance * sum(1 / len(run) + RUN_SHIFT**2 for run in runs) / run_count
+    run_variance = repeat_variance * sum(1 / len(run) + run_shift**2 for run in runs) / run_count
     seen_run_variance = _squares(run_means, mean) / max(run_count - 1, 1)
     return _Estimate(
         mean=mean,

@@ -1,15 +1,14 @@
 """One repeat of one point, from choosing the engine to the ceiling."""
 
-import contextlib
 import functools
-import math
+from statistics import fmean
 
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
-from xferbench.measure.pace import brief_rate_gb_s
 from xferbench.measure.runner import BackendRunner
 from xferbench.measure.tally import Tally
+from xferbench.measure.trial import Trial, try_engines
 from xferbench.results.model import SweepPoint
 from xferbench.roles.pairing import Pairing
 from xferbench.sweep.case import Case, Lane
@@ -18,8 +17,6 @@ from xferbench.sweep.study import Study
 # A network needs longer than a copy to reach its pace.
 _MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
 _TRIAL_SHARE = 1 / 25
-_HOT_TRIAL_ROUNDS = 3
-_HOPELESS_RATIO = 3
 
 
 class PointMeasurement:
@@ -39,11 +36,12 @@ class PointMeasurement:
         is_mapped = pairing.links[0].peer_memory is not None
         schedule = self._schedule(is_mapped or not pairing.backend.moves_data)
         pairing.arrange(self._lanes)
-        plain_copies_gb_s: dict[str, float] = {}
-        runner = self._fastest_runner(pairing, schedule.measure_s * _TRIAL_SHARE, plain_copies_gb_s)
+        trial = self._try_engines(pairing, schedule.measure_s * _TRIAL_SHARE)
+        runner = BackendRunner(pairing, trial.winner, case.depth, study.sweep.renew)
         self._engine, point.path = runner.engine, runner.transfers[0].path
         passes.measure(runner, schedule, self._tally, functools.partial(study.before_timing, case))
         point.warnings += dict.fromkeys(warning for transfer in runner.transfers for warning in transfer.warnings)
+        plain_copies_gb_s = dict(trial.plain_copies_gb_s)
         if runner.engine and runner.transfers[0].is_plain_copy:
             trial_gb_s = plain_copies_gb_s.get(runner.engine, 0.0)
             plain_copies_gb_s[runner.engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
@@ -54,7 +52,8 @@ class PointMeasurement:
         burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
         if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s)):
             self._ceilings.append(ceiling)
-            point.ceiling_gb_s = sum(each.gb_s for each in self._ceilings) / len(self._ceilings)
+            point.repeats_ceiling_gb_s = [each.gb_s for each in self._ceilings]
+            point.ceiling_gb_s = fmean(point.repeats_ceiling_gb_s)
             point.ceiling_path = ceiling.path
         study.complete(point, case)
 
@@ -67,22 +66,8 @@ class PointMeasurement:
         measure_s = sweep.measure_time or (_MAPPED_MEASURE_S if is_quick else _UNMAPPED_MEASURE_S)
         return passes.Schedule(measure_s, sweep.duration, *per_lane)
 
-    def _fastest_runner(self, pairing: Pairing, burst_s: float, plain_copies_gb_s: dict[str, float]) -> BackendRunner:
-        depth, renew = self._case.depth, self._study.sweep.renew
+    def _try_engines(self, pairing: Pairing, burst_s: float) -> Trial:
         pairing.watchdog.enter("preparing", pairing.gpu_allowance_s)
-        candidates = [self._engine] if self._engine else pairing.links[0].engines(pairing.side.jobs(None, depth)[0])
-        rates_gb_s: dict[str, float] = {}
-        # Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.
-        rounds = 0 if len(candidates) < 2 else _HOT_TRIAL_ROUNDS if self._case.cache == "hot" else 1
-        for engine in list(candidates) * rounds:
-            if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < max(rates_gb_s.values(), default=0):
-                continue
-            with contextlib.suppress(Unavailable):
-                runner = BackendRunner(pairing, engine, depth, renew)
-                pairing.watchdog.enter(f"trying the {engine} engine", pairing.gpu_allowance_s)
-                rates_gb_s[engine] = max(brief_rate_gb_s(runner, burst_s), rates_gb_s.get(engine, 0.0))
-                if runner.transfers[0].is_plain_copy:
-                    plain_copies_gb_s[engine] = rates_gb_s[engine]
-                runner.close()
-        best = max(candidates, key=lambda engine: rates_gb_s.get(engine, 0.0), default=None)
-        return BackendRunner(pairing, best, depth, renew)
+        case, link = self._case, pairing.links[0]
+        candidates = [self._engine] if self._engine else link.engines(pairing.side.jobs(None, case.depth)[0])
+        return try_engines(pairing, candidates, case, self._study.sweep.renew, burst_s)

@@ -141,6 +141,7 @@ class SweepPoint(Point, kw_only=True):
     bandwidth_gb_s: float | None = None
     repeats_gb_s: list[float] = []
     ceiling_gb_s: float | None = None
+    repeats_ceiling_gb_s: list[float] = []
     ceiling_path: str | None = None
     windows: int = 0
     worst_window_gb_s: float | None = None

@@ -85,7 +85,12 @@ COLUMNS: tuple[Column[SweepPoint], ...] = (
 )
 
 BANDWIDTH: Figure[SweepPoint] = Figure(
-    "Bandwidth", "GB/s", lambda p: p.bandwidth_gb_s, repeats=lambda p: p.repeats_gb_s, ceiling=lambda p: p.ceiling_gb_s
+    "Bandwidth",
+    "GB/s",
+    lambda p: p.bandwidth_gb_s,
+    repeats=lambda p: p.repeats_gb_s,
+    ceiling=lambda p: p.ceiling_gb_s,
+    repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
 )
 LATENCY: Figure[SweepPoint] = Figure(
     "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False

@@ -56,6 +56,7 @@ class Figure(Generic[P]):
     higher_is_better: bool = True
     repeats: Callable[[P], Sequence[float]] = lambda _: ()
     ceiling: Callable[[P], float | None] = lambda _: None
+    repeat_ceilings: Callable[[P], Sequence[float]] = lambda _: ()
 
 
 @dataclass(frozen=True, kw_only=True)
