@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from xferbench.backends.contract import Job, Link, Route, Setup
 from xferbench.backends.support.handoff import Handle
 from xferbench.backends.support.one_sided import OneSided
+from xferbench.backends.support.peer_gpu import CONTAINER_REMEDY, find_peer_gpu
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver, engines
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-
-_CONTAINER_REMEDY = "containers need the same --gpus, --ipc host and --pid host (or --pid container:TARGET)"
 
 
 @dataclass
@@ -28,7 +27,7 @@ class _IpcLink(Link):
         super().__init__()
         self._pinned: list[DramRegion] = []
         try:
-            peer_gpu = _find_gpu(str(peer.fields.get("gpu"))) if peer_seg == "vram" else None
+            peer_gpu = find_peer_gpu(peer) if peer_seg == "vram" else None
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
             self._gpu = own_gpu or peer_gpu or driver.device(0)
             self._route = "pinned DRAM" if None in (own_gpu, peer_gpu) else "one GPU"
@@ -61,7 +60,7 @@ class _IpcLink(Link):
         try:
             address, true_bytes = self._gpu.open_exported(bytes.fromhex(peer.fields["handle"]))
         except driver.GpuError as error:
-            raise Unavailable(f"the peer's VRAM cannot be opened: {error}", _CONTAINER_REMEDY) from None
+            raise Unavailable(f"the peer's VRAM cannot be opened: {error}", CONTAINER_REMEDY) from None
         self.cleanup.callback(self._gpu.close_exported, address)
         if true_bytes < size_bytes:
             raise RunError("the peer's VRAM is smaller than agreed")
@@ -81,14 +80,6 @@ class _IpcLink(Link):
         for region in self._pinned:
             self._gpu.unpin(region.address)
             self._gpu.pin(region.address, region.size_bytes)
-
-
-def _find_gpu(uuid: str) -> driver.Device:
-    if (gpu := driver.device_with_uuid(uuid)) is None:
-        raise Unavailable(
-            f"this process cannot see the peer's GPU {uuid}", f"check CUDA_VISIBLE_DEVICES; {_CONTAINER_REMEDY}"
-        )
-    return gpu
 
 
 class CudaIpc(OneSided):

@@ -2,15 +2,15 @@
 
 import mmap
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Job, Link, Setup
 from xferbench.backends.support import tensors, torch_ipc
 from xferbench.backends.support.handoff import Handle
 from xferbench.backends.support.one_sided import OneSided
+from xferbench.backends.support.peer_gpu import find_peer_gpu
 from xferbench.backends.support.tensors import BlockViews
 from xferbench.core.transfer import Transfer
-from xferbench.errors import Unavailable
 from xferbench.gpu import driver
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
@@ -111,7 +111,7 @@ class _CopyLink(Link):
         else:
             self._tensors.append(tensors.tensor_of(region))
         if setup.peer_seg == "vram":
-            self._tensors.append(torch_ipc.open_shared(peer.fields, region.size_bytes, _find_gpu(peer.fields)))
+            self._tensors.append(torch_ipc.open_shared(peer.fields, region.size_bytes, find_peer_gpu(peer).index))
         else:
             shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
             self.cleanup.callback(shared.close)
@@ -153,12 +153,6 @@ class _CopyLink(Link):
         transfer = _GpuCopy(self._route, *ends, streams, job.depth) if streams else _Copy(self._route, *ends)
         transfer.warnings += self._warnings
         return transfer
-
-
-def _find_gpu(fields: dict[str, Any]) -> int:
-    if (gpu := driver.device_with_uuid(str(fields["gpu"]))) is None:
-        raise Unavailable(f"this process cannot see the target's GPU {fields['gpu']}", "check CUDA_VISIBLE_DEVICES")
-    return gpu.index
 
 
 class TorchCopy(OneSided):

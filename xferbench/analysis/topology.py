@@ -16,6 +16,12 @@ _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
 _LOPSIDED_RATIO = 4
 
+_OWN_GPU_REMEDIES = {
+    "matrix": "use a machine with a GPU for every rank or device",
+    "alltoall": "use no more --ranks than there are GPUs",
+    "gemm-scatter": "use no more --ranks than there are GPUs",
+}
+
 PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
 PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the link while a transfer runs"
 
@@ -25,11 +31,12 @@ def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
     if subject.result.kind == "matrix" and len(points) < len(subject.measured):  # its diagonal is meant to
         points = [point for point in points if point.initiator_device != point.target_device or point.shares]
     if points:
+        remedy = _OWN_GPU_REMEDIES.get(subject.result.kind, "choose two with --initiator-device and --target-device")
         yield Finding(
             "shared-gpu",
             "the processes share a GPU",
             f"{subject.extent(points)} ran within one card, so they show its memory and time slicing, not a link",
-            "give each process a GPU of its own; a sweep takes --initiator-device and --target-device",
+            f"give each process a GPU of its own: {remedy}",
         )
 
 

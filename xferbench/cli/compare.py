@@ -1,13 +1,14 @@
 """`xferbench compare`."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
 from xferbench import files, settings
+from xferbench.cli.options import PATH, format_option
+from xferbench.cli.output import print_text
 from xferbench.compare import gate
 from xferbench.compare.floors import read_floors
 from xferbench.compare.formats import FORMATS, SUFFIXES
@@ -15,8 +16,6 @@ from xferbench.compare.side import Side
 from xferbench.errors import RunError, UsageError
 from xferbench.results.collect import collect
 from xferbench.views.text import printable
-
-_PATH = click.Path(path_type=Path, readable=False)
 
 
 def _percent(value: str) -> float:
@@ -32,18 +31,17 @@ def _list_of(parse: settings.Parser[str]) -> Callable[[str], tuple[str, ...]]:
 
 
 @click.command()
-@click.argument("paths", metavar="[BASE] NEW", nargs=-1, required=True, type=_PATH)
+@click.argument("paths", metavar="[BASE] NEW", nargs=-1, required=True, type=PATH)
 @click.option("--threshold", type=_percent, default="5", show_default=True, metavar="PERCENT",
               help="The least change of speed that counts.")  # fmt: skip
-@click.option("--floors", "floors_path", type=_PATH, metavar="FILE.toml",
+@click.option("--floors", "floors_path", type=PATH, metavar="FILE.toml",
               help="Least GB/s, TFLOPS or share of the ceiling for NEW. With these, BASE may be left out.")  # fmt: skip
 @click.option("--ignore", type=_list_of(settings.word), multiple=True, metavar="FIELD,...",
               help="Match points even if they differ in these, such as backend.")  # fmt: skip
 @click.option("--fail-on", type=_list_of(settings.choice("verdict", "missing", "unclear")), multiple=True,
               metavar="VERDICT,...", help="Also fail on points that are missing or unclear.")  # fmt: skip
-@click.option("--format", "data_format", type=click.Choice(list(FORMATS), case_sensitive=False), default="table",
-              show_default=True, help="What to print on standard output.")  # fmt: skip
-@click.option("-o", "--output", "outputs", type=_PATH, multiple=True, metavar="FILE",
+@format_option(FORMATS)
+@click.option("-o", "--output", "outputs", type=PATH, multiple=True, metavar="FILE",
               help="Also write the comparison as .md, .json or .txt. May be repeated.")  # fmt: skip
 def compare(
     paths: tuple[Path, ...],
@@ -74,7 +72,7 @@ def compare(
         files.write_atomically(output, FORMATS[SUFFIXES[output.suffix.lower()]](comparison).encode())
     for warning in comparison.warnings:
         click.echo(printable(f"warning: {warning}"), err=True)
-    _print(FORMATS[data_format](comparison))
+    print_text(FORMATS[data_format](comparison))
     if comparison.failures:
         raise RunError(printable("; ".join(comparison.failures)))
 
@@ -89,12 +87,3 @@ def _check_output(output: Path, inputs: Sequence[Path]) -> None:
     if any(files.is_same(output, path) for path in inputs):
         raise UsageError(f"the comparison would overwrite its input {output}; give it another name")
     files.check_writable(output)
-
-
-def _print(text: str) -> None:
-    try:
-        click.echo(text.encode(getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace"), nl=False)
-    except BrokenPipeError:
-        pass  # a reader that left, like `head`, must not change the verdict
-    except OSError as error:
-        raise RunError(f"cannot write to standard output: {error.strerror}") from None

@@ -7,7 +7,7 @@ import msgspec
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
-from xferbench.cli.options import settings_options, token_file_option
+from xferbench.cli.options import format_option, settings_options, token_file_option
 from xferbench.cli.output import print_text
 from xferbench.control.address import parse_address
 from xferbench.control.secret import find_token
@@ -21,8 +21,7 @@ from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 @token_file_option
 @click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
               show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
-@click.option("--format", "data_format", type=click.Choice(["table", "json"], case_sensitive=False), default="table",
-              show_default=True, help="What to print on standard output.")  # fmt: skip
+@format_option(["table", "json"])
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @settings_options(BackendOptions, "options", omit=("filenames", "overwrite_files", "num_files"))
 def doctor(

@@ -1,8 +1,9 @@
-"""Click options made from a Settings class, and the options that name a target."""
+"""Click options that several commands share, and those made from a Settings class."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,9 +13,18 @@ from xferbench.control.secret import TOKEN_VARIABLE
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+# Not checked here: the code that opens a file says what is wrong with it.
+PATH = click.Path(path_type=Path, readable=False)
+
 token_file_option = click.option(
     "--token-file", metavar="FILE", help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}."
 )
+
+
+def format_option(formats: Collection[str]) -> Decorator:
+    """The command gets `data_format`."""
+    choice, help_text = click.Choice(list(formats), case_sensitive=False), "What to print on standard output."
+    return click.option("--format", "data_format", type=choice, default="table", show_default=True, help=help_text)
 
 
 def settings_options(kind: type[settings.Settings], keyword: str, omit: Collection[str] = ()) -> Decorator:

@@ -13,6 +13,7 @@ import click
 
 from xferbench import files
 from xferbench.cli.main import INTERRUPTED
+from xferbench.cli.options import PATH, format_option
 from xferbench.errors import RunError, XferbenchError
 from xferbench.results import store
 from xferbench.results.model import Point, Result
@@ -204,13 +205,11 @@ def _write_stderr(text: str) -> None:
 
 def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add -o, --plot, --format and --label to a command's function, which gets them as one keyword, `output`."""
-    path_type = click.Path(path_type=Path, readable=False)
 
-    @click.option("-o", "--output", "output_path", type=path_type, metavar="FILE",
+    @click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
                   help="Where to write the result.  [default: results/runs/<time>.json]")  # fmt: skip
-    @click.option("--plot", "plot_path", type=path_type, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf.")
-    @click.option("--format", "data_format", type=click.Choice(FORMATS, case_sensitive=False), default="table",
-                  show_default=True, help="What to print on standard output.")  # fmt: skip
+    @click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf.")
+    @format_option(FORMATS)
     @click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots.")
     @functools.wraps(command)
     def gather(

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from xferbench.cli.options import PATH
 from xferbench.errors import UsageError
 from xferbench.results import nixlbench_table
 from xferbench.results.collect import collect
@@ -12,12 +13,10 @@ from xferbench.results.model import Result
 from xferbench.views.plot_file import can_plot, check_plot_path, save_plot
 from xferbench.views.text import printable
 
-_PATH = click.Path(path_type=Path, readable=False)
-
 
 @click.command()
-@click.argument("paths", metavar="RESULT...", nargs=-1, required=True, type=_PATH)
-@click.option("-o", "--output", required=True, type=_PATH, metavar="FILE", help="The plot: .png, .svg or .pdf.")
+@click.argument("paths", metavar="RESULT...", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, metavar="FILE", help="The plot: .png, .svg or .pdf.")
 def plot(paths: tuple[Path, ...], output: Path) -> None:
     """Draw result files, saved nixlbench output or folders of them; several are overlaid."""
     found = collect(paths, tables=True)

@@ -6,6 +6,7 @@ import click
 import msgspec
 
 from xferbench import files, settings
+from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text
 from xferbench.errors import RunError, UsageError
 from xferbench.report.content import Report, report_all, report_latest
@@ -14,14 +15,13 @@ from xferbench.results.collect import collect
 from xferbench.results.kinds import POINT_TYPES
 from xferbench.views.text import printable
 
-_PATH = click.Path(path_type=Path, readable=False)
 _FORMATS = ("table", "html", "markdown", "csv", "json")
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table"}
 
 
 @click.command()
-@click.argument("paths", metavar="RESULT_OR_FOLDER...", nargs=-1, required=True, type=_PATH)
-@click.option("-o", "--output", type=_PATH, metavar="FILE", help="Write .html, .md, .csv or .txt instead of printing.")
+@click.argument("paths", metavar="RESULT_OR_FOLDER...", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="Write .html, .md, .csv or .txt instead of printing.")
 @click.option("--format", "data_format", type=click.Choice(_FORMATS, case_sensitive=False),
               help="Default: by the name of the file, else table. json holds the verdicts.")  # fmt: skip
 @click.option("--latest", is_flag=True, help="Only the newest successful run of each kind.")

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,8 +11,9 @@ import zmq
 
 from xferbench.control import messages
 from xferbench.control.address import Address, plain_ip, resolve
+from xferbench.control.dealer import connect, receive_event
 from xferbench.control.messages import Failure, Message, Ping, Reply
-from xferbench.control.secret import TOKEN_VARIABLE, derive_keys
+from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError
 
 _RETRY_S = 0.05
@@ -103,15 +103,10 @@ class Client:
         # ZeroMQ's own thread sends these, so they go on while an import holds the GIL and stops our pings.
         dealer.heartbeat_ivl = round(messages.PING_INTERVAL_S * 2000)
         dealer.heartbeat_timeout = round(self._timeout_s * 1000) + 10_000
-        dealer.ipv6 = ":" in reached.host
-        if token is not None:
-            target, own = derive_keys(token)
-            dealer.curve_serverkey, dealer.curve_publickey, dealer.curve_secretkey = target.public, *own
-        self._monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._monitor = connect(dealer, reached, token)
         self._poller = zmq.Poller()
         self._poller.register(dealer, zmq.POLLIN)
         self._poller.register(self._monitor, zmq.POLLIN)
-        dealer.connect(f"tcp://{reached}")
 
     def send(self, message: Message) -> None:
         with self._lock:
@@ -155,8 +150,7 @@ class Client:
             if not isinstance(reply, Ping):
                 self._inbox.append(reply)
         if self._monitor in ready:
-            # Read by hand, as pyzmq's helper imports asyncio: a tenth of the start-up time.
-            if int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            if receive_event(self._monitor) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._is_secured = True
             elif self._has_secret and not self._is_secured:
                 self._lost = RunError(f"{self.peer} at {self.address} refused our secret; give both sides the same one")

@@ -15,8 +15,7 @@ from xferbench.errors import RunError
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.study import Figures
 
-_LINGER_S = 2.0
-_LINGER_POLL_S = 0.01
+_CLOSE_S = 4.0
 
 
 class Join(m.Message):
@@ -80,7 +79,7 @@ class Hub:
 
     def close(self) -> None:
         self._is_over = True
-        self._thread.join(2 * _LINGER_S)
+        self._thread.join(_CLOSE_S)
 
     def _serve(self) -> None:
         watched_s = 0.0
@@ -188,10 +187,6 @@ class Hub:
     def _tell_all(self, verdict: m.Message) -> None:
         for identity in self._members:
             self._send(identity, verdict)
-        # ZeroMQ drops what a client has not yet read when its connection closes, so let the members hang up first.
-        deadline_s = time.monotonic() + _LINGER_S
-        while time.monotonic() < deadline_s and any(self._send(identity, m.Ping()) for identity in self._members):
-            self._server.wait([], _LINGER_POLL_S)
         self._is_over = True
 
     def _send(self, identity: bytes, message: m.Message) -> bool:

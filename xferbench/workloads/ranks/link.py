@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from xferbench.control.address import resolve
+from xferbench.control.dealer import connect, receive_event
 from xferbench.control.messages import HEADER, MAX_MESSAGE_BYTES, PING_INTERVAL_S, Message, Ping, encode
-from xferbench.control.secret import TOKEN_VARIABLE, derive_keys
+from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError
 from xferbench.workloads.ranks import messages
 from xferbench.workloads.ranks.launcher import Seat
@@ -52,12 +52,7 @@ class Link:
         dealer.maxmsgsize = MAX_MESSAGE_BYTES * self.seat.size
         dealer.heartbeat_ivl = round(PING_INTERVAL_S * 1000)
         dealer.heartbeat_timeout = round((self.timeout_s + messages.JOIN_ALLOWANCE_S) * 1000)
-        dealer.ipv6 = ":" in address.host
-        if token is not None:
-            hub, own = derive_keys(token)
-            dealer.curve_serverkey, dealer.curve_publickey, dealer.curve_secretkey = hub.public, *own
-        self._monitor = dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        dealer.connect(f"tcp://{address}")
+        self._monitor = connect(dealer, address, token)
 
     @contextlib.contextmanager
     def doing(self, activity: str, allowance_s: float = 0.0) -> Iterator[None]:
@@ -136,7 +131,7 @@ class Link:
             return
         hub = f"rank 0 at {self.seat.address}"
         # Read before the messages, so that the hub's last words count for more than its leaving.
-        event = recv_monitor_message(self._monitor)["event"] if self._monitor.poll(0) else None
+        event = receive_event(self._monitor) if self._monitor.poll(0) else None
         self._read(wait_ms)
         now_s = time.monotonic()
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
