@@ -1,12 +1,17 @@
 """Faulty backends prove that the checks can fail, and that the clock waits for delivery."""
 
+import contextlib
 import json
 import re
 import time
 
+import numpy as np
 import pytest
 
 from tests.harness import SMALL
+from xferbench.core.pattern import Expectation
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.parts import in_parts
 
 FAULTY = "run --backend faulty --block-size 4K,8K --batch-size 4 --num-iter 20 --warmup-iter 5 --no-ceiling"
 
@@ -83,3 +88,22 @@ def test_a_stall_shows_in_the_worst_window_and_the_longest_latency(cli, plugins)
     assert soak["worst_window_gb_s"] < 0.8 * soak["bandwidth_gb_s"]
     (fixed,) = cli(options, "--num-iter 110 --warmup-iter 0", env=plugins).verified_points()
     assert fixed["latency_us"]["max"] >= 100_000 > fixed["latency_us"]["p50"]
+
+
+def test_a_long_stretch_is_checked_in_parts_that_leave_no_byte_out(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
+    offset, size_bytes = 4099, (25 << 20) + 5
+    parts = in_parts(lambda start, length: (start, start + length), offset, size_bytes)
+    assert [start for start, _ in parts] == [offset, parts[0][1], parts[1][1]]
+    assert parts[2][1] == offset + size_bytes
+
+    block = np.array([offset], np.uint64)
+    expectation = Expectation(block, block, size_bytes, seed=7, poison=0xA5)
+    with contextlib.closing(DramRegion.allocate(26 << 20)) as region:
+        region.poison(0, region.size_bytes, 0xA5)
+        region.fill(offset, size_bytes, 7)
+        assert region.check(0, region.size_bytes, expectation) is None
+        # Last first, and left wrong, so that each must be reported ahead of those in later parts.
+        for place in reversed([place for start, end in parts for place in (start, end - 1)]):
+            region.view()[place] ^= 1
+            assert region.check(offset, size_bytes, expectation).offset == place

@@ -2,15 +2,14 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from xferbench import core
 from xferbench.core.transfer import Offsets, Transfer
+from xferbench.threads import side_by_side
 
 
 class _Gate(ctypes.Structure):
@@ -80,27 +79,9 @@ class Loop:
         self._gate.absent = len(bursts)
         self._running = [_Burst() for _ in bursts]
         self._bursts_run += 1
-        timings: list[Any] = [None] * len(bursts)
-        errors: list[BaseException] = []
-
-        def run_lane(index: int) -> None:
-            try:
-                timings[index] = self._run_one(bursts[index], self._running[index])
-            except BaseException as error:
-                errors.append(error)
-                self.stop()
-
-        # Daemon threads, so that a backend that blocks for ever cannot keep the process alive.
-        threads = [threading.Thread(target=run_lane, args=(index,), daemon=True) for index in range(1, len(bursts))]
-        for thread in threads:
-            thread.start()
-        when_ready()
-        run_lane(0)
-        for thread in threads:
-            thread.join()
-        if errors:
-            raise errors[0]
-        return timings
+        return side_by_side(
+            lambda index: self._run_one(bursts[index], self._running[index]), len(bursts), when_ready, self.stop
+        )
 
     def _run_one(self, burst: Burst, state: _Burst) -> Timing:
         # Ones rather than zeros: the pages must be faulted in before the clock starts.

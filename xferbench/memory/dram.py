@@ -10,6 +10,7 @@ from ctypes import c_int, c_long, c_size_t, c_void_p
 
 from xferbench.core import pattern
 from xferbench.errors import RunError
+from xferbench.memory.parts import in_parts
 from xferbench.memory.region import Region
 from xferbench.units import MIB, format_size, round_up
 
@@ -101,13 +102,14 @@ class DramRegion(Region):
         return memoryview((ctypes.c_ubyte * self.size_bytes).from_address(self.address)).cast("B")
 
     def fill(self, offset: int, size_bytes: int, seed: int) -> None:
-        pattern.fill(self.address + offset, size_bytes, seed, offset)
+        in_parts(lambda start, length: pattern.fill(self.address + start, length, seed, start), offset, size_bytes)
 
     def poison(self, offset: int, size_bytes: int, byte: int) -> None:
-        pattern.poison(self.address + offset, size_bytes, byte)
+        in_parts(lambda start, length: pattern.poison(self.address + start, length, byte), offset, size_bytes)
 
     def check(self, offset: int, size_bytes: int, expectation: pattern.Expectation) -> pattern.WrongByte | None:
-        return expectation.check(self.address + offset, offset, size_bytes)
+        found = in_parts(lambda at, length: expectation.check(self.address + at, at, length), offset, size_bytes)
+        return next((wrong for wrong in found if wrong is not None), None)
 
     def numa_node(self) -> int | None:
         """Where the first page lies. Containers often forbid the question."""

@@ -1,0 +1,37 @@
+"""Runs numbered pieces of work side by side."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def side_by_side(
+    work: Callable[[int], T],
+    count: int,
+    when_started: Callable[[], None] = lambda: None,
+    on_error: Callable[[], None] = lambda: None,
+) -> list[T]:
+    """The outcomes of `work(0)`, which runs in this thread, and of the rest. Raises the first error once all end."""
+    outcomes: list[Any] = [None] * count
+    errors: list[BaseException] = []
+
+    def run(index: int) -> None:
+        try:
+            outcomes[index] = work(index)
+        except BaseException as error:
+            errors.append(error)
+            on_error()
+
+    # Daemon threads, so that a backend that blocks for ever cannot keep the process alive.
+    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(1, count)]
+    for thread in threads:
+        thread.start()
+    when_started()
+    run(0)
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return outcomes
