@@ -92,8 +92,8 @@ def copy_loop(shapes: Sequence[Shape]) -> list[Figures]:
 def driver_copies(shapes: Sequence[Shape]) -> list[Figures]:
     words = (word for each in shapes for word in (each.block_bytes, each.slots, each.source, each.destination))
     lines = _output(_built("driver_copies.cu", "nvcc", "-O2"), SECONDS_PER_SHAPE, *words).splitlines()
-    rates = [list(map(float, line.split())) for line in lines]
-    return [{"gb_s": max(both), "memcpy_gb_s": both[0]} for both in rates]
+    rows = [map(float, line.split()) for line in lines]
+    return [{"gb_s": max(copy, graph), "memcpy_gb_s": copy, "empty_us": empty_us} for copy, graph, empty_us in rows]
 
 
 def _python_peer(module: str, shapes: Sequence[Shape]) -> list[Figures]:

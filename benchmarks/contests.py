@@ -108,6 +108,8 @@ def on_gpu() -> Iterator[Contest]:
     ipc = ours("cuda-ipc")
     for size in (*SIZES, GIB):
         yield Contest("cuda-ipc", "cuda-ipc / best driver route", Shape(size, **VRAM), ipc, (driver_copies,), 0.98)
+    title, page = "cuda-ipc / a graph that does nothing", Shape(4 * KIB, **VRAM)
+    yield Contest("cuda-ipc", title, page, ipc, (driver_copies,), figure="turn_us", peer_figure="empty_us")
     title = "cuda-ipc / cudaMemcpyAsync"
     yield Contest("cuda-ipc", title, Shape(GIB, **VRAM), ipc, (driver_copies,), 0.97, peer_figure="memcpy_gb_s")
     title = "cuda-ipc / one contiguous driver copy"
@@ -119,6 +121,6 @@ def on_gpu() -> Iterator[Contest]:
         )
         small_pages, one_piece = Shape(4 * KIB, 1024, "hot", *route, "scattered"), Shape(4 * MIB, 1, "hot", *route)
         yield Contest("cuda-ipc", title, small_pages, ipc, (driver_copies,), 0.85, peer_shape=one_piece)
-    yield Contest("gpu-peers", "cuda-ipc / NIXL", Shape(4 * KIB, **VRAM), ipc, (nixl,), 0.4, "latency_us")
+    yield Contest("gpu-peers", "cuda-ipc / NIXL", page, ipc, (nixl,), 0.4, "latency_us")
     yield Contest("gpu-peers", "cuda-ipc / NIXL", pages, ipc, (nixl,), 200)
     yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))

@@ -1,5 +1,6 @@
 // The GPU's limit: CUDA's own copies, post to stream finished. VRAM to VRAM goes to another process's allocation.
-// Usage: driver_copies SECONDS [BLOCK_BYTES SLOTS SOURCE DESTINATION]...; prints GB/s of cudaMemcpyAsync and of a graph.
+// Usage: driver_copies SECONDS [BLOCK_BYTES SLOTS SOURCE DESTINATION]...
+// Prints GB/s of cudaMemcpyAsync and of a graph, and the microseconds that a graph of one empty kernel takes.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -34,6 +35,20 @@ template <typename Post> static double rate_gb_s(Post post, cudaStream_t stream,
     }
     return rate;
 }
+
+template <typename Enqueue> static cudaGraphExec_t graph_of(Enqueue enqueue, cudaStream_t stream)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    CHECK(enqueue());
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    CHECK(cudaGraphInstantiate(&executable, graph));
+    CHECK(cudaGraphUpload(executable, stream));
+    return executable;
+}
+
+__global__ void do_nothing() {}
 
 // Holds an allocation on the second GPU, if there is one, until the parent exits.
 static cudaIpcMemHandle_t start_target(size_t size)
@@ -76,23 +91,20 @@ int main(int count, char **arguments)
         pinned[at] = char(at * 0x9E3779B97F4A7C15u >> 56);
     for (size_t at = 0; at < most; at += most_pinned)
         CHECK(cudaMemcpy(own + at, pinned, std::min(most_pinned, most - at), cudaMemcpyDefault));
+    cudaGraphExec_t empty = graph_of([&] { do_nothing<<<1, 32, 0, stream>>>(); return cudaGetLastError(); }, stream);
 
     for (int i = 2; i + 3 < count; i += 4) {
         size_t size = atol(arguments[i]), slots = atol(arguments[i + 1]);
         char *from = strcmp(arguments[i + 2], "vram") ? pinned : own, *to = strcmp(arguments[i + 3], "vram") ? pinned : other;
         auto copy = [&](size_t slot) { return cudaMemcpyAsync(to + slot * size, from + slot * size, size, cudaMemcpyDefault, stream); };
         std::vector<cudaGraphExec_t> graphs(slots);
-        for (size_t slot = 0; slot < slots; slot++) {
-            cudaGraph_t graph;
-            CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-            CHECK(copy(slot));
-            CHECK(cudaStreamEndCapture(stream, &graph));
-            CHECK(cudaGraphInstantiate(&graphs[slot], graph));
-            CHECK(cudaGraphUpload(graphs[slot], stream));
-        }
+        for (size_t slot = 0; slot < slots; slot++)
+            graphs[slot] = graph_of([&] { return copy(slot); }, stream);
         auto launch = [&](size_t slot) { return cudaGraphLaunch(graphs[slot], stream); };
         double seconds = atof(arguments[1]), copy_gb_s = rate_gb_s(copy, stream, size, slots, seconds);
-        printf("%f %f\n", copy_gb_s, rate_gb_s(launch, stream, size, slots, seconds));
+        double graph_gb_s = rate_gb_s(launch, stream, size, slots, seconds);
+        double empties_per_ns = rate_gb_s([&](size_t) { return cudaGraphLaunch(empty, stream); }, stream, 1, 1, seconds);
+        printf("%f %f %f\n", copy_gb_s, graph_gb_s, 1e-3 / empties_per_ns);
     }
     CHECK(cudaIpcCloseMemHandle(other));
 }
