@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -139,4 +140,23 @@ def test_a_killed_run_leaves_valid_json_and_no_process(cli):
     wait_until(lambda: running.output.exists() and xferbench.load(running.output).points, "a point")
     running.process.kill()
     assert running.finish().result["status"] == "running"
+    wait_until(lambda: not cli.survivors(), "the processes to end", limit_s=5)
+
+
+def command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_the_local_target_is_forked_unless_a_thread_runs_and_its_workers_death_is_named(cli, has_thread):
+    start = "import threading; threading.Timer(100, print).start()\n" * has_thread
+    program = (sys.executable, "-P", "-c", f"{start}from xferbench.__main__ import main; main()")
+    running = cli.start("run --target-seg-type dram --duration 60", ONE_POINT, *SMALL, program=program)
+    wait_until(running.output.exists, "the run to start")
+    target = xferbench.load(running.output).hosts[1]
+    for pid in (target.pid, target.worker_pid):
+        assert (command_line(pid) == command_line(running.process.pid)) != has_thread
+        assert os.readlink(f"/proc/{pid}/fd/1") == os.readlink(f"/proc/{pid}/fd/2")
+    os.kill(target.worker_pid, signal.SIGKILL)
+    assert "worker was killed by signal 9" in running.finish(limit_s=20).error
     wait_until(lambda: not cli.survivors(), "the processes to end", limit_s=5)

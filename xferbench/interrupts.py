@@ -28,6 +28,13 @@ def release() -> None:
         raise KeyboardInterrupt
 
 
+def reset() -> None:
+    """For a forked child: a signal ends it, and one that its parent has noted is forgotten."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    take()
+
+
 def pending() -> bool:
     return _requested
 

@@ -1,5 +1,6 @@
-"""What the commands that run a workload as a sweep share."""
+"""What the commands that run a sweep, or a workload as one, share."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,19 @@ def check_spared(output: Path | None, inputs: Iterable[str | None]) -> None:
 
 def measure(study: "Study", target: str | None, token_file: str | None, output: Output) -> int:
     from xferbench.roles.initiator import run_study
+    from xferbench.roles.local_target import LocalTarget
 
     token = None if target is None else find_token(token_file)
-    result = run_study(study, target=target, token=token, output=output.path, label=output.label, observer=output)
+    # Forked after those imports, which are most of the time to start.
+    is_local = target is None and study.sweep.needs_target
+    with contextlib.closing(LocalTarget(study.sweep, may_fork=True)) if is_local else contextlib.nullcontext() as local:
+        result = run_study(
+            study,
+            target=target,
+            token=token,
+            output=output.path,
+            label=output.label,
+            observer=output,
+            local_target=local,
+        )
     return output.conclude(result)

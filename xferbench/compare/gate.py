@@ -120,6 +120,6 @@ def _drift_warnings(changes: Sequence[Change], threshold_percent: float) -> Iter
     percents = [percent for change in changes if (percent := change.ceiling_change_percent) is not None]
     if percents and (fall_percent := -median(percents)) > 2 * threshold_percent:
         yield (
-            f"the ceilings fell by {fall_percent:.0f}% at the median: the machine got slower, or the copies that measure "
-            "them did; if that is not other load, hold the speed with --floors, or give several runs as BASE"
+            f"the ceilings fell by {fall_percent:.0f}% at the median: the machine got slower, or the copies that "
+            "measure them did; if that is not other load, hold the speed with --floors, or give several runs as BASE"
         )

@@ -1,49 +1,58 @@
-"""The target that `xferbench run` starts for itself."""
+"""The target that a run starts for itself."""
 
 import json
 import os
 import socket
-import subprocess
 import sys
 
 from xferbench.backends.options import NetworkOptions
+from xferbench.roles.worker_pipe import Worker
 from xferbench.system import processes
+
+_VARIABLE = "XFERBENCH_LOCAL_TARGET"
 
 
 class LocalTarget:
     """Listens on a free loopback port, under a secret of its own, and ends when this process does."""
 
-    def __init__(self, settings: NetworkOptions) -> None:
-        options = settings.part(NetworkOptions).changed()
+    def __init__(self, settings: NetworkOptions, may_fork: bool = False) -> None:
+        """`may_fork` is for our own commands: a user's program may hold anything, which a copy would hold too."""
+        options = settings.part(NetworkOptions)
         self.token = os.urandom(32).hex()
-        with socket.create_server(("127.0.0.1", 0)) as listener:
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, socket.create_server(("127.0.0.1", 0)) as listener:
             self.address = "{}:{}".format(*listener.getsockname())
-            # Through the environment, which other users cannot read, unlike the arguments.
-            variables = {"XFERBENCH_LOCAL_TARGET": json.dumps([self.token, options])}
-            descriptor = listener.fileno()
-            self._process = processes.spawn(
-                __name__, [str(descriptor)], variables, stdin=subprocess.PIPE, pass_fds=[descriptor]
-            )
+
+            def become_target() -> None:
+                self._lifeline.close()
+                _serve(listener, theirs.fileno(), self.token, options, fork=True)
+
+            self._process: processes.Child
+            if may_fork and processes.can_fork():
+                self._process = processes.Forked(become_target)
+            else:
+                # Through the environment, which other users cannot read, unlike the arguments.
+                variables = {_VARIABLE: json.dumps([self.token, options.changed()])}
+                descriptor = listener.fileno()
+                self._process = processes.spawn(
+                    __name__, [str(descriptor)], variables, stdin=theirs, pass_fds=[descriptor]
+                )
 
     def close(self, grace_s: float = 0) -> None:
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+        self._lifeline.close()
         processes.end(self._process, grace_s)
 
 
-def _serve() -> None:
-    from xferbench.roles.worker_pipe import Worker
-
-    token, options = json.loads(os.environ.pop("XFERBENCH_LOCAL_TARGET"))
+def _serve(listener: socket.socket, lifeline: int, token: str, options: NetworkOptions, fork: bool) -> None:
     # It starts up while this process loads the rest. In our session, it is killed with us even before it has started.
-    worker = Worker(own_session=False)
+    worker = Worker(own_session=False, fork=fork)
 
     from xferbench.roles.target import Target, TargetSettings
 
-    settings = TargetSettings(token, once=True, options=NetworkOptions(**options))
-    Target(socket.socket(fileno=int(sys.argv[1])), settings, worker=worker).serve(lifeline=sys.stdin.fileno())
+    Target(listener, TargetSettings(token, once=True, options=options), worker=worker).serve(lifeline)
 
 
 if __name__ == "__main__":
-    _serve()
+    _token, _options = json.loads(os.environ.pop(_VARIABLE))
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.stdin.fileno(), _token, NetworkOptions(**_options), fork=False)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The worker process: one session's requests, one at a time, from the pipe on its standard input."""
+"""The worker process: one session's requests, one at a time, from the pipe to its target."""
 
 import contextlib
 import os
@@ -48,8 +48,12 @@ def _serve(pipe: socket.socket) -> None:
             session.close()
 
 
-if __name__ == "__main__":
+def work(pipe: socket.socket) -> None:
     processes.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the target closed the pipe
-        _serve(socket.socket(fileno=0))
+        _serve(pipe)
+
+
+if __name__ == "__main__":
+    work(socket.socket(fileno=0))
     os._exit(0)

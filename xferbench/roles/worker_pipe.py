@@ -23,11 +23,21 @@ def receive_frame(pipe: socket.socket) -> bytes:
 class Worker:
     """A process that serves one initiator. Whatever a backend leaks or blocks on ends with it."""
 
-    def __init__(self, own_session: bool = True) -> None:
+    def __init__(self, own_session: bool = True, fork: bool = False) -> None:
         self.pipe, theirs = socket.socketpair()
         self.pipe.settimeout(_FRAME_TIMEOUT_S)
         with theirs:
-            self.process = processes.spawn("xferbench.roles.worker", stdin=theirs, start_new_session=own_session)
+            self.process: processes.Child = (
+                processes.Forked(lambda: self._become_worker(theirs), own_session)
+                if fork
+                else processes.spawn("xferbench.roles.worker", stdin=theirs, start_new_session=own_session)
+            )
+
+    def _become_worker(self, pipe: socket.socket) -> None:
+        from xferbench.roles import worker
+
+        self.pipe.close()
+        worker.work(pipe)
 
     def end(self, grace_s: float = 0) -> None:
         self.pipe.close()
