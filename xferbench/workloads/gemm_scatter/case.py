@@ -106,7 +106,9 @@ class GemmScatterCase(Case[GemmScatterPoint]):
         repeats, teraflops = self._totals[point.method], self._flops / 1e12
         point.total_ms, point.gemm_ms = median_s(repeats) * 1e3, median_s(self._computes[point.method]) * 1e3
         point.tflops = teraflops / median_s(repeats)
-        point.ceiling_tflops = teraflops / median_s(self._ceilings)
+        # With nothing sent, the untiled methods are that same multiplication, timed at other moments.
+        bare = [self._ceilings, *(samples for method, samples in self._computes.items() if method not in _TILED)]
+        point.ceiling_tflops = teraflops / min(map(median_s, bare))
         point.repeats_ms = [median_s(samples) * 1e3 for samples in repeats]
         point.repeats_tflops = [teraflops / median_s(samples) for samples in repeats]
         point.latency_us = latency_of(np.concatenate(repeats))
