@@ -190,6 +190,12 @@ def test_a_good_small_block_does_not_hide_a_slow_large_one():
     assert "64 MiB" in findings(make_result(points))["far-below-ceiling"].evidence
 
 
+@pytest.mark.parametrize(("traffic", "codes"), [("stream", ["far-below-ceiling"]), ("ping-pong", [])])
+def test_a_small_ping_pong_is_not_judged_by_its_bandwidth(traffic, codes):
+    points = line([8], backend="tcp", traffic=traffic, bandwidth_gb_s=0.001, ceiling_gb_s=0.6)
+    assert list(findings(on_server(points))) == codes
+
+
 def test_a_rate_that_differs_between_repeats_is_unstable(cli):
     options = "--block-size 4K,8K,16K --op-type write --repeats 2 --num-iter 1 --warmup-iter 0 --no-ceiling"
     outcome = cli("run --backend slow --engine unsteady", options, *SMALL[:2], env=AILING)

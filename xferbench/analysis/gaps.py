@@ -55,6 +55,8 @@ def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[t
         yield point, _descriptor_cost(point, cost_s)
     if any(point is judged for point, _ in per_descriptor) or (share := _share(judged)) is None:
         return
+    if judged.traffic == "ping-pong" and transfer_bytes(judged) < _LARGE_BYTES:
+        return  # it was asked for its latency
     if share < _GAP_SHARE and (role := _saturated_role(subject, judged)):
         yield judged, _saturated_core(subject, judged, role)
     elif share < _FAR_BELOW_SHARE:
@@ -179,7 +181,8 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
     elif point.block_bytes < _LARGE_BYTES and not _one_piece_gb_s(point):
-        remedy = "fixed costs weigh on blocks this small; raise --pipeline-depth, or see the path with --block-size 4M"
+        deeper = "raise --pipeline-depth, or " * (point.traffic != "ping-pong")
+        remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"
     elif point.engine and point.backend in _DIRECT_BACKENDS:
         remedy = "drop --engine, so that the fastest is taken"
     elif direct:
