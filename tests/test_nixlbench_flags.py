@@ -13,6 +13,7 @@ from xferbench.cli.main import run_command
 from xferbench.gpu import driver
 from xferbench.nixlbench import arguments, table
 from xferbench.nixlbench.flags import Flags
+from xferbench.nixlbench.meanings import MEANINGS
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.study import Figures
 from xferbench.results.model import Latency, SweepPoint
@@ -234,6 +235,8 @@ def test_help_and_the_manual_cover_the_flags(nixlbench):
     manual = (Path(__file__).parents[1] / "docs/nixlbench.md").read_text()
     named = [field.name for field in dataclasses.fields(Flags) if field.metadata["help"]]
     assert [name for name in named if f"`--{name}" not in manual] == []
+    assert MEANINGS.keys() <= set(named)
+    assert "--enable_vmm=[0,1]\n      Not supported." in outcome.stdout
 
 
 def measured(seconds, transfers):

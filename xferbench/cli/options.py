@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,8 @@ def settings_options(kind: type[settings.Settings], keyword: str, omit: Collecti
     """Adds an option for each field of `kind`, and --config. The command gets one instance, as `keyword`."""
     fields = [field for field in dataclasses.fields(kind) if field.name not in omit]
     # A class's own options come first in the help, ahead of those it inherits.
-    fields.sort(key=lambda field: field.name not in vars(kind).get("__annotations__", ()))
+    declared = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
+    fields.sort(key=lambda field: declared.index(field.name))
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)

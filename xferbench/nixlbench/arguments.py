@@ -9,6 +9,7 @@ from typing import Any
 from xferbench.errors import UsageError, suggestion
 from xferbench.nixlbench import flags as groups
 from xferbench.nixlbench.flags import Flags, boolean
+from xferbench.nixlbench.meanings import MEANINGS
 from xferbench.settings import read_config
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Flags)}
@@ -90,5 +91,6 @@ def describe_flags() -> str:
         lines += ["", f"{title}:"]
         for field in (field for kind in kinds for field in dataclasses.fields(kind)):
             default = f" Default: {field.default}." if field.default else ""
-            lines += [f"  --{field.name}={field.metadata['metavar']}", f"      {field.metadata['help']}.{default}"]
+            meaning = MEANINGS.get(field.name, field.metadata["help"])
+            lines += [f"  --{field.name}={field.metadata['metavar']}", f"      {meaning}.{default}"]
     return "\n".join(lines)

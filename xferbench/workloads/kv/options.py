@@ -6,7 +6,7 @@ from typing import Any
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.settings import choice, integer, many, option_name, setting, text, word
 from xferbench.sweep.bounds import LAYOUTS
-from xferbench.sweep.options import Sweep
+from xferbench.workloads.device_options import DeviceOptions
 from xferbench.workloads.kv.document import MAX_COUNT
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
@@ -29,7 +29,7 @@ def dtype(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvOptions(Sweep):
+class KvOptions(DeviceOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: str | None = setting(None, text, "PATH", "A Hugging Face config.json, its folder, or kvbench's model YAML.")

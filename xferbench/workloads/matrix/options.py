@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xferbench.errors import UsageError
 from xferbench.settings import choice, integer, many, option_name, setting, size, text
-from xferbench.sweep.options import Sweep
+from xferbench.workloads.device_options import DeviceOptions
 
 NOT_FOR_MATRIX = (
     "start_block_size", "max_block_size", "start_batch_size", "max_batch_size",
@@ -14,7 +14,7 @@ _SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixOptions(Sweep):
+class MatrixOptions(DeviceOptions):
     matrix_file: str | None = setting(None, text, "FILE", "The traffic matrix; the same as the argument FILE.")
     devices: int | None = setting(
         None, integer(1, 64), "N", "Devices on each side. Default: every GPU; for DRAM, 2 regions (1 beside VRAM)."
