@@ -160,3 +160,12 @@ def test_the_local_target_is_forked_unless_a_thread_runs_and_its_workers_death_i
     os.kill(target.worker_pid, signal.SIGKILL)
     assert "worker was killed by signal 9" in running.finish(limit_s=20).error
     wait_until(lambda: not cli.survivors(), "the processes to end", limit_s=5)
+
+
+def test_waking_touches_only_the_gpus_in_use(cli, fake_gpu):
+    script = (
+        "from xferbench.gpu import driver; driver.device(1).activate(); driver.wake_used_devices();"
+        "print([sorted({'context', 'scratch_address'} & vars(driver.device(n)).keys()) for n in (0, 1)])"
+    )
+    outcome = cli(env=fake_gpu, program=(sys.executable, "-P", "-c", script))
+    assert outcome.stdout == "[[], ['context', 'scratch_address']]\n", outcome.stderr

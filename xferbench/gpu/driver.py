@@ -103,6 +103,13 @@ def device(index: int) -> "Device":
     return Device(index)
 
 
+def wake_used_devices() -> None:
+    """A GPU runs one process at a time, and switching takes about 150 us. Have each that we use switch to us now."""
+    for each in map(device, range(device_count())):
+        if "context" in vars(each):
+            each.set_bytes(each.scratch_address, 0, 1)
+
+
 def device_with_uuid(wanted: str) -> "Device | None":
     """Indices differ between processes and containers; UUIDs do not."""
     return next((each for each in map(device, range(device_count())) if each.uuid == wanted), None)
@@ -134,6 +141,10 @@ class Device:
     @functools.cached_property
     def context(self) -> int:
         return _get("cuDevicePrimaryCtxRetain", self._handle)
+
+    @functools.cached_property
+    def scratch_address(self) -> int:
+        return self.allocate(1)
 
     def activate(self) -> None:
         """Make this GPU the calling thread's current one."""

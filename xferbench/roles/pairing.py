@@ -9,6 +9,7 @@ from msgspec import structs
 from xferbench.backends.contract import Backend, Link
 from xferbench.control import messages as m
 from xferbench.errors import Unavailable
+from xferbench.gpu import driver
 from xferbench.results.model import Mismatch, Placement
 from xferbench.roles.peer import Peer, R, ask, expect
 from xferbench.roles.session import Surroundings
@@ -101,6 +102,8 @@ class Pairing:
         ask(self.peer, m.Poison(windows, byte), m.Done)
         if target_is_slower:
             self.side.poison(windows, byte)
+        if self._case.target_seg == "vram":  # the target has just used what may be our GPU too
+            driver.wake_used_devices()
 
     def check(self, written: list[Window]) -> tuple[Mismatch | None, dict[str, Placement]]:
         self.watchdog.enter("verifying", self._memory_allowance_s)
