@@ -232,9 +232,10 @@ def footprint(pid):
 @pytest.mark.parametrize("runs", [6, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
 def test_a_targets_memory_and_descriptors_stay_flat(cli, runs):
     target = cli.target()
+    _, descriptors = footprint(target.process.pid)  # now, as just after a run it may be between two workers
     for _ in range(2):
         assert_serving(target)
-    resident_kib, descriptors = footprint(target.process.pid)
+    resident_kib, _ = footprint(target.process.pid)
     for _ in range(runs):
         assert_serving(target)
     wait_until(lambda: footprint(target.process.pid)[1] <= descriptors, "descriptors to be closed", limit_s=5)
