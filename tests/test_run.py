@@ -44,6 +44,10 @@ def test_a_default_run_loads_no_heavy_library(cli):
     assert not imported & {"torch", "matplotlib", "scipy", "rich"}
 
 
+def test_a_run_needs_no_standard_stream(cli):
+    cli("run --timeout 5", ONE_POINT, *SMALL, prefix=("sh", "-c", '"$@" <&- >&- 2>&-', "sh")).verified_points()
+
+
 def test_the_recorded_command_repeats_the_run(cli):
     first = cli("run --block-size 100,4K --layout strided --seed 9", *SMALL)
     second = cli(*first.result["command"][1:])

@@ -96,7 +96,7 @@ def run_and_exit() -> NoReturn:
     except Exception:
         traceback.print_exc()
         status = 1
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     # A backend's blocked thread or its library's exit handler could otherwise hold the process for ever.
