@@ -80,6 +80,17 @@ def test_shares_find_a_slower_path_on_a_drifting_machine():
     assert alarms(np.random.default_rng(4), 0.7, drift=0.15, noise=0.02) == 100
 
 
+def test_points_that_are_unclear_alone_are_slower_if_all_fell_together():
+    base, fallen, level = ([[mean * each for each in (0.9, 1, 1.1)]] for mean in (1, 0.7, 1))
+
+    def verdicts(pairs):
+        return {each.verdict for each in judge(pairs, 0.05, shares=pairs)}
+
+    assert verdicts([(base, fallen)] * 30) == {"slower"}
+    assert verdicts([(base, fallen)] * 10 + [(base, level)] * 20) == {"unclear"}
+    assert verdicts([(fallen, base)] * 30) == {"faster"}
+
+
 def test_shares_leave_out_the_two_most_disturbed_repeats_but_keep_three():
     speeds, ceilings = [8, 2, 8, 8, 9], [10, 10, 3, 10, 10]
     assert statistics.undisturbed_shares(speeds, ceilings) == [0.9, 0.8, 0.8]

@@ -19,7 +19,8 @@ RUN_SHIFT = 0.5
 # The whole machine also drifts, over minutes. Two runs cannot show by how much, so where the share of the ceiling
 # is there to find a slower path, the speed's shift gets this on top, divided by the number of runs less one.
 MACHINE_DRIFT = 1.0
-_SHARE_ERROR_PART = 0.8  # of ERROR_RATE; the speed has the rest
+_SHARE_ERROR_PART = 0.8  # of a point's error rate; the speed has the rest
+_JOINT_ERROR_RATE = 0.02  # the part of ERROR_RATE that goes to all points' shares together
 _MOST_DISTURBED = 2  # repeats that a run's shares leave out
 _LEAST_VARIANCE = 1e-18  # of the mean squared; rounded figures can repeat exactly
 
@@ -66,11 +67,18 @@ def judge(pairs: Sequence[BaseAndNew], threshold: float, shares: Sequence[BaseAn
     ]
     p_slower, p_faster = _chances(speeds, threshold)
     same = np.minimum(p_slower, p_faster) > 1 - ERROR_RATE
-    if known := [index for index, share in enumerate(shares) if share]:
-        p_shares = _chances([_estimates(share, RUN_SHIFT) for share in shares if share], threshold)
+    moved_together, point_error_rate = (False, False), ERROR_RATE
+    if known := {index: share for index, share in enumerate(shares) if share}:
+        p_shares = _chances([_estimates(share, RUN_SHIFT) for share in known.values()], threshold)
         for p_speed, p_share in zip((p_slower, p_faster), p_shares, strict=True):
-            p_speed[known] = _either(p_speed[known], p_share)
-    slower, faster = (stats.false_discovery_control(p) < ERROR_RATE for p in (p_slower, p_faster))
+            p_speed[list(known)] = _either(p_speed[list(known)], p_share)
+        moved_together = _moved_together(list(known.values()), threshold)
+        point_error_rate -= _JOINT_ERROR_RATE
+    # Once the points are shown to have moved together, each needs no allowance for their number.
+    slower, faster = (
+        (stats.false_discovery_control(p) < point_error_rate) | (together & (p < ERROR_RATE))
+        for p, together in zip((p_slower, p_faster), moved_together, strict=True)
+    )
     _, error, freedom = np.array([_gap(base, new, new.mean / base.mean) for base, new in speeds]).T
     margins = stats.t.ppf(1 - ERROR_RATE / 2, freedom) * error
     return [
@@ -93,22 +101,40 @@ def _chances(estimates: Sequence[tuple[_Estimate, _Estimate]], threshold: float)
     return chance_of_less(1 - threshold), 1 - chance_of_less(1 + threshold)
 
 
+def _moved_together(pairs: Sequence[BaseAndNew], threshold: float) -> tuple[bool, bool]:
+    """Whether the mean change is a fall, or a rise, beyond the threshold.
+
+    The noise of the repeats averages out over the points. A run's shift does not: it may be common to them all.
+    """
+    from scipy import stats
+
+    estimates = [_estimates(pair, RUN_SHIFT, len(pairs)) for pair in pairs]
+    base_means = np.array([base.mean for base, _ in estimates])
+
+    def chance_of_less(ratio: float) -> float:
+        gap, error, freedom = np.array([_gap(base, new, ratio) for base, new in estimates]).T
+        typical_error = np.sqrt(np.mean((error / base_means) ** 2))
+        return float(stats.t.cdf(np.mean(gap / base_means) / typical_error, freedom.sum()))
+
+    return chance_of_less(1 - threshold) < _JOINT_ERROR_RATE, chance_of_less(1 + threshold) > 1 - _JOINT_ERROR_RATE
+
+
 def _either(p_speed: np.ndarray, p_share: np.ndarray) -> np.ndarray:
     """A weighted Bonferroni test. It counts only if the speed itself is past the threshold: then its p is under 1/2."""
     least = np.minimum(p_speed / (1 - _SHARE_ERROR_PART), p_share / _SHARE_ERROR_PART)
     return np.where(p_speed < 0.5, np.minimum(least, 1), 1)
 
 
-def _estimates(pair: BaseAndNew, run_shift: float) -> tuple[_Estimate, _Estimate]:
-    return _estimate(pair[0], run_shift), _estimate(pair[1], run_shift)
+def _estimates(pair: BaseAndNew, run_shift: float, averaged_points: int = 1) -> tuple[_Estimate, _Estimate]:
+    return _estimate(pair[0], run_shift, averaged_points), _estimate(pair[1], run_shift, averaged_points)
 
 
-def _estimate(runs: Runs, run_shift: float) -> _Estimate:
+def _estimate(runs: Runs, run_shift: float, averaged_points: int) -> _Estimate:
     mean, run_count = mean_speed(runs), len(runs)
     run_means = [sum(run) / len(run) for run in runs]
     freedom = sum(map(len, runs)) - run_count
     repeat_variance = sum(map(_squares, runs, run_means)) / max(freedom, 1)
-    run_variance = repeat_variance * sum(1 / len(run) + run_shift**2 for run in runs) / run_count
+    run_variance = repeat_variance * sum(1 / len(run) / averaged_points + run_shift**2 for run in runs) / run_count
     seen_run_variance = _squares(run_means, mean) / max(run_count - 1, 1)
     return _Estimate(
         mean=mean,
