@@ -105,6 +105,15 @@ class Placement(Struct, kw_only=True):
     cpus: list[int] = []  # where its measuring threads were seen
     memory_node: int | None = None
     throttled: list[str] = []
+    interface: str | None = None  # the network interface or RDMA port that carried the data
+    counters: dict[str, int] = {}  # the error counters that rose during the point, and by how much
+
+
+class Moment(Struct, kw_only=True):
+    """A window of a soak."""
+
+    seconds: float  # when it ended, from the soak's start
+    gb_s: float
 
 
 class Point(Struct, kw_only=True):
@@ -140,12 +149,17 @@ class SweepPoint(Point, kw_only=True):
     seconds: float = 0.0
     bandwidth_gb_s: float | None = None
     repeats_gb_s: list[float] = []
+    limit_gb_s: float | None = None  # what the narrowest link on the path could carry, as built
+    limit_path: str | None = None  # that link
+    limit_kind: str | None = None  # "pcie", "nvlink", "c2c", "vram", "ethernet", "rdma" or "given"
     ceiling_gb_s: float | None = None
+    ceiling_is_own: bool | None = None  # it came from the point's own engine; None in files from before this field
     repeats_ceiling_gb_s: list[float] = []
     ceiling_path: str | None = None
     windows: int = 0
     worst_window_gb_s: float | None = None
     spread_percent: float | None = None
+    timeline: list[Moment] = []
     latency_us: Latency | None = None
     round_trip_us: Latency | None = None
     prepare_us: float | None = None
