@@ -15,7 +15,7 @@ from xferbench.memory.region import Region
 from xferbench.units import MIB, format_size, round_up
 
 HUGE_PAGE_BYTES = 2 * MIB
-_MAP_FIXED = 0x10
+_ALIGNMENT_TRIES = 8
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 _MFD_HUGE_2MB = 21 << 26
@@ -70,17 +70,20 @@ class DramRegion(Region):
         return cls(os.dup(descriptor), size_bytes, owned=False)
 
     def _map(self) -> None:
-        # Huge pages need an address aligned to their size, so map inside a larger reservation.
-        reserved_bytes = self.size_bytes + HUGE_PAGE_BYTES
-        reserved = _mmap(0, reserved_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        self.cleanup.callback(_libc.munmap, reserved, reserved_bytes)
-        self.address = _mmap(
-            round_up(reserved, HUGE_PAGE_BYTES),
-            self.size_bytes,
-            mmap.PROT_READ | mmap.PROT_WRITE,
-            mmap.MAP_SHARED | _MAP_FIXED,
-            self.descriptor,
-        )
+        # Huge pages need an address aligned to their size, so find a free range with one in it and ask for that.
+        # MAP_FIXED over a reservation is unsafe: after a failure, nobody can tell whose the range is.
+        room_bytes = self.size_bytes + HUGE_PAGE_BYTES
+        for tries_left in reversed(range(_ALIGNMENT_TRIES)):
+            room = _mmap(0, room_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+            _libc.munmap(room, room_bytes)
+            wish = round_up(room, HUGE_PAGE_BYTES)
+            self.address = _mmap(
+                wish, self.size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self.descriptor
+            )
+            if self.address % HUGE_PAGE_BYTES == 0 or not tries_left:
+                break
+            _libc.munmap(self.address, self.size_bytes)  # another thread was quicker
+        self.cleanup.callback(_libc.munmap, self.address, self.size_bytes)
 
     def _fault_in(self, owned: bool) -> None:
         self._advise(mmap.MADV_HUGEPAGE)
