@@ -1,0 +1,1 @@
+"""What a released main promised: its interface, its result files and its control protocol."""
