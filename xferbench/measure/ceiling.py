@@ -24,12 +24,14 @@ from xferbench.sweep.case import Case, Lane
 from xferbench.system import limits, network
 
 _MAX_GRAPH_SLOTS = 64
+_RETIMING_FACTOR = 5  # longer bursts, in which starting the threads counts for less
 
 
 @dataclass(frozen=True)
 class Ceiling:
     gb_s: float
     path: str
+    engine: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,11 @@ class Ceilings:
         self._memories: list[_Memories] | None = None
         self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
 
-    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float]) -> Ceiling | None:
+    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float], point_gb_s: float) -> Ceiling | None:
         """For the lanes that are arranged now. It overwrites their destinations, so verify first.
 
-        `seen_gb_s` holds what plain copy engines have just reached on those lanes. They need no second timing.
+        `seen_gb_s` holds what plain copy engines have just reached on those lanes. They need no second timing,
+        unless the point's own rate beats them all.
         """
         pairing = self._pairing
         if not pairing.backend.moves_data or pairing.backend.own_target_seg:
@@ -67,13 +70,20 @@ class Ceilings:
         if lanes == pairing.side.lanes:
             rates_gb_s |= {engine: max(rate, rates_gb_s.get(engine, 0)) for engine, rate in seen_gb_s.items()}
         pairing.watchdog.enter("measuring the ceiling", pairing.gpu_allowance_s)
+
+        def time_engine(engine: str, seconds: float) -> None:
+            transfers = [_direct_copy(engine, lane, memories[lane.connection], case.depth) for lane in lanes]
+            with contextlib.closing(Runner(pairing, lanes, transfers, case.depth)) as runner:
+                rates_gb_s[engine] = max(brief_rate_gb_s(runner, seconds), rates_gb_s.get(engine, 0))
+
         for engine in _engines(memories, lanes):
             if engine not in rates_gb_s:
-                transfers = [_direct_copy(engine, lane, memories[lane.connection], case.depth) for lane in lanes]
-                with contextlib.closing(Runner(pairing, lanes, transfers, case.depth)) as runner:
-                    rates_gb_s[engine] = brief_rate_gb_s(runner, burst_s)
+                time_engine(engine, burst_s)
+        for engine in _engines(memories, lanes):
+            if max(rates_gb_s.values()) < point_gb_s:
+                time_engine(engine, _RETIMING_FACTOR * burst_s)
         best = max(rates_gb_s, key=rates_gb_s.__getitem__)
-        return Ceiling(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}")
+        return Ceiling(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}", best)
 
     def _link_rate(self, case: Case) -> Ceiling | None:
         address = self._pairing.links[0].interface_address

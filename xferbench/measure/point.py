@@ -7,6 +7,7 @@ from xferbench.errors import Unavailable
 from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
 from xferbench.measure.runner import BackendRunner
+from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
 from xferbench.measure.trial import Trial, try_engines
 from xferbench.results.model import SweepPoint
@@ -42,20 +43,28 @@ class PointMeasurement:
         passes.measure(runner, schedule, self._tally, functools.partial(study.before_timing, case))
         point.warnings += dict.fromkeys(warning for transfer in runner.transfers for warning in transfer.warnings)
         plain_copies_gb_s = dict(trial.plain_copies_gb_s)
-        if runner.engine and runner.transfers[0].is_plain_copy:
-            trial_gb_s = plain_copies_gb_s.get(runner.engine, 0.0)
-            plain_copies_gb_s[runner.engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
+        plain_engine = runner.engine if runner.transfers[0].is_plain_copy else None
+        if plain_engine:
+            trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
+            plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
         runner.close()
         self._tally.fill_in(point)
         point.verified = pairing.backend.moves_data
 
         burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
-        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s)):
+        rate_gb_s = point.repeats_gb_s[-1]
+        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s, rate_gb_s)):
             self._ceilings.append(ceiling)
-            point.repeats_ceiling_gb_s = [each.gb_s for each in self._ceilings]
-            point.ceiling_gb_s = fmean(point.repeats_ceiling_gb_s)
-            point.ceiling_path = ceiling.path
+            self._fill_in_ceiling(point, plain_engine)
         study.complete(point, case)
+
+    def _fill_in_ceiling(self, point: SweepPoint, plain_engine: str | None) -> None:
+        point.repeats_ceiling_gb_s = [each.gb_s for each in self._ceilings]
+        point.ceiling_gb_s = unless_beaten(fmean(point.repeats_ceiling_gb_s), point.bandwidth_gb_s)
+        point.ceiling_is_own = False
+        if point.ceiling_gb_s:
+            point.ceiling_path = self._ceilings[-1].path
+            point.ceiling_is_own = plain_engine is not None and plain_engine in {each.engine for each in self._ceilings}
 
     def _schedule(self, is_quick: bool) -> passes.Schedule:
         sweep = self._study.sweep

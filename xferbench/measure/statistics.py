@@ -14,6 +14,7 @@ _QUIET_WINDOWS = 5
 _QUIET_ERROR = 0.01
 _UNSTABLE_WINDOWS = 6
 _UNSTABLE_RATIO = 1.5
+_ROUNDING = 1e-9
 
 
 def latency_of(samples_ns: ArrayLike) -> Latency:
@@ -47,3 +48,8 @@ def is_unstable(rates: Sequence[float]) -> bool:
     """Whether the quartiles lie far apart, as after a step. A lone stall shows in the worst window instead."""
     ordered, quarter = sorted(rates), len(rates) // 4
     return len(rates) >= _UNSTABLE_WINDOWS and ordered[-1 - quarter] > _UNSTABLE_RATIO * ordered[quarter]
+
+
+def unless_beaten(reference_rate: float | None, rate: float | None) -> float | None:
+    """A reference that is slower than what it stands beside is no ceiling."""
+    return reference_rate if reference_rate and reference_rate * (1 + _ROUNDING) >= (rate or 0) else None
