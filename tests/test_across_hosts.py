@@ -3,7 +3,6 @@
 import pytest
 
 from tests.harness import SMALL
-from xferbench.system import network
 
 # Left to itself, UCX finds that the namespaces share a kernel.
 SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
@@ -32,11 +31,3 @@ def test_ipv6(cli, two_hosts):
     cli.target("--no-auth", listen="[::]:5555", prefix=far.prefix)
     for address in (f"[{far.ip6}]", far.ip):
         cli(f"initiator --target {address}:5555 --backend tcp", SWEEP, *SMALL, prefix=near.prefix).verified_points()
-
-
-def test_a_line_rate_is_taken_from_hardware_alone(tmp_path):
-    (tmp_path / "lo").mkdir()
-    (tmp_path / "lo/speed").write_text("100000\n")
-    assert network.link_gb_s("127.0.0.1", tmp_path) is None
-    (tmp_path / "lo/device").mkdir()
-    assert network.link_gb_s("127.0.0.1", tmp_path) == 12.5

@@ -32,6 +32,26 @@ class Gpu(Struct, kw_only=True):
     peers: list[int] = []  # indices of the GPUs that this one can address directly
 
 
+class Port(Struct, kw_only=True):
+    """A network interface, or one port of an RDMA device. Virtual ones have no rates."""
+
+    name: str  # "eth0" or "mlx5_0:1"
+    kind: str  # "ethernet" for any IP interface, or "rdma"
+    state: str = ""  # "up", or the kernel's word for what it is instead
+    link_layer: str = ""  # "Ethernet" or "InfiniBand"
+    gbit_s: float | None = None  # as negotiated now
+    built_gbit_s: float | None = None
+    numa_node: int | None = None
+    pci_address: str = ""
+    board: str = ""  # an RDMA device's model
+    netdev: str | None = None  # an RDMA port's IP interface
+    members: list[str] = []  # the interfaces that a bond, a VLAN or software RDMA sends through
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == "up"
+
+
 class Limits(Struct, kw_only=True):
     """What the container or the login allows; None is unlimited or unknown."""
 
@@ -60,6 +80,7 @@ class Host(Struct, kw_only=True):
     gpu_driver: str | None = None
     gpu_absence: str | None = None  # why `gpus` is empty
     rdma_devices: list[str] = []
+    ports: list[Port] = []
     libraries: dict[str, str] = {}
     limits: Limits = field(default_factory=Limits)
     environment: dict[str, str] = {}
@@ -105,7 +126,8 @@ class Placement(Struct, kw_only=True):
     cpus: list[int] = []  # where its measuring threads were seen
     memory_node: int | None = None
     throttled: list[str] = []
-    interface: str | None = None  # the network interface or RDMA port that carried the data
+    interface: str | None = None  # the network interface or RDMA port that carried the data; "a,b" for several
+    bound_to: str | None = None  # the NUMA node that an unpinned side kept to, and why: "node 1 (GPU 4)"
     counters: dict[str, int] = {}  # the error counters that rose during the point, and by how much
 
 
@@ -149,6 +171,7 @@ class SweepPoint(Point, kw_only=True):
     seconds: float = 0.0
     bandwidth_gb_s: float | None = None
     repeats_gb_s: list[float] = []
+    crosses_network: bool | None = None  # also between namespaces of one machine; None in older files
     limit_gb_s: float | None = None  # what the narrowest link on the path could carry, as built
     limit_path: str | None = None  # that link
     limit_kind: str | None = None  # "pcie", "nvlink", "c2c", "vram", "ethernet", "rdma" or "given"

@@ -12,7 +12,7 @@ from xferbench import core
 from xferbench.gpu import driver, management
 from xferbench.results.model import Build, Host
 from xferbench.settings import SECRET_WORDS
-from xferbench.system import cpus, limits, network
+from xferbench.system import cpus, limits, network, ports
 from xferbench.system.limits import read_text
 from xferbench.units import parse_size
 
@@ -52,6 +52,7 @@ def describe_host(role: str) -> Host:
         gpu_driver=management.driver_version(),
         gpu_absence=driver.absence(),
         rdma_devices=network.rdma_devices(),
+        ports=ports.describe_ports(),
         libraries=loaded_libraries(),
         limits=limits.describe_limits(),
         environment={

@@ -1,0 +1,90 @@
+"""This machine's network interfaces and RDMA ports, as they run now and as they were built."""
+
+import re
+from pathlib import Path
+
+from xferbench.results.model import Port
+from xferbench.system import ethtool
+from xferbench.system.limits import read_text
+
+SYSFS = Path("/sys")
+
+# What these report as their speed is made up, or is not the share that the hypervisor grants.
+_VIRTUAL_DRIVERS = ("virtio_net", "hv_netvsc", "vmxnet3", "vif", "ena", "gve", "mana", "netdevsim")
+_LINK_LAYERS = {"1": "Ethernet", "32": "InfiniBand"}  # by ARP hardware type
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_RDMA_RATE = re.compile(r"([\d.]+) Gb/sec \((\d+)X")
+_FULL_WIDTH = 4  # two lanes are a product, such as HDR100 or NDR200, but one lane is a fault
+
+
+def describe_ports() -> list[Port]:
+    interfaces = {
+        folder.name: _interface(folder) for folder in sorted(SYSFS.glob("class/net/*/")) if folder.name != "lo"
+    }
+    folders = sorted(SYSFS.glob("class/infiniband/*/ports/*"))
+    rdma_ports = [_rdma_port(folder, interfaces) for folder in folders]
+    _learn_from_siblings(rdma_ports)
+    for port in rdma_ports:
+        if port.link_layer == "InfiniBand" and port.netdev in interfaces:
+            interfaces[port.netdev].built_gbit_s = port.built_gbit_s
+    return [*interfaces.values(), *rdma_ports]
+
+
+def folder_of(port: str) -> Path:
+    device, is_rdma, number = port.partition(":")
+    return SYSFS / (f"class/infiniband/{device}/ports/{number}" if is_rdma else f"class/net/{device}")
+
+
+def _interface(folder: Path) -> Port:
+    port = _located(folder, name=folder.name, kind="ethernet", state=read_text(folder / "operstate"))
+    port.link_layer = _LINK_LAYERS.get(read_text(folder / "type"), "")
+    lower = sorted(each.name.removeprefix("lower_") for each in folder.glob("lower_*"))
+    port.members = read_text(folder / "bonding/active_slave").split() or lower
+    is_hardware = (folder / "device").exists() and (folder / "device/driver").resolve().name not in _VIRTUAL_DRIVERS
+    if is_hardware and not port.members:
+        mbit_s = read_text(folder / "speed")
+        port.gbit_s = int(mbit_s) / 1000 if mbit_s.isdigit() and int(mbit_s) else None
+        port.built_gbit_s = max(ethtool.fastest_mode_gbit_s(port.name) or 0, port.gbit_s or 0) or None
+    return port
+
+
+def _rdma_port(folder: Path, interfaces: dict[str, Port]) -> Port:
+    device = folder.parent.parent
+    state = read_text(folder / "state").rpartition(" ")[2].lower()  # "4: ACTIVE"
+    port = _located(
+        device, name=f"{device.name}:{folder.name}", kind="rdma", state="up" if state == "active" else state
+    )
+    port.link_layer, port.board = read_text(folder / "link_layer"), read_text(device / "board_id")
+    port.netdev = read_text(folder / "gid_attrs/ndevs/0") or _sibling_interface(device, folder.name)
+    netdev = interfaces.get(port.netdev or "")
+    if netdev and (netdev.members or not (device / "device").exists()):  # over a bond, or in software
+        port.members = [netdev.name]
+    elif port.is_up and (device / "device").exists() and (rate := _RDMA_RATE.match(read_text(folder / "rate"))):
+        port.gbit_s = float(rate[1])
+        if port.link_layer == "InfiniBand":
+            port.built_gbit_s = port.gbit_s * (_FULL_WIDTH if rate[2] == "1" else 1)
+        elif netdev and netdev.gbit_s:
+            port.gbit_s, port.built_gbit_s = netdev.gbit_s, netdev.built_gbit_s
+        else:
+            port.built_gbit_s = port.gbit_s
+    return port
+
+
+def _sibling_interface(device: Path, number: str) -> str | None:
+    folders = sorted(device.glob("device/net/*"))
+    return next((each.name for each in folders if read_text(each / "dev_port") == str(int(number) - 1)), None)
+
+
+def _learn_from_siblings(ports: list[Port]) -> None:
+    """sysfs has an InfiniBand port's present rate alone. The same board can do what the fastest of its kind does."""
+    boards = [port for port in ports if port.link_layer == "InfiniBand" and port.board and not port.members]
+    for port in boards:
+        port.built_gbit_s = max(each.built_gbit_s or 0 for each in boards if each.board == port.board) or None
+
+
+def _located(folder: Path, *, name: str, kind: str, state: str) -> Port:
+    device, port = (folder / "device").resolve(), Port(name=name, kind=kind, state=state)
+    if slot := next((each for each in (device, *device.parents) if _PCI_ADDRESS.fullmatch(each.name)), None):
+        node = read_text(slot / "numa_node")
+        port.pci_address, port.numa_node = slot.name, int(node) if node.isdigit() else None
+    return port

@@ -1,0 +1,156 @@
+"""Which ports carried a pass's bytes, and what went wrong on them meanwhile.
+
+It asks the kernel about this process's own TCP connections, so it holds for any library. RDMA bypasses the kernel;
+there, the ports' own counts tell.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from xferbench.system import network, ports
+from xferbench.system.limits import read_text
+
+RETRANSMISSIONS = "TCP retransmissions"
+
+_TCP_INFO = struct.Struct("=100xI16xQQI")  # tcpi_total_retrans, bytes_acked, bytes_received, segs_out
+_ETHERNET_ERRORS = ("statistics/rx_errors", "statistics/tx_errors", "statistics/rx_missed_errors", "carrier_down_count")
+_RDMA_ERRORS = (
+    *(f"counters/{name}" for name in (
+        "symbol_error", "port_rcv_errors", "port_rcv_remote_physical_errors", "port_xmit_discards", "link_downed",
+        "link_error_recovery", "local_link_integrity_errors", "excessive_buffer_overrun_errors",
+    )),
+    *(f"hw_counters/{name}" for name in (
+        "packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "implied_nak_seq_err", "out_of_buffer",
+    )),
+)  # fmt: skip
+_RDMA_WORD_BYTES = 4
+_MOST_OF_IT = 0.5
+_LEAST_PART = 1 / 64  # of the bytes, for a port to count as a carrier
+# TCP finds a link's rate by losing packets, most of all while it starts.
+_ORDINARY_RETRANSMITTED_SHARE, _ORDINARY_RETRANSMISSIONS = 0.02, 1000
+
+_libc = ctypes.CDLL(None)
+
+
+@dataclass(frozen=True)
+class Carried:
+    interfaces: list[str] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Connection:
+    interface: str | None
+    bytes: int = 0
+    segments: int = 0
+    retransmissions: int = 0
+
+
+class Traffic:
+    """Make it before the backend connects: older sockets, such as the control channel, are not the data's."""
+
+    def __init__(self) -> None:
+        self._foreign = set(_open_files())
+        self._interfaces: dict[str, str | None] = {}  # by socket
+        self._connections: dict[str, _Connection] = {}
+        self._rdma_bytes: dict[str, int] = {}
+        self._rdma_carriers: list[str] | None = None
+        self._errors: dict[tuple[str, str], int] = {}
+
+    def start(self) -> None:
+        files = _open_files()
+        self._connections = self._read_connections(files)
+        uses_rdma = any(name.startswith("/dev/infiniband/") for name in files)
+        self._rdma_bytes = _rdma_bytes(network.rdma_ports() if uses_rdma else [])
+        interfaces = {each.interface for each in self._connections.values() if each.interface}
+        # Each RDMA counter is a command to the firmware, so the ports that stayed idle are read no more.
+        watched = self._rdma_bytes if self._rdma_carriers is None else self._rdma_carriers
+        self._errors = _read_errors([*interfaces, *watched])
+
+    def stop(self, payload_bytes: int) -> Carried:
+        moved: Counter[str] = Counter()
+        segments = retransmissions = 0
+        for name, now in self._read_connections(_open_files()).items():
+            before = self._connections.get(name, _Connection(None))
+            if now.interface:
+                moved[now.interface] += now.bytes - before.bytes
+                segments += now.segments - before.segments
+                retransmissions += now.retransmissions - before.retransmissions
+        if not (carriers := _carriers(moved, payload_bytes)):
+            rdma = Counter(_rdma_bytes(self._rdma_bytes)) - Counter(self._rdma_bytes)
+            carriers = self._rdma_carriers = _carriers(rdma, payload_bytes)
+        counters = {
+            f"{port} {name}": count - self._errors[port, name]
+            for (port, name), count in _read_errors(carriers).items()
+            if count > self._errors.get((port, name), count)
+        }
+        is_lossy = retransmissions > _ORDINARY_RETRANSMISSIONS + _ORDINARY_RETRANSMITTED_SHARE * segments
+        if is_lossy and set(carriers) - {network.LOOPBACK}:
+            counters[RETRANSMISSIONS] = retransmissions
+        return Carried(carriers, counters)
+
+    def _read_connections(self, files: dict[str, int]) -> dict[str, _Connection]:
+        connections = {}
+        for name, descriptor in files.items():
+            if name.startswith("socket:") and name not in self._foreign and (info := _tcp_info(descriptor)):
+                if self._interfaces.get(name) is None:
+                    self._interfaces[name] = _interface_of(descriptor)
+                retransmissions, acked_bytes, received_bytes, segments = info
+                connections[name] = _Connection(
+                    self._interfaces[name], acked_bytes + received_bytes, segments, retransmissions
+                )
+        return connections
+
+
+def _carriers(moved_bytes: Counter[str], payload_bytes: int) -> list[str]:
+    if not payload_bytes or moved_bytes.total() < _MOST_OF_IT * payload_bytes:
+        return []
+    return sorted(name for name, count in moved_bytes.items() if count >= _LEAST_PART * moved_bytes.total())
+
+
+def _open_files() -> dict[str, int]:
+    files = {}
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            files[os.readlink(f"/proc/self/fd/{number}")] = int(number)
+    return files
+
+
+def _tcp_info(descriptor: int) -> tuple[int, ...] | None:
+    info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
+    failed = _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return None if failed else _TCP_INFO.unpack(info.raw)
+
+
+def _interface_of(descriptor: int) -> str | None:
+    # Told that it does not block, Python leaves the flags of a library's socket as they are.
+    with contextlib.suppress(OSError), socket.fromfd(descriptor, 0, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as copy:
+        peer = copy.getpeername()[0]
+        interface = network.route_interface(peer, copy.getsockname()[0])
+        if interface == network.LOOPBACK:
+            return interface
+        return copy.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0").decode() or interface
+    return None
+
+
+def _rdma_bytes(names: Iterable[str]) -> dict[str, int]:
+    files = ("counters/port_xmit_data", "counters/port_rcv_data")
+    return {name: _RDMA_WORD_BYTES * sum(_read_counts(name, files).values()) for name in names}
+
+
+def _read_errors(names: Iterable[str]) -> dict[tuple[str, str], int]:
+    errors = {}
+    for name in set(names) - {network.LOOPBACK}:
+        counts = _read_counts(name, _RDMA_ERRORS if ":" in name else _ETHERNET_ERRORS)
+        errors |= {(name, file.rpartition("/")[2]): count for file, count in counts.items()}
+    return errors
+
+
+def _read_counts(port: str, files: Iterable[str]) -> dict[str, int]:
+    return {file: int(text) for file in files if (text := read_text(ports.folder_of(port) / file)).isdigit()}
