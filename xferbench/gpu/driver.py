@@ -11,6 +11,7 @@ from typing import Any
 from xferbench.errors import RunError, Unavailable
 
 _L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
+_MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37
 _NON_BLOCKING_STREAM = 1
 _UNTIMED_EVENT = 2
 _CAPTURE_THIS_THREAD = 1
@@ -128,6 +129,8 @@ class Device:
         self.pci_address = self._text("cuDeviceGetPCIBusId").lower()
         self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
         self.l2_bytes = self._attribute(_L2_BYTES)
+        self.memory_clock_khz = self._attribute(_MEMORY_CLOCK_KHZ)  # the peak, whatever it runs at now
+        self.memory_bus_bits = self._attribute(_MEMORY_BUS_BITS)
         self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
 
     def _text(self, name: str) -> str:

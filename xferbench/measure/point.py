@@ -1,11 +1,13 @@
 """One repeat of one point, from choosing the engine to the ceiling."""
 
 import functools
+from collections import Counter, defaultdict
 from statistics import fmean
 
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
+from xferbench.measure.limit import set_limit
 from xferbench.measure.runner import BackendRunner
 from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
@@ -13,7 +15,7 @@ from xferbench.measure.trial import Trial, try_engines
 from xferbench.results.model import SweepPoint
 from xferbench.roles.pairing import Pairing
 from xferbench.sweep.case import Case, Lane
-from xferbench.sweep.study import Study
+from xferbench.sweep.study import Hosts, Study
 
 # A network needs longer than a copy to reach its pace.
 _MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
@@ -23,7 +25,9 @@ _TRIAL_SHARE = 1 / 25
 class PointMeasurement:
     """Lives through all repeats of a point, which keep the engine that the first one chose."""
 
-    def __init__(self, study: Study, case: Case, lanes: list[Lane]) -> None:
+    def __init__(self, study: Study, case: Case, lanes: list[Lane], hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._counters: dict[str, Counter[str]] = defaultdict(Counter)  # by role, over all repeats
         self._study, self._case, self._lanes = study, case, lanes
         self._engine = case.engine
         self._tally = Tally(case, lanes)
@@ -50,6 +54,10 @@ class PointMeasurement:
         runner.close()
         self._tally.fill_in(point)
         point.verified = pairing.backend.moves_data
+        for role, placement in point.placement.items():
+            self._counters[role].update(placement.counters)
+            placement.counters = dict(self._counters[role])
+        set_limit(point, case, self._hosts)
 
         burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
         rate_gb_s = point.repeats_gb_s[-1]

@@ -104,6 +104,7 @@ def _add_up(point: SweepPoint, pairs: list[Figures]) -> None:
     point.repeats_gb_s = [point.bandwidth_gb_s]
     ceilings_gb_s = [pair.ceiling_gb_s for pair in pairs if pair.ceiling_gb_s]
     point.ceiling_gb_s = sum(ceilings_gb_s) if len(ceilings_gb_s) == len(pairs) else None
+    point.limit_gb_s = point.limit_path = point.limit_kind = None  # which links the pairs share is not known
     point.shared_gpu = any(pair.shared_gpu for pair in pairs)
     point.shares = [
         Share(

@@ -17,6 +17,24 @@ class Build(Struct, kw_only=True):
     compiler: str = ""
 
 
+class PcieBridge(Struct, kw_only=True):
+    """The link from a PCIe switch towards the CPU, which all devices below the switch share."""
+
+    address: str
+    generation: int  # as built
+    width: int
+    current_generation: int | None = None
+    current_width: int | None = None
+
+
+class GpuLink(Struct, kw_only=True):
+    """One NVLink, or one C2C link to the CPU."""
+
+    up: bool
+    gb_s: float | None = None  # each way
+    peer: str | None = None  # "switch", or the PCI address of a GPU
+
+
 class Gpu(Struct, kw_only=True):
     index: int
     name: str
@@ -30,6 +48,15 @@ class Gpu(Struct, kw_only=True):
     pcie_width: int | None = None
     pcie_max_width: int | None = None
     peers: list[int] = []  # indices of the GPUs that this one can address directly
+    pcie_card_generation: int | None = None  # the card's own, where `pcie_max_*` is that of card and slot together
+    pcie_card_width: int | None = None
+    pcie_bridges: list[PcieBridge] = []
+    nvlinks: list[GpuLink] = []
+    c2c_links: list[GpuLink] = []
+    memory_clock_mhz: float | None = None
+    memory_bus_bits: int | None = None
+    other_processes: int | None = None  # that computed on it before the run
+    busy_percent: int | None = None  # before the run
 
 
 class Port(Struct, kw_only=True):
@@ -119,6 +146,15 @@ class Share(Struct, kw_only=True):
     active_gb_s: float | None = None  # over the time until this part was done, so that a slow pair shows
 
 
+class GpuState(Struct, kw_only=True):
+    """A GPU that took part in a point."""
+
+    index: int
+    pcie_generation: int | None = None  # right after the pass, before the link could slow down to save power
+    pcie_width: int | None = None
+    resting_pcie_gb_s: float | None = None  # what crossed its link while both sides rested, before the route's points
+
+
 class Placement(Struct, kw_only=True):
     """Where one side ran during the bandwidth pass."""
 
@@ -129,6 +165,7 @@ class Placement(Struct, kw_only=True):
     interface: str | None = None  # the network interface or RDMA port that carried the data; "a,b" for several
     bound_to: str | None = None  # the NUMA node that an unpinned side kept to, and why: "node 1 (GPU 4)"
     counters: dict[str, int] = {}  # the error counters that rose during the point, and by how much
+    gpus: list[GpuState] = []
 
 
 class Moment(Struct, kw_only=True):

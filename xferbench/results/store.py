@@ -11,7 +11,8 @@ import msgspec
 from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results.kinds import POINT_TYPES
-from xferbench.results.model import FORMAT_VERSION, Build, Result
+from xferbench.results.model import FORMAT_VERSION, Build, Result, SweepPoint
+from xferbench.results.wires import restore_limit
 from xferbench.units import MIB
 
 MAX_RESULT_BYTES = 512 * MIB
@@ -64,6 +65,9 @@ def decode(text: str, name: str) -> Result[Any]:
         result: Result[Any] = msgspec.convert(document, result_type, str_keys=True)
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} is not a valid result file: {error}") from None
+    for point, stored in zip(result.points, document.get("points", ()), strict=True):
+        if isinstance(point, SweepPoint) and "limit_gb_s" not in stored:
+            restore_limit(point, result.hosts, in_step=kind == "matrix")
     return result
 
 

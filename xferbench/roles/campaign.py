@@ -141,7 +141,9 @@ class Campaign:
         def measure(each: Case) -> SweepPoint:
             point, key = self._begin(index, each, pairing.backend), (index, each is not case)
             if key not in self._measurements:
-                self._measurements[key] = PointMeasurement(self._study, each, self._study.lanes(each, self._hosts))
+                self._measurements[key] = PointMeasurement(
+                    self._study, each, self._study.lanes(each, self._hosts), self._hosts
+                )
             measurement = self._measurements.pop(key) if is_last_repeat else self._measurements[key]
             try:
                 measurement.repeat(pairing, ceilings, point)

@@ -70,6 +70,7 @@ class Pairing:
         self.watchdog.enter("allocating", allowance_s)
         self._on_both_sides(allocate, m.Allocate(connection, far, size_bytes), m.Done)
         self.watchdog.enter("connecting", allowance_s)
+        self.side.watch_gpu(connection)
         exposed = ask(self.peer, m.Expose(connection), m.Exposed)
         self.target_link_gb_s = exposed.link_gb_s
         keyed_setup = self.surroundings.setup(near, exposed.key)

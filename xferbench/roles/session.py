@@ -134,6 +134,7 @@ class Session:
         if connection not in self._endpoints or connection in self._exposures:
             raise RunError("the connection is not waiting to be exposed")
         endpoint = self._endpoints[connection]
+        self._side.watch_gpu(connection)
         setup = self._surroundings.setup(endpoint, os.urandom(_KEY_BYTES))
         self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
         return m.Exposed(

@@ -1,5 +1,6 @@
 """What both roles do with their own regions: fill the sources, poison the destinations, and check them."""
 
+import functools
 import time
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from xferbench.sweep import layout
 from xferbench.sweep.area import Area, Window
 from xferbench.sweep.case import Lane
 from xferbench.system import limits
+from xferbench.system.counters import CounterSource, CounterWatch
 
 
 def measure_capacity(limit_bytes: int | None = None) -> Capacity:
@@ -46,6 +48,16 @@ class Side:
         self._filled: dict[tuple[int, int, int], int] = {}  # (connection, offset, seed) -> end
         self._poisoned: tuple[list[Window], int] | None = None
         self._usage_start = (0.0, 0.0, 0)
+        self.counter_sources: dict[str, CounterSource] = {}  # by device
+        self._counters = CounterWatch()
+        self._resting_pcie_gb_s: dict[int, float | None] = {}  # by GPU
+
+    def watch_gpu(self, connection: int) -> None:
+        """Call it while both sides rest, so that whatever crosses the GPU's link is another process's."""
+        region = self.regions[connection]
+        if region.seg == "vram" and region.device not in self._resting_pcie_gb_s:
+            self._resting_pcie_gb_s[region.device] = management.pcie_traffic_gb_s(region.device)
+            self.counter_sources[f"GPU {region.device}"] = functools.partial(management.error_counters, region.device)
 
     def arrange(self, lanes: list[Lane]) -> None:
         self.lanes, self._blocks, self._destinations, self._poisoned = [], [], [], None
@@ -67,6 +79,7 @@ class Side:
                 is_source = (op == "write") == (self._role == "initiator")
                 (sources if is_source else self._destinations).append(_Stream(index, lane.connection, area, blocks))
         self._fill(sources)
+        self._counters = CounterWatch(self.counter_sources.values())
         self.lanes = lanes
 
     def _fill(self, sources: list[_Stream]) -> None:
@@ -131,9 +144,17 @@ class Side:
         for device in {region.device for region in self.regions.values() if region.seg == "vram"}:
             throttled += management.throttle_reasons(device)
         node = self.regions[self.lanes[0].connection].numa_node()
-        return Placement(cpu_cores=round(cpu_cores, 2), memory_node=node, throttled=sorted(set(throttled)))
+        return Placement(
+            cpu_cores=round(cpu_cores, 2),
+            memory_node=node,
+            throttled=sorted(set(throttled)),
+            counters=self._counters.risen(),
+            gpus=[management.describe_state(*each) for each in self._resting_pcie_gb_s.items()],
+        )
 
     def close(self) -> None:
+        self.counter_sources.clear()
+        self._resting_pcie_gb_s.clear()
         self.arrange([])
         while self.regions:
             self.regions.popitem()[1].close()

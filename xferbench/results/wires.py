@@ -1,0 +1,198 @@
+"""The links that a point's bytes cross, and what they could carry together. It needs only the hosts' descriptions."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from xferbench.results.model import Gpu, Host, SweepPoint
+
+# One lane, one direction: the signalling rate less the line code (8b/10b, then 128b/130b, then 242B/256B flits).
+PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+NVSWITCH = "switch"
+GPU_KINDS = ("pcie", "nvlink", "c2c", "vram")
+
+_LEAVES_THE_GPUS = re.compile(r"staged|staging|emulation|pageable|\btcp\b|(?i:gloo)|\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
+_TIMING_SLACK = 1.02
+
+
+@dataclass(frozen=True)
+class Wire:
+    """One direction of one link. Streams that cross equal wires share them."""
+
+    kind: str  # as `limit_kind`
+    name: str  # as `limit_path`
+    gb_s: float
+    link: Hashable  # which link of that kind, such as (machine, port)
+    direction: str = ""
+
+
+@dataclass(frozen=True)
+class Terminal:
+    role: str
+    host: Host
+    gpu: Gpu | None  # None for DRAM
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The bytes that one device pair moves one way."""
+
+    pair: int
+    source: Terminal
+    destination: Terminal
+    weight: float = 1.0
+
+
+NetworkWires = Callable[[Stream], list[Wire]]
+
+
+def streams_of(point: SweepPoint, hosts: Sequence[Host], pairs: Sequence[tuple[int, int, float]]) -> list[Stream]:
+    """`pairs` hold the initiator's device, the target's, and a weight. Empty unless both ends are described memory."""
+    streams = []
+    for pair, (near_device, far_device, weight) in enumerate(pairs):
+        near = _terminal("initiator", hosts[0], point.initiator_seg, near_device)
+        far = _terminal("target", hosts[-1], point.target_seg, far_device)
+        if near is None or far is None:
+            return []
+        # Ping-pong uses the two directions in turn, which one direction's rate bounds.
+        for op in ("write", "read") if point.traffic == "bidirectional" else (point.op,):
+            streams.append(Stream(pair, *((far, near) if op == "read" else (near, far)), weight))
+    return streams
+
+
+def recorded_streams(point: SweepPoint, hosts: Sequence[Host]) -> list[Stream]:
+    parts = [share for share in point.shares if share.op == point.shares[0].op]
+    pairs = [(part.initiator_device, part.target_device, float(part.bytes)) for part in parts if part.bytes > 0]
+    return streams_of(point, hosts, pairs or [(point.initiator_device, point.target_device, 1.0)]) if hosts else []
+
+
+def _terminal(role: str, host: Host, seg: str, device: int) -> Terminal | None:
+    gpu = next((gpu for gpu in host.gpus if gpu.index == device and seg == "vram"), None)
+    return Terminal(role, host, gpu) if gpu or seg == "dram" else None
+
+
+def set_limit(
+    point: SweepPoint, streams: Sequence[Stream], network: NetworkWires = lambda _: [], in_step: bool = False
+) -> None:
+    """`in_step` says that the streams keep to their weights, so that the first full link holds them all back."""
+    point.limit_gb_s = point.limit_path = point.limit_kind = None
+    paths = [_path(point, stream, network) for stream in streams]
+    if point.backend == "null" or not paths or not all(paths):
+        return
+    gb_s, full = _fill(paths, [stream.weight if in_step else 1.0 for stream in streams], in_step)
+    if full[0].kind in GPU_KINDS and (point.bandwidth_gb_s or 0) > _TIMING_SLACK * gb_s:
+        return  # the bytes cannot have gone that way: a cache served them, or a virtual machine made the link up
+    point.limit_gb_s, point.limit_path, point.limit_kind = gb_s, _name(full), full[0].kind
+
+
+def _fill(paths: list[list[Wire]], weights: list[float], in_step: bool) -> tuple[float, list[Wire]]:
+    """Raises all streams together, and stops each when a wire of its own is full. Gives their sum and those wires."""
+    room_gb_s = {wire: wire.gb_s for path in paths for wire in path}
+    rising, total_gb_s = list(zip(paths, weights, strict=True)), 0.0
+    full: list[Wire] = []
+    while rising and not (in_step and full):
+        loads: dict[Wire, float] = {}
+        for path, weight in rising:
+            for wire in path:
+                loads[wire] = loads.get(wire, 0) + weight
+        step = min(room_gb_s[wire] / load for wire, load in loads.items())
+        total_gb_s += step * sum(weight for _, weight in rising)
+        for wire, load in loads.items():
+            room_gb_s[wire] -= step * load
+        stops = [next((wire for wire in path if room_gb_s[wire] <= 1e-9 * wire.gb_s), None) for path, _ in rising]
+        full += dict.fromkeys(filter(None, stops))
+        rising = [each for each, stop in zip(rising, stops, strict=True) if stop is None]
+    return total_gb_s, full
+
+
+def _name(full: list[Wire]) -> str:
+    names = []
+    for name, count in Counter(wire.name for wire in full).items():
+        alike = [wire for wire in full if wire.name == name]
+        links = len({wire.link for wire in alike})
+        names.append(f"{links} x " * (links > 1) + name + ", both ways" * (count > links))
+    return " and ".join(names)
+
+
+def _path(point: SweepPoint, stream: Stream, network: NetworkWires) -> list[Wire]:
+    """Empty if the narrowest link may be one that is not known."""
+    source, destination = stream.source, stream.destination
+    one_machine = source.host.machine == destination.host.machine
+    if source.gpu and destination.gpu and "cuda_ipc" in (point.path or "") and not one_machine:
+        return _nvlink_path(source, destination)  # a rack that is one NVLink domain
+    ports = network(stream)
+    if not (one_machine or ports):
+        return []
+    if source.gpu and destination.gpu and not ports and not leaves_the_gpus(point):
+        if source.gpu.uuid == destination.gpu.uuid:
+            return _within_card(point, source.gpu)
+        if nvlinks := _nvlink_path(source, destination):
+            return nvlinks
+        out, into = _host_path(source, "out"), _host_path(destination, "in")
+        # Peers turn round at the first switch that they share, or at the CPU if ACS is on. The first is the bound.
+        common = {wire.link for wire in out} & {wire.link for wire in into}
+        return [wire for wire in out + into if wire.link not in common] if out and into else []
+    out, into = _host_path(source, "out"), _host_path(destination, "in")
+    if ports and ports[0].kind == "rdma":  # a NIC beside the GPU takes its data without the bridges above them
+        out, into = out[:1], into[:1]
+    # Ports come first, so that both directions of a tie are named alike.
+    return ports + out + into
+
+
+def leaves_the_gpus(point: SweepPoint) -> bool:
+    """Whether the backend carries VRAM through DRAM or a NIC. NCCL joins two ranks of one GPU by sockets."""
+    path = point.path or ""
+    return bool(_LEAVES_THE_GPUS.search(f"{point.backend} {path}")) or ("NCCL" in path and point.shared_gpu)
+
+
+def _within_card(point: SweepPoint, gpu: Gpu) -> list[Wire]:
+    if not (gpu.memory_clock_mhz and gpu.memory_bus_bits) or point.pool_bytes < gpu.l2_bytes:
+        return []
+    # Two transfers a clock, and each byte crosses the bus twice: it is read, then written.
+    return [Wire("vram", "GPU memory", gpu.memory_clock_mhz * gpu.memory_bus_bits / 8e3, gpu.uuid)]
+
+
+def _host_path(end: Terminal, direction: str) -> list[Wire]:
+    """From the GPU up to the CPU."""
+    if (gpu := end.gpu) is None:
+        return []
+    if rate_gb_s := max((link.gb_s or 0 for link in gpu.c2c_links), default=0):
+        return [Wire("c2c", "NVLink-C2C", rate_gb_s * len(gpu.c2c_links), gpu.uuid, direction)]
+    links: list[tuple[int | None, int | None, Hashable, str]] = [
+        (gpu.pcie_max_generation, gpu.pcie_max_width, gpu.uuid, ""),
+        *((up.generation, up.width, (end.host.machine, up.address), " bridge") for up in gpu.pcie_bridges),
+    ]
+    return [
+        Wire("pcie", f"PCIe {generation}.0 x{width}{suffix}", PCIE_LANE_GB_S[generation] * width, link, direction)
+        for generation, width, link, suffix in links
+        if generation in PCIE_LANE_GB_S and width and width > 0
+    ]
+
+
+def _nvlink_path(source: Terminal, destination: Terminal) -> list[Wire]:
+    near, far = source.gpu, destination.gpu
+    assert near and far
+    # A link that is down tells neither its rate nor its far end, so those of the machine's working links stand in.
+    working = [link for end in (source, destination) for gpu in end.host.gpus for link in gpu.nvlinks if link.up]
+    rate_gb_s = max((link.gb_s or 0 for link in working), default=0)
+    if not (rate_gb_s and near.nvlinks and far.nvlinks):
+        return []
+    if any(link.peer == NVSWITCH for link in working):
+        return [
+            Wire("nvlink", f"NVLink x{len(gpu.nvlinks)} (NVSwitch)", rate_gb_s * len(gpu.nvlinks), gpu.uuid, direction)
+            for gpu, direction in ((near, "out"), (far, "in"))
+        ]
+    peers = {link.peer for link in near.nvlinks if link.up}
+    if far.pci_address not in peers:
+        return []
+    count = max(sum(link.peer == far.pci_address for link in near.nvlinks), len(near.nvlinks) * (len(peers) == 1))
+    return [Wire("nvlink", f"NVLink x{count}", rate_gb_s * count, frozenset((near.uuid, far.uuid)), near.uuid)]
+
+
+def restore_limit(point: SweepPoint, hosts: Sequence[Host], in_step: bool) -> None:
+    """For a file from before there were limits. Across a network, its ceiling was the port's rate."""
+    if point.ceiling_path == "line rate" and point.ceiling_gb_s:
+        point.limit_gb_s, point.limit_path, point.limit_kind = point.ceiling_gb_s, "line rate", "ethernet"
+    elif point.bandwidth_gb_s:
+        set_limit(point, recorded_streams(point, hosts), in_step=in_step)
