@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from xferbench.analysis.subject import Finding, Subject, rate_gb_s
 from xferbench.results.model import Build, SweepPoint
+from xferbench.results.yardsticks import crossed_network
 from xferbench.views.text import format_number
 
 _FEWEST_POINTS = 3
@@ -86,11 +87,19 @@ def find_unstable_rate(subject: Subject) -> Iterator[Finding]:
     points = points or [point for point in subject.transfers if _is_long(point) and _instability(point)]
     if points:
         worst = max(points, key=lambda point: point.spread_percent or 0)
+        remedy = "stop other load, " + (
+            "also on the network" if crossed_network(worst) else "pin with --initiator-cpus and --target-cpus"
+        )
+        remedy += (
+            ", and see when it dips with `xferbench plot`"
+            if worst.timeline
+            else ", and see if it lasts with --duration 10"
+        )
         yield Finding(
             "unstable",
             "the rate is unstable",
             f"{subject.name(worst)} {_instability(worst)} ({subject.extent(points)})",
-            "stop other load, pin with --initiator-cpus and --target-cpus, and see if it lasts with --duration 10",
+            remedy,
         )
 
 

@@ -1,13 +1,15 @@
-"""Findings that explain a gap to the ceiling. Each gap gets one explanation, the most specific that fits."""
+"""Findings that explain a gap to the limit or the reference copy. Each gap gets the most specific one that fits."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xferbench.analysis.conditions import is_disturbed
-from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram, yardstick_of
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
+from xferbench.results.yardsticks import crossed_network
 from xferbench.units import KIB
 from xferbench.views.text import format_number
 
@@ -26,7 +28,7 @@ _SLEEPING_BACKENDS = ("tcp", "torch")  # they wait in the kernel, so their CPU t
 _SOCKET = re.compile(r"\btcp\b|gloo", re.IGNORECASE)
 _STAGED = re.compile(r"staged|staging|emulation|pageable")
 _RDMA = re.compile(r"\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
-_FAR_BELOW = "a path is far below its ceiling"
+_FAR_BELOW = "a path is far below what it could carry"
 _ZERO_COPY_READ = "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
 
 
@@ -52,7 +54,7 @@ def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[t
     per_descriptor = [(point, cost_s) for point in points if (cost_s := costs.per_descriptor_s(point))]
     if per_descriptor:
         point, cost_s = min(per_descriptor, key=lambda case: _share(case[0]) or 0)
-        yield point, _descriptor_cost(point, cost_s)
+        yield point, _descriptor_cost(subject, point, cost_s)
     if any(point is judged for point, _ in per_descriptor) or (share := _share(judged)) is None:
         return
     if judged.traffic == "ping-pong" and transfer_bytes(judged) < _LARGE_BYTES:
@@ -64,14 +66,20 @@ def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[t
 
 
 def _share(point: SweepPoint) -> float | None:
-    return rate_gb_s(point) / point.ceiling_gb_s if point.ceiling_gb_s else None
+    return rate_gb_s(point) / yardstick.gb_s if (yardstick := yardstick_of(point)) else None
+
+
+def _rank(point: SweepPoint) -> float:
+    """A point that beat its reference ranks highest, and one that is too small for its limit lowest."""
+    return _share(point) or float(rate_gb_s(point) > (point.ceiling_gb_s or math.inf))
 
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
     """Small transfers show fixed costs rather than the path, so without large ones the best is taken."""
     large = [point for point in points if point.block_bytes >= _LARGE_BYTES]
     large = large or [point for point in points if transfer_bytes(point) >= _LARGE_BYTES]
-    ranked = sorted((large or points)[-_JUDGED_SIZES:], key=lambda point: _share(point) or 0)
+    largest = (large or points)[-_JUDGED_SIZES:]
+    ranked = sorted(largest, key=_rank)
     return ranked[len(ranked) // 2] if large else ranked[-1]
 
 
@@ -79,8 +87,13 @@ def _route_text(point: SweepPoint) -> str:
     return f"{point.backend} {point.path or ''}"
 
 
+def _is_local(subject: Subject, point: SweepPoint) -> bool:
+    """Two containers or namespaces may share a kernel and still have only a network between them."""
+    return subject.one_machine and not crossed_network(point)
+
+
 def _is_emulated(subject: Subject, point: SweepPoint) -> bool:
-    is_emulated = "software emulation" in (point.path or "") and uses_vram(point) and subject.one_machine
+    is_emulated = "software emulation" in (point.path or "") and uses_vram(point) and _is_local(subject, point)
     return is_emulated and (_share(point) or 0) < _FAR_BELOW_SHARE
 
 
@@ -110,11 +123,11 @@ class _Costs:
         if one_piece_gb_s := _one_piece_gb_s(point):
             return one_piece_gb_s
         if point.backend in _DIRECT_BACKENDS and point.ceiling_gb_s:
-            return point.ceiling_gb_s
+            return point.ceiling_gb_s  # even by the point's own engine: what is compared is the shape
         known_gb_s = [self._best_gb_s] if self._largest_block_bytes >= _FEWER * point.block_bytes else []
         copies_once = not (_SOCKET.search(text := _route_text(point)) or _STAGED.search(text))
-        if point.ceiling_gb_s and copies_once and self._largest_block_bytes < _LARGE_BYTES:
-            known_gb_s.append(_FAR_BELOW_SHARE * point.ceiling_gb_s)  # no large block says better
+        if (yardstick := yardstick_of(point)) and copies_once and self._largest_block_bytes < _LARGE_BYTES:
+            known_gb_s.append(_FAR_BELOW_SHARE * yardstick.gb_s)  # no large block says better
         return max(known_gb_s, default=None)
 
 
@@ -126,10 +139,10 @@ def _seconds(point: SweepPoint) -> float:
     return transfer_bytes(point) / rate_gb_s(point) / 1e9
 
 
-def _descriptor_cost(point: SweepPoint, cost_s: float) -> Finding:
+def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
     remedy = "use larger blocks or pages, or merge neighbouring ones"
-    if uses_vram(point) and not (point.path or "").startswith("kernel"):
-        remedy += "; on one host, --backend cuda-ipc --engine kernel moves a whole batch in one launch"
+    if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and not (point.path or "").startswith("kernel"):
+        remedy += "; --backend cuda-ipc --engine kernel moves a whole batch in one launch"
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
 
@@ -157,38 +170,71 @@ def _saturated_role(subject: Subject, point: SweepPoint) -> str | None:
 
 def _saturated_core(subject: Subject, point: SweepPoint, role: str) -> Finding:
     evidence = f", while the {role} spends {point.placement[role].cpu_cores:.2f} cores on moving the bytes"
-    remedy = "spread the work with --num-threads 2 or more, on CPUs of their own"
-    if direct := _direct_backend(subject, point):
-        remedy += f"; on one host, --backend {direct} does less work for each byte"
+    direct = _direct_backend(subject, point)
+    remedies = {
+        "spread the work with --num-threads 2 or more, on CPUs of their own": _has_spare_cpus(subject),
+        f"--backend {direct} does less work for each byte": direct,
+        "--backend nixl leaves the work to the RDMA devices": _could_use_rdma(subject, point),
+    }
+    remedy = _possible(remedies) or "the run has no CPU to spare, so only more or faster ones would raise the rate"
     return Finding("core-saturated", "one core is saturated", evidence, remedy)
 
 
+def _possible(remedies: dict[str, object]) -> str:
+    return "; ".join(remedy for remedy, is_possible in remedies.items() if is_possible)
+
+
+def _has_spare_cpus(subject: Subject) -> bool:
+    """Enough for a second thread on each side."""
+    needed = 4 if subject.one_machine else 2
+    return all(
+        min(host.cpu_count or needed, host.limits.cpu_cores or needed) >= needed for host in subject.result.hosts
+    )
+
+
+def _could_use_rdma(subject: Subject, point: SweepPoint) -> bool:
+    has_devices = bool(subject.result.hosts) and all(host.rdma_devices for host in subject.result.hosts)
+    return has_devices and not _is_local(subject, point) and not _RDMA.search(_route_text(point))
+
+
+def _can_run(subject: Subject, point: SweepPoint, direct: str) -> bool:
+    """Whether a backend that maps the peer's memory could take the point's route."""
+    route = (direct, point.initiator_seg, point.target_seg)
+    states = {p.status for p in subject.result.points if (p.backend, p.initiator_seg, p.target_seg) == route}
+    was_refused = states == {"skipped"} or any(f"passed over {direct}" in warning for warning in point.warnings)
+    return _is_local(subject, point) and point.target_seg in ("dram", "vram") and not was_refused
+
+
 def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
-    is_memory = point.target_seg in ("dram", "vram")
-    if not (subject.one_machine and is_memory) or point.backend in _DIRECT_BACKENDS:
-        return None
     direct = "cuda-ipc" if uses_vram(point) else "shm"
-    return None if any(f"passed over {direct}" in warning for warning in point.warnings) else direct
+    return direct if point.backend not in _DIRECT_BACKENDS and _can_run(subject, point, direct) else None
 
 
 def _far_below(subject: Subject, point: SweepPoint) -> Finding:
-    direct = _direct_backend(subject, point)
+    direct, is_local = _direct_backend(subject, point), _is_local(subject, point)
+    can_overlap = point.traffic != "ping-pong"
     reads_vram = (point.backend, point.op, point.initiator_seg, point.target_seg) == ("nixl", "read", "vram", "vram")
-    if reads_vram and subject.one_machine and "zero-copy" not in (point.path or ""):
+    if reads_vram and is_local and "zero-copy" not in (point.path or ""):
         remedy = f"UCX emulates reads between GPUs in software; {_ZERO_COPY_READ}"
     elif _is_emulated(subject, point):
-        remedy = "UCX found no direct route and emulates one; give it an RDMA device, or use --backend cuda-ipc"
+        instead = f"use --backend {direct}" if direct else "`xferbench doctor` shows the routes that there are"
+        remedy = f"UCX found no direct route and emulates one; {instead}"
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
     elif point.block_bytes < _LARGE_BYTES and not _one_piece_gb_s(point):
-        deeper = "raise --pipeline-depth, or " * (point.traffic != "ping-pong")
+        deeper = "raise --pipeline-depth, or " * can_overlap
         remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"
     elif point.engine and point.backend in _DIRECT_BACKENDS:
         remedy = "drop --engine, so that the fastest is taken"
     elif direct:
-        remedy = f"on one host, --backend {direct} takes the direct route"
-    elif subject.one_machine:
+        remedy = f"--backend {direct} takes the direct route"
+    elif is_local:
         remedy = "look for other load on the machine, and pin both sides with --initiator-cpus and --target-cpus"
     else:
-        remedy = "raise --pipeline-depth and --num-threads, check the MTU and the interface, or use nixl over RDMA"
+        remedy = _possible({
+            "raise --pipeline-depth": can_overlap,
+            "raise --num-threads": can_overlap and _has_spare_cpus(subject),
+            "check the MTU, and look for a slower hop, a shaper or other traffic on the route": True,
+            "use --backend nixl over RDMA": _could_use_rdma(subject, point),
+        })  # fmt: skip
     return Finding("far-below-ceiling", _FAR_BELOW, f", through {point.path}" if point.path else "", remedy)

@@ -6,17 +6,20 @@ from typing import Any
 from xferbench.analysis.plateau import plateau_of
 from xferbench.analysis.subject import Subject, rate_gb_s
 from xferbench.results.model import Point, SweepPoint
+from xferbench.results.yardsticks import exceeds, limit_gb_s, limit_path, reference_gb_s
 from xferbench.units import format_size
 from xferbench.views.sheet import Sheet
 from xferbench.views.sweep import LATENCY
-from xferbench.views.text import MISSING, format_number, format_share, printable
+from xferbench.views.text import MISSING, format_limit_share, format_number, format_share, printable
 from xferbench.views.view import Figure
 
 
 def headlines_of(subject: Subject) -> Sheet:
     rows = _ROWS.get(subject.result.kind, _each_point)(subject)
     titles = [title for title in (rows[0] if rows else ()) if any(row[title] not in ("", MISSING) for row in rows)]
-    return Sheet(titles, [[printable(row[title]) for title in titles] for row in rows], left=frozenset({"case"}))
+    return Sheet(
+        titles, [[printable(row[title]) for title in titles] for row in rows], left=frozenset({"case", "limit"})
+    )
 
 
 Rows = list[dict[str, str]]
@@ -31,7 +34,9 @@ def _plateaus(subject: Subject) -> Rows:
         rows.append({
             "case": name,
             title: f"{'>= ' * plateau.is_rising}{format_number(best.bandwidth_gb_s)} GB/s",
-            "of ceiling": format_share(best.bandwidth_gb_s, best.ceiling_gb_s),
+            "of limit": format_limit_share(best.bandwidth_gb_s, limit_gb_s(best)),
+            "limit": limit_path(best) if limit_gb_s(best) else "unknown",
+            "of reference": format_share(best.bandwidth_gb_s, reference_gb_s(best)),
             "latency": f"{format_number(latency_us)} us at {_size(plateau.smallest)}" if latency_us else MISSING,
             "half the plateau": f"{'<= ' * plateau.is_half_a_bound}{_size(plateau.half)}" if points[1:] else MISSING,
         })  # fmt: skip
@@ -57,7 +62,13 @@ def _pairs(subject: Subject) -> Rows:
 
 
 def _pair(point: SweepPoint) -> str:
-    return f"{format_number(point.bandwidth_gb_s)} GB/s ({point.initiator_device}/{point.target_device})"
+    share = _of_limit(point.bandwidth_gb_s, limit) if (limit := limit_gb_s(point)) else ""
+    rate = ", ".join(filter(None, [f"{format_number(point.bandwidth_gb_s)} GB/s", share]))
+    return f"{rate} ({point.initiator_device}/{point.target_device})"
+
+
+def _of_limit(rate: float | None, limit: float) -> str:
+    return "above its limit" if exceeds(rate, limit) else f"{format_share(rate, limit)} of limit"
 
 
 def _best(choice_title: str, unit: str) -> Callable[[Subject], Rows]:
@@ -85,8 +96,11 @@ def _each_point(subject: Subject) -> Rows:
 def _figures(figures: Sequence[Figure[Any]], point: Point) -> dict[str, str]:
     cells = {}
     for figure in figures:
-        value, ceiling = figure.value(point), figure.ceiling(point)
-        share = f" ({format_share(value, ceiling)} of ceiling)" if ceiling else ""
+        value, share = figure.value(point), ""
+        if limit := figure.limit(point):
+            share = f" ({_of_limit(value, limit)})"
+        elif reference := figure.reference(point):
+            share = f" ({format_share(value, reference)} of {figure.reference_title})"
         cells[figure.title.lower()] = f"{format_number(value)} {figure.unit}{share}" if value else MISSING
     return cells
 

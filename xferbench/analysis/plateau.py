@@ -15,7 +15,7 @@ _LEVEL_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Plateau:
-    point: SweepPoint  # a point that was really measured, so it has a ceiling of its own
+    point: SweepPoint  # a point that was really measured, so it has yardsticks of its own
     is_rising: bool  # larger transfers would reach more
     smallest: SweepPoint
     half: SweepPoint  # the smallest transfer that reaches half the plateau

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xferbench.results.model import Gpu, Host, Point, Result, SweepPoint
+from xferbench.results.yardsticks import fills_limit, limit_gb_s, limit_path, reference_gb_s, unbeaten
 from xferbench.views.kinds import view_of
 from xferbench.views.text import counted, format_number, format_share
 from xferbench.views.view import Option
@@ -28,6 +29,12 @@ class Side:
     host: Host
     seg: str
     gpu: Gpu | None
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    gb_s: float
+    name: str
 
 
 class Subject:
@@ -63,11 +70,11 @@ class Subject:
 
     def gap(self, point: SweepPoint) -> str:
         rate = f"{self.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s"
-        if not point.ceiling_gb_s:
+        if not (yardstick := yardstick_of(point)):
             return rate
-        times = point.ceiling_gb_s / rate_gb_s(point)
+        times = yardstick.gb_s / rate_gb_s(point)
         share = f"1/{times:.0f}" if times > 100 else format_share(1, times)
-        return f"{rate}, {share} of its ceiling of {format_number(point.ceiling_gb_s)}"
+        return f"{rate}, {share} of {yardstick.name} of {format_number(yardstick.gb_s)}"
 
     def most_of_a_route(self, holds: Callable[[SweepPoint], object], fewest: int = 1) -> list[SweepPoint]:
         """The points of which something holds, if it does of half a route or more. Single points jitter."""
@@ -91,6 +98,16 @@ class Subject:
             Side(role, host, seg, next((gpu for gpu in host.gpus if gpu.index == device and seg == "vram"), None))
             for role, host, (seg, device) in zip(ROLES, (hosts[0], hosts[-1]), ends, strict=True)
         ]
+
+
+def judging_limit_gb_s(point: SweepPoint) -> float | None:
+    return unbeaten(limit_gb_s(point), point.bandwidth_gb_s) if fills_limit(point) else None
+
+
+def yardstick_of(point: SweepPoint) -> Yardstick | None:
+    """The lower of the two that may judge a point. A gap to it is one that the path itself does not explain."""
+    both = {f"its limit ({limit_path(point)})": judging_limit_gb_s(point), "the reference copy": reference_gb_s(point)}
+    return min((Yardstick(gb_s, name) for name, gb_s in both.items() if gb_s), key=lambda one: one.gb_s, default=None)
 
 
 def more_cases(count: int) -> str:

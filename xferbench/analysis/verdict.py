@@ -6,12 +6,16 @@ from typing import Any
 
 from xferbench.analysis import conditions, gaps, topology
 from xferbench.analysis.headlines import headlines_of
-from xferbench.analysis.subject import Finding, Subject
-from xferbench.results.model import Result
+from xferbench.analysis.subject import Finding, Subject, judging_limit_gb_s
+from xferbench.results.model import Result, SweepPoint
+from xferbench.results.yardsticks import fills_limit, limit_gb_s, reference_gb_s
 from xferbench.views.sheet import Sheet
+from xferbench.views.sweep import without_limit
 from xferbench.views.text import counted, printable
 
 _MAX_PRINTED_ROWS = 16
+_BY_LIMIT = "judged against the limit"
+_UNJUDGED = "not judged"
 _ENDINGS = {"failed": "the run failed", "interrupted": "the run was interrupted", "running": "the run did not finish"}
 
 # What makes the figures doubtful comes before what explains them.
@@ -36,6 +40,7 @@ class Verdict:
     is_sound: bool  # the run ended well, and all that it measured was verified
     headlines: Sheet
     findings: list[Finding]
+    is_judged: bool = False  # every route was held to a limit, so that no finding means something
 
     def lines(self, with_headlines: bool = True) -> list[str]:
         lines = [f"Verdict: {self.summary}"]
@@ -58,11 +63,32 @@ def assess(result: Result[Any]) -> Verdict:
     verified = sum(point.verified for point in subject.measured)
     counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
     counts |= Counter(point.status for point in result.points if point.status != "ok")
+    judgements = Counter(map(_judgement, subject.routes.values()))
     parts = [
         _ENDINGS.get(result.status, ""),
         ", ".join(f"{counted(count, 'point')} {state}" for state, count in counts.items() if count) or "no points",
         counted(len(findings), "finding") if findings else "no findings" * bool(subject.transfers),
-        "no ceiling to judge by" if subject.transfers and not any(p.ceiling_gb_s for p in subject.transfers) else "",
+        _describe_judgements(subject, judgements),
     ]
     is_sound = result.status == "ok" and 0 < verified == len(subject.measured) and "failed" not in counts
-    return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings)
+    is_judged = judgements.keys() == {_BY_LIMIT}
+    return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_judged)
+
+
+def _judgement(route: list[SweepPoint]) -> str:
+    if any(map(judging_limit_gb_s, route)):
+        return _BY_LIMIT
+    if any(map(fills_limit, route)):
+        return "above the limit and so not judged"
+    if any(map(limit_gb_s, route)):
+        return "with transfers too small to judge by the limit"
+    return "compared with a reference copy alone" if any(map(reference_gb_s, route)) else _UNJUDGED
+
+
+def _describe_judgements(subject: Subject, judgements: Counter[str]) -> str:
+    """What the absence of a finding is worth."""
+    if not judgements:
+        return "speed not judged" * bool(subject.measured)
+    counts = sorted(judgements.items(), key=lambda item: (item[0] != _BY_LIMIT, item[0] == _UNJUDGED))
+    text = ", ".join(f"{counted(count, 'route')} {judgement}" for judgement, count in counts)
+    return text + (f" (no limit is known for {unknown})" if (unknown := without_limit(subject.transfers)) else "")

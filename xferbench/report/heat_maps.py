@@ -26,7 +26,7 @@ def grids_of(run: Run) -> tuple[list[Grid], int]:
 
 
 class Scale:
-    """One for all maps of a run, so that a colour means the same in each."""
+    """One for all maps of a run that have one unit, so that a colour means the same in each."""
 
     def __init__(self, grids: Sequence[Grid]) -> None:
         values = [value for grid in grids for value in grid.cells.values() if value and value > 0]

@@ -45,6 +45,7 @@ def _run_blocks(run: Run, has_heading: bool) -> Iterator[list[str]]:
         yield table(Sheet([f"{grid.row_title} \\ {grid.column_title}", *grid.columns], rows))
     yield [f"{level} Points"]
     yield table(sheet) if (sheet := points.sheet()).rows else []
+    yield from ([escape(note)] for note in points.notes())
     yield [f"- {escape(cases)}: {escape(reason)}" for cases, reason in points.skips()]
     for roles, topics in describe_machines(run.result.hosts).items():
         yield [f"{level} Machine: {escape(roles)}"]

@@ -12,7 +12,7 @@ from xferbench.report.content import Report
 from xferbench.report.heat_maps import Scale, grids_of
 from xferbench.report.runs import Run
 from xferbench.views.hardware import describe_machines
-from xferbench.views.series import arrange
+from xferbench.views.series import arrange, has_timeline
 from xferbench.views.table import Table
 from xferbench.views.text import format_number, printable
 
@@ -43,8 +43,13 @@ def format_page(report: Report) -> str:
     return template.render(report=report, plots=_plots(report), version=xferbench.__version__)
 
 
+def _has_plot(run: Run) -> bool:
+    """The page draws heat maps itself, so a kind that has them needs a picture only for a timeline."""
+    return any(run.view.grids is None or has_timeline(point) for point in run.measured)
+
+
 def _plots(report: Report) -> dict[Run, Plot]:
-    runs = [run for run in report.in_full if run.measured and run.view.grids is None]
+    runs = [run for run in report.in_full if _has_plot(run)]
     newest = {run.result.kind: run for run in reversed(runs)}
     runs.sort(key=lambda run: newest[run.result.kind] is not run)
     points = sum(len(run.result.points) for run in report.runs)
@@ -57,7 +62,7 @@ def _plot(run: Run) -> Plot:
     from xferbench.views.plot import render_plot
 
     result, series, note = run.result, arrange([run.result]).series, ""
-    if len(series) > _MAX_LINES:
+    if len(series) > _MAX_LINES and run.view.grids is None:
         note = f"The plot shows {_MAX_LINES} of {len(series)} cases, evenly spaced. The table has them all."
         series = [series[index * (len(series) - 1) // (_MAX_LINES - 1)] for index in range(_MAX_LINES)]
         result = structs.replace(result, points=[point for one in series for point in one.points])

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 
 from xferbench.results.ranks import AllToAllPoint, Phase
+from xferbench.results.yardsticks import unbeaten
 from xferbench.views import ranks
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Column, Figure, Option, View
 
 _PHASES = ("dispatch", "combine")
+
+
+def _reference_gb_s(phase: Phase | None) -> float | None:
+    return unbeaten(phase.ceiling_gb_s, phase.bandwidth_gb_s) if phase else None
 
 
 def _phase_columns(name: str) -> tuple[Column[AllToAllPoint], ...]:
@@ -18,7 +23,7 @@ def _phase_columns(name: str) -> tuple[Column[AllToAllPoint], ...]:
         Column(f"{name} us", cell(lambda phase: format_number(phase.time_us))),
         Column("GB/s", cell(lambda phase: format_number(phase.bandwidth_gb_s)), 6),
         Column("off-rank", cell(lambda phase: format_number(phase.off_rank_gb_s))),
-        Column("of copy", cell(lambda phase: format_share(phase.bandwidth_gb_s, phase.ceiling_gb_s))),
+        Column("of copy", cell(lambda phase: format_share(phase.bandwidth_gb_s, _reference_gb_s(phase)))),
     )
 
 
@@ -28,6 +33,7 @@ def _phase_figure(name: str) -> Figure[AllToAllPoint]:
         "GB/s",
         lambda p: getattr(getattr(p, name), "bandwidth_gb_s", None),
         repeats=lambda p: getattr(getattr(p, name), "repeats_gb_s", ()),
+        reference=lambda p: _reference_gb_s(getattr(p, name)),
         ceiling=lambda p: getattr(getattr(p, name), "ceiling_gb_s", None),
     )
 
@@ -37,13 +43,14 @@ def _range(point: AllToAllPoint) -> str:
     return format_share(max(times) - min(times), point.total_us) if len(times) > 1 else MISSING
 
 
+def _alone(phase: Phase) -> str:
+    copy_gb_s = unbeaten(phase.alone_ceiling_gb_s, phase.alone_gb_s)
+    share = f", {format_share(phase.alone_gb_s, copy_gb_s)} of the reference copy" if copy_gb_s else ""
+    return f"{format_number(phase.alone_gb_s)} GB/s{share}"
+
+
 def _details(point: AllToAllPoint) -> list[str]:
-    alone = [
-        f"{name} {format_number(phase.alone_gb_s)} GB/s, "
-        f"{format_share(phase.alone_gb_s, phase.alone_ceiling_gb_s)} of a copy"
-        for name in _PHASES
-        if (phase := getattr(point, name)) and phase.alone_gb_s
-    ]
+    alone = [f"{name} {_alone(phase)}" for name in _PHASES if (phase := getattr(point, name)) and phase.alone_gb_s]
     return [f"kernels alone: {'; '.join(alone)}"] if alone else []
 
 

@@ -1,9 +1,14 @@
 """How a GEMM with all-scatter is shown."""
 
 from xferbench.results.ranks import GemmScatterPoint
+from xferbench.results.yardsticks import unbeaten
 from xferbench.views import ranks
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Column, Figure, Option, View
+
+
+def _reference_tflops(point: GemmScatterPoint) -> float | None:
+    return unbeaten(point.ceiling_tflops, point.tflops)
 
 
 def _range(point: GemmScatterPoint) -> str:
@@ -25,7 +30,7 @@ VIEW: View[GemmScatterPoint] = View(
     columns=(
         Column("TFLOPS", lambda p: format_number(p.tflops), 7),
         Column("range", _range, needs_repeats=True),
-        Column("ceiling", lambda p: format_number(p.ceiling_tflops)),
+        Column("reference", lambda p: format_number(_reference_tflops(p))),
         Column("total ms", lambda p: format_number(p.total_ms)),
         Column("gemm ms", lambda p: format_number(p.gemm_ms)),
         Column("comm", lambda p: format_share(p.communication_ms, p.total_ms)),
@@ -37,6 +42,8 @@ VIEW: View[GemmScatterPoint] = View(
             "TFLOPS",
             lambda p: p.tflops,
             repeats=lambda p: p.repeats_tflops,
+            reference=_reference_tflops,
+            reference_title="reference GEMM",
             ceiling=lambda p: p.ceiling_tflops,
         ),
         Figure("Time", "ms", lambda p: p.total_ms, higher_is_better=False, repeats=lambda p: p.repeats_ms),

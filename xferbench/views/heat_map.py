@@ -22,7 +22,7 @@ _LOG_RATIO = 30  # over a wider range, a linear scale would paint most cells ali
 _BLANK = "#f0f0f0"
 
 
-def draw_heat_maps(canvas: matplotlib.figure.Figure, grids: Sequence[Grid], width_inches: float) -> float:
+def draw_heat_maps(canvas: matplotlib.figure.FigureBase, grids: Sequence[Grid], width_inches: float) -> float:
     """Maps with the same unit share a colour scale. Gives the height in inches that they need."""
     widest, tallest = max(len(grid.columns) for grid in grids), max(len(grid.rows) for grid in grids)
     with_room = int(width_inches // (widest * _NUMBER_INCHES + _MARGIN_INCHES))

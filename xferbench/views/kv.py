@@ -41,9 +41,11 @@ VIEW: View[KvPoint] = View(
         Column("ms/request", lambda p: format_number(p.ms_per_request)),
         _SWEEP_COLUMNS["GB/s"],
         _SWEEP_COLUMNS["range"],
+        _SWEEP_COLUMNS["limit"],
+        _SWEEP_COLUMNS["share"],
         Column("one piece", lambda p: format_number(p.one_piece_gb_s)),
         Column("of it", lambda p: format_share(p.bandwidth_gb_s, p.one_piece_gb_s)),
-        *(_SWEEP_COLUMNS[title] for title in ("ceiling", "verified", "path")),
+        *(_SWEEP_COLUMNS[title] for title in ("reference", "verified", "path")),
     ),
     figures=(
         _BANDWIDTH,
@@ -51,4 +53,5 @@ VIEW: View[KvPoint] = View(
         Figure("Paged against one piece", "%", _percent_of_one_piece),
     ),
     details=sweep.details,
+    notes=sweep.notes,
 )  # fmt: skip

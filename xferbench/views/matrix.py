@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from xferbench.results.matrix import MatrixPoint
+from xferbench.results.yardsticks import limit_gb_s, unbeaten
 from xferbench.units import format_size
 from xferbench.views import sweep
 from xferbench.views.grid import Grid
@@ -33,6 +34,16 @@ def _block(point: MatrixPoint) -> str:
     )
 
 
+def _percent_of_limit(point: MatrixPoint) -> float | None:
+    limit = unbeaten(limit_gb_s(point), point.bandwidth_gb_s)
+    return 100 * (point.bandwidth_gb_s or 0) / limit if limit else None
+
+
+def _pair_grid(points: Sequence[MatrixPoint], figure: Figure[MatrixPoint], title: str) -> Grid:
+    grid = Grid.of(points, _INITIATOR, _TARGET, figure, title)
+    return replace(grid, row_title="initiator's device", column_title="target's device")
+
+
 def _traffic_grid(point: MatrixPoint, title: str, field: str) -> Grid:
     ranks = [str(rank) for rank in sorted({rank for pair in point.pairs for rank in (pair.sender, pair.receiver)})]
     cells = {(str(pair.sender), str(pair.receiver)): getattr(pair, field) for pair in point.pairs}
@@ -46,8 +57,9 @@ def _grids(points: Sequence[MatrixPoint]) -> list[Grid]:
     for name, group in VIEW.groups(points, [_INITIATOR, _TARGET]).items():
         point, prefix = group[0], name and f"{name}: "
         if _is_pair(point):
-            grid = Grid.of(group, _INITIATOR, _TARGET, _BANDWIDTH, f"{prefix}each pair by itself")
-            grids.append(replace(grid, row_title="initiator's device", column_title="target's device"))
+            if any(map(_percent_of_limit, group)):
+                grids.append(_pair_grid(group, Figure("", "%", _percent_of_limit), f"{prefix}share of the limit"))
+            grids.append(_pair_grid(group, _BANDWIDTH, f"{prefix}each pair by itself"))
         elif point.pairs:
             total = format_number(point.bandwidth_gb_s)
             grids.append(_traffic_grid(point, f"{prefix}parts of the total of {total}", "bandwidth_gb_s"))
@@ -79,7 +91,8 @@ VIEW: View[MatrixPoint] = View(
         *(replace(column, when=_is_pair) if column.title.endswith(" us") else column for column in _SWEEP_COLUMNS),
     ),
     figures=(_BANDWIDTH,),
-    details=lambda p: sweep.details(p) if _is_pair(p) else (),
+    details=lambda p: sweep.details(p) if _is_pair(p) else sweep.soak_details(p),
+    notes=sweep.notes,
     summary=_printed_grids,
     grids=_grids,
 )

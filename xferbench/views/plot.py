@@ -16,15 +16,17 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from xferbench.results.model import Point, Result
+from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.views.grid import Grid
 from xferbench.views.heat_map import draw_heat_maps
 from xferbench.views.series import Chart, Series, arrange
-from xferbench.views.text import format_number, printable
+from xferbench.views.text import format_limit_share, format_number, printable
+from xferbench.views.timeline import draw_timelines, steadiness
 from xferbench.views.view import Figure, Option
 
 _WIDTH_INCHES = 13.0
 _PANEL_INCHES = 5.0
+_TIMELINE_INCHES = 3.2
 _TEXT_LINE_INCHES = 0.2
 _BAR_INCHES = 0.32
 _CAPTION_CHARACTERS = 165
@@ -37,6 +39,8 @@ _TICK_STEPS = {10: (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), 100: (1, 1.5, 2, 3, 5, 
 _GREY = "#555555"
 # Okabe and Ito's colours, which stay apart for colour-blind readers, without their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
+_LIMIT_LINE: dict[str, Any] = {"linestyle": "--", "linewidth": 1.1}
+_REFERENCE_LINE: dict[str, Any] = {"linestyle": ":", "linewidth": 1.3}
 _MARKERS: tuple[dict[str, Any], ...] = (
     {"marker": "o", "markersize": 4.5},
     {"marker": "s", "markersize": 7, "markerfacecolor": "none"},
@@ -56,21 +60,27 @@ _STYLE = {
     "svg.hashsalt": "xferbench",
 }
 
+Soaks = Sequence[tuple[str, SweepPoint]]
+
 
 def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequence[str] = ()) -> bytes:
     """`file_format` is png, svg or pdf. `names` stand for results that have no label."""
     chart = arrange(results, names)
     if chart.grids:
-        return render_heat_maps(chart.grids, file_format, chart.title, chart.caption)
+        return render_heat_maps(chart.grids, file_format, chart.title, chart.caption, chart.soaks)
     return _render(lambda: _draw(chart), file_format)
 
 
-def render_heat_maps(grids: Sequence[Grid], file_format: str, title: str = "", caption: Sequence[str] = ()) -> bytes:
+def render_heat_maps(
+    grids: Sequence[Grid], file_format: str, title: str = "", caption: Sequence[str] = (), soaks: Soaks = ()
+) -> bytes:
     def draw() -> matplotlib.figure.Figure:
         canvas = matplotlib.figure.Figure(layout="constrained")
-        panel_inches = draw_heat_maps(canvas, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
+        panel_inches = _with_timelines(
+            canvas, soaks, lambda area: draw_heat_maps(area, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
+        )
         cut = [f"Only the first {_MAX_HEAT_MAPS} of {len(grids)} maps are drawn."] if grids[_MAX_HEAT_MAPS:] else []
-        _frame(canvas, title, panel_inches, [], [*caption, *cut])
+        _frame(canvas, title, panel_inches, [], [*caption, *cut, *_timelines_left_out(soaks)])
         return canvas
 
     return _render(draw, file_format)
@@ -89,22 +99,47 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
     points = [point for series in chart.series for point in series.points]
     figures = [figure for figure in chart.view.figures if any(_positive(figure.value(point)) for point in points)]
     canvas = matplotlib.figure.Figure(layout="constrained")
-    panels = list(canvas.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0])
     styles = _styles(chart.series)
-    for panel, figure in zip(panels, figures, strict=True):
-        panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)
-        if chart.axis is None:
-            _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
-        else:
-            _draw_lines(panel, figure, chart.axis, chart.series, styles)
+
+    def draw_panels(area: matplotlib.figure.FigureBase) -> float:
+        panels = area.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0]
+        for panel, figure in zip(panels, figures, strict=True):
+            panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)
+            if chart.axis is None:
+                _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
+            else:
+                _draw_lines(panel, figure, chart.axis, chart.series, styles)
+        return _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
+
+    panel_inches = _with_timelines(canvas, chart.soaks, draw_panels)
     caption = [f"Names give {', '.join(chart.part_titles)}."] if len(chart.part_titles) > 1 else []
-    caption += chart.caption
+    caption += [*chart.caption, *_timelines_left_out(chart.soaks)]
     if len(chart.series) > _MAX_NAMES:
         what = "bars are drawn" if chart.axis is None else "lines are named"
         caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")
-    panel_inches = _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
     _frame(canvas, chart.title, panel_inches, _legend(chart, figures, styles), caption)
     return canvas
+
+
+def _with_timelines(
+    canvas: matplotlib.figure.Figure, soaks: Soaks, draw: Callable[[matplotlib.figure.FigureBase], float]
+) -> float:
+    """Puts the timelines, if there are any, above what `draw` draws. Both give their height in inches."""
+    if not soaks:
+        return draw(canvas)
+    rows = canvas.add_gridspec(2, 1)
+    above, below = canvas.add_subfigure(rows[0]), canvas.add_subfigure(rows[1])
+    least_steady = sorted(soaks, key=lambda soak: steadiness(soak[1]))[: len(_COLOURS)]
+    draw_timelines(above.add_subplot(), soaks if len(soaks) == len(least_steady) else least_steady, _COLOURS)
+    inches = draw(below)
+    rows.set_height_ratios([_TIMELINE_INCHES, inches])
+    return _TIMELINE_INCHES + inches
+
+
+def _timelines_left_out(soaks: Soaks) -> list[str]:
+    return [f"Only the {len(_COLOURS)} least steady of {len(soaks)} timelines are drawn."] * (
+        len(soaks) > len(_COLOURS)
+    )
 
 
 def _styles(series: Sequence[Series]) -> list[dict[str, Any]]:
@@ -135,11 +170,12 @@ def _draw_lines(
     for one, style in zip(series, styles, strict=True):
         places = [axis.number(point) for point in one.points]
         panel.plot(places, [_positive(figure.value(point)) or math.nan for point in one.points], zorder=3, **style)
-        ceilings = [_positive(figure.ceiling(point)) for point in one.points]
-        if any(ceilings):
-            alone = "_" if sum(map(bool, ceilings)) == 1 else ""  # a line through one point is invisible
-            heights = [ceiling or math.nan for ceiling in ceilings]
-            panel.plot(places, heights, "--", color=style["color"], linewidth=1, alpha=0.7, marker=alone, markersize=14)
+        for yardstick, line in ((figure.limit, _LIMIT_LINE), (figure.reference, _REFERENCE_LINE)):
+            heights = [_positive(yardstick(point)) or math.nan for point in one.points]
+            if known := [index for index, height in enumerate(heights) if height > 0]:
+                alone = [index for index in known if not {index - 1, index + 1} & {*known}]  # no line shows these
+                marks: dict[str, Any] = {"marker": "_", "markersize": 14, "markevery": alone}
+                panel.plot(places, heights, color=style["color"], alpha=0.8, **line, **marks)
         spans = [_span(figure, point) for point in one.points]
         if any(spans):
             lows, highs = zip(*(span or (math.nan, math.nan) for span in spans), strict=True)
@@ -182,13 +218,14 @@ def _draw_bars(panel: Axes, figure: Figure[Any], series: Sequence[Series], style
         if not (value := _positive(figure.value(point))):
             continue
         panel.barh(row, value, height=0.6, color=style["color"])
-        span, ceiling = _span(figure, point), _positive(figure.ceiling(point))
+        span, limit, reference = _span(figure, point), _positive(figure.limit(point)), figure.reference(point)
         if span:
             panel.barh(row, span[1] - span[0], left=span[0], height=0.8, color=_GREY, alpha=0.3)
-        if ceiling:
-            panel.plot([ceiling, ceiling], [row - 0.45, row + 0.45], "--", color="black", linewidth=1)
-        end = max(value, ceiling or 0, *(span or ()))
-        text = format_number(value) + (f" of {format_number(ceiling)}" if ceiling else "")
+        for mark, line in ((limit, _LIMIT_LINE), (reference, _REFERENCE_LINE)):
+            if mark:
+                panel.plot([mark, mark], [row - 0.45, row + 0.45], color="black", **line)
+        end = max(value, limit or 0, reference or 0, *(span or ()))
+        text = format_number(value) + (f" ({format_limit_share(value, limit)})" if limit else "")
         panel.annotate(text, (end, row), xytext=(5, 0), textcoords="offset points", va="center", fontsize=9)
         ends.append(end)
     panel.set_xlim(0, 1.25 * max(ends, default=1))
@@ -204,8 +241,10 @@ def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[
         entries += [(Line2D([], [], **style), one.name) for one, style in zip(chart.series, styles, strict=True)]
         del entries[_MAX_NAMES:]
     cases = [(figure, point) for figure in figures for one in chart.series for point in one.points]
-    if any(_positive(figure.ceiling(point)) for figure, point in cases):
-        entries.append((Line2D([], [], linestyle="--", color=_GREY, linewidth=1), "ceiling"))
+    if any(_positive(figure.limit(point)) for figure, point in cases):
+        entries.append((Line2D([], [], color=_GREY, **_LIMIT_LINE), "limit"))
+    for title in dict.fromkeys(figure.reference_title for figure, point in cases if figure.reference(point)):
+        entries.append((Line2D([], [], color=_GREY, **_REFERENCE_LINE), title))
     if any(_span(figure, point) for figure, point in cases):
         entries.append((Patch(color=_GREY, alpha=0.25, linewidth=0), "range of repeats"))
     return entries

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xferbench.errors import UsageError
-from xferbench.results.model import Point, Result
+from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.views.grid import Grid
 from xferbench.views.hardware import SHARED_GPU, describe_setup
 from xferbench.views.kinds import view_of
@@ -37,6 +37,7 @@ class Chart:
     series: list[Series]
     caption: list[str]
     grids: list[Grid]  # if there are any, they are drawn in place of the series
+    soaks: list[tuple[str, SweepPoint]]  # the points that have a timeline, by name
 
 
 def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
@@ -56,7 +57,7 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
     several = len(results) > 1
     groups: dict[tuple[str, ...], list[Point]] = {}
     for run, point in drawn:
-        values = [_shorten(option.phrase.format(option.text(point))) for option in parts]
+        values = [_phrase(option, point) for option in parts]
         groups.setdefault((run, *values) if several else tuple(values), []).append(point)
     if axis is not None and axis.number is not None:
         for group in groups.values():
@@ -70,7 +71,20 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
         series=[Series(key, group) for key, group in groups.items()],
         caption=_caption(view, results, runs),
         grids=_grids(view, results, runs),
+        soaks=[
+            (", ".join([run] * several + [_phrase(option, point) for option in varying]) or "each window", point)
+            for run, point in drawn
+            if has_timeline(point)
+        ],
     )
+
+
+def has_timeline(point: Point) -> bool:
+    return isinstance(point, SweepPoint) and len(point.timeline) > 1
+
+
+def _phrase(option: Option[Any], point: Point) -> str:
+    return _shorten(option.phrase.format(option.text(point)))
 
 
 def _grids(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str]) -> list[Grid]:
@@ -107,6 +121,8 @@ def _caption(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str
         if unverified := sum(view.has_figures(point) and not point.verified for point in result.points):
             facts.append(f"{counted(unverified, 'point')} not verified")
         lines.append((f"{run}: " if len(results) > 1 else "") + "; ".join(facts))
-    if any(point.shared_gpu and view.has_figures(point) for result in results for point in result.points):
+    points = [point for result in results for point in result.points if view.has_figures(point)]
+    lines += map(printable, view.notes(points))
+    if any(point.shared_gpu for point in points):
         lines.append(SHARED_GPU)
     return lines

@@ -9,7 +9,7 @@ import msgspec
 import msgspec.inspect
 
 from xferbench.results.kinds import POINT_TYPES
-from xferbench.results.model import Result
+from xferbench.results.model import Point, Result
 from xferbench.views.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -20,7 +20,7 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
     rows = []
     for result in results:
         run = _run_fields(result)
-        rows += [dict(_flatten(msgspec.to_builtins(point))) | run for point in result.points]
+        rows += [dict(_flatten(_point_fields(point))) | run for point in result.points]
         # From the type, so that a column does not come and go with what was measured.
         names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(POINT_TYPES[result.kind])), *run])
     names |= dict.fromkeys(name for row in rows for name in row)
@@ -33,6 +33,13 @@ def format_rows(names: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:
     writer.writerow(map(_cell, names))
     writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
     return text.getvalue()
+
+
+def _point_fields(point: Point) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(point)
+    if timeline := fields.get("timeline"):  # two columns, not two for each window
+        fields["timeline"] = {name: [moment[name] for moment in timeline] for name in timeline[0]}
+    return fields
 
 
 def _run_fields(result: Result[Any]) -> dict[str, Any]:

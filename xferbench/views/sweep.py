@@ -1,8 +1,12 @@
 """How a sweep is shown. Kinds whose points extend SweepPoint can start from these parts."""
 
+from collections.abc import Sequence
+
 from xferbench.results.model import Latency, Share, SweepPoint
+from xferbench.results.yardsticks import interfaces, limit_gb_s, limit_path, reference_gb_s
 from xferbench.units import format_size
-from xferbench.views.text import MISSING, format_number, format_share
+from xferbench.views.text import MISSING, format_limit_share, format_number, format_share
+from xferbench.views.timeline import strip
 from xferbench.views.view import Column, Figure, Option, View
 
 # A calibrated pass ends well before this; a longer one was asked for, to find stalls.
@@ -37,6 +41,36 @@ def _ping_pong(point: SweepPoint) -> bool:
     return point.traffic == "ping-pong" or point.round_trip_us is not None
 
 
+def _may_have_reference(point: SweepPoint) -> bool:
+    if point.status != "ok" or point.bandwidth_gb_s is not None:
+        return reference_gb_s(point) is not None
+    # Merely planned. Left to choose, a run copies one block just as the reference does.
+    return point.backend != "auto" or point.engine is not None or point.batch > 1
+
+
+def _via(point: SweepPoint) -> str:
+    return f"via {' to '.join(names)}" if (names := interfaces(point)) else ""
+
+
+def _path(point: SweepPoint) -> str:
+    return ", ".join(filter(None, [point.path, _via(point)])) or MISSING
+
+
+def without_limit(points: Sequence[SweepPoint]) -> str:
+    """Names what has no known limit."""
+    names = (f"{p.initiator_seg}/{p.target_seg} {_via(p)}".strip() for p in points if not limit_gb_s(p))
+    return ", ".join(dict.fromkeys(names))
+
+
+def notes(points: Sequence[SweepPoint]) -> list[str]:
+    limits = (f"{format_number(limit)} GB/s is {limit_path(p)}" for p in points if (limit := limit_gb_s(p)))
+    parts = [*dict.fromkeys(limits), f"none is known for {unknown}" if (unknown := without_limit(points)) else ""]
+    lines = [f"Limit: {'; '.join(filter(None, parts))}."] if points else []
+    if any(map(reference_gb_s, points)):
+        lines.append("Reference copy: the same bytes in one piece, by other code. A slow link slows it too.")
+    return lines
+
+
 def _share(share: Share, with_devices: bool) -> str:
     devices = f", devices {share.initiator_device}/{share.target_device}" if with_devices else ""
     active = f" ({format_number(share.active_gb_s)} until done)" if with_devices and share.active_gb_s else ""
@@ -46,12 +80,18 @@ def _share(share: Share, with_devices: bool) -> str:
 def details(point: SweepPoint) -> list[str]:
     several_pairs = len({(share.initiator_device, share.target_device) for share in point.shares}) > 1
     shares = [_share(share, several_pairs) for share in point.shares] if len(point.shares) > 1 else []
-    lines = ["; ".join(shares[start : start + 2]) for start in range(0, len(shares), 2)]
+    return ["; ".join(shares[start : start + 2]) for start in range(0, len(shares), 2)] + soak_details(point)
+
+
+def soak_details(point: SweepPoint) -> list[str]:
+    lines = []
     if point.worst_window_gb_s is not None and point.seconds >= _SOAK_SECONDS * max(1, len(point.repeats_gb_s)):
         lines.append(
             f"worst of {point.windows} windows in {format_number(point.seconds)} s: "
             f"{format_number(point.worst_window_gb_s)} GB/s"
         )
+    if point.timeline[1:]:
+        lines.append(strip(point.timeline))
     return lines
 
 
@@ -74,14 +114,15 @@ OPTIONS: tuple[Option[SweepPoint], ...] = (
 COLUMNS: tuple[Column[SweepPoint], ...] = (
     Column("GB/s", lambda p: format_number(p.bandwidth_gb_s), 6),
     Column("range", _spread, needs_repeats=True),
-    Column("ceiling", lambda p: format_number(p.ceiling_gb_s)),
-    Column("share", lambda p: format_share(p.bandwidth_gb_s, p.ceiling_gb_s)),
+    Column("limit", lambda p: format_number(limit_gb_s(p)), 6),
+    Column("share", lambda p: format_limit_share(p.bandwidth_gb_s, limit_gb_s(p))),
+    Column("reference", lambda p: format_number(reference_gb_s(p)), when=_may_have_reference),
     Column("p50 us", lambda p: _percentile(p.latency_us, "p50")),
     Column("p99 us", lambda p: _percentile(p.latency_us, "p99")),
     Column("trip p50", lambda p: _percentile(p.round_trip_us, "p50"), when=_ping_pong),
     Column("trip p99", lambda p: _percentile(p.round_trip_us, "p99"), when=_ping_pong),
     Column("verified", lambda p: "yes" if p.verified else "no", left=True),
-    Column("path", lambda p: p.path or MISSING, left=True),
+    Column("path", _path, left=True),
 )
 
 BANDWIDTH: Figure[SweepPoint] = Figure(
@@ -89,6 +130,8 @@ BANDWIDTH: Figure[SweepPoint] = Figure(
     "GB/s",
     lambda p: p.bandwidth_gb_s,
     repeats=lambda p: p.repeats_gb_s,
+    limit=limit_gb_s,
+    reference=reference_gb_s,
     ceiling=lambda p: p.ceiling_gb_s,
     repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
 )
@@ -105,4 +148,5 @@ VIEW = View(
     columns=COLUMNS,
     figures=(BANDWIDTH, LATENCY),
     details=details,
+    notes=notes,
 )  # fmt: skip

@@ -68,7 +68,8 @@ class Table:
         return [*lines, row, *(_INDENT + printable(line) for line in self._view.details(point))]
 
     def end(self) -> list[str]:
-        notes = [f"[{number}] {printable(text)}" for text, number in self._footnotes.items()]
+        notes = list(map(printable, self._view.notes(self._measured)))
+        notes += [f"[{number}] {printable(text)}" for text, number in self._footnotes.items()]
         if self._shared_gpu_found and not self._shared_gpu_planned:
             notes.append(SHARED_GPU)
         summary = list(map(printable, self._view.summary(self._measured)))
@@ -89,6 +90,10 @@ class Table:
         titles = [column.title for column in self.columns] + ["notes"] * any(row[-1] for row in rows)
         left = frozenset({"notes", *(column.title for column in self.columns if column.left)})
         return Sheet(titles, [row[: len(titles)] for row in rows], left)
+
+    def notes(self) -> list[str]:
+        """What stands under the sheet."""
+        return list(map(printable, self._view.notes(list(filter(self._view.has_figures, self._result.points)))))
 
     def skips(self) -> list[tuple[str, str]]:
         """The skipped points in words, with each reason once."""

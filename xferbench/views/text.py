@@ -2,6 +2,8 @@
 
 import math
 
+from xferbench.results.yardsticks import exceeds
+
 MISSING = "-"
 
 
@@ -25,6 +27,11 @@ def format_share(part: float | None, whole: float | None) -> str:
     if part is None or not whole:
         return MISSING
     return "<1%" if 0 < part / whole <= 0.005 else f"{part / whole:.0%}"
+
+
+def format_limit_share(rate: float | None, limit: float | None) -> str:
+    """A rate above the limit did not cross that link, or the limit is wrong. Either way it has no share of it."""
+    return "above" if limit and exceeds(rate, limit) else format_share(rate, limit)
 
 
 def counted(count: int, noun: str) -> str:

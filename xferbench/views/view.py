@@ -55,7 +55,10 @@ class Figure(Generic[P]):
     value: Callable[[P], float | None]
     higher_is_better: bool = True
     repeats: Callable[[P], Sequence[float]] = lambda _: ()
-    ceiling: Callable[[P], float | None] = lambda _: None
+    limit: Callable[[P], float | None] = lambda _: None  # the hardware's
+    reference: Callable[[P], float | None] = lambda _: None  # the ceiling, where people may see it
+    reference_title: str = "reference copy"
+    ceiling: Callable[[P], float | None] = lambda _: None  # as measured, for floors and the gate
     repeat_ceilings: Callable[[P], Sequence[float]] = lambda _: ()
 
 
@@ -66,7 +69,8 @@ class View(Generic[P]):
     columns: tuple[Column[P], ...]
     figures: tuple[Figure[P], ...]  # the headline first
     details: Callable[[P], Sequence[str]] = lambda _: ()  # lines under a point's row
-    # These two get the points that have figures.
+    # These three get the points that have figures.
+    notes: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # what the yardsticks are, under tables and plots
     summary: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # lines under the table
     grids: Callable[[Sequence[P]], Sequence["Grid"]] | None = None  # plotted as heat maps, in place of lines
 
