@@ -1,5 +1,6 @@
 """Reads what nixlbench printed, with any log lines around it, as sweep results."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass, field
@@ -18,22 +19,44 @@ _TITLE = re.compile(r"batch size|\w[^()|]{0,40}\([^()]{1,20}\)")
 _OPTION = re.compile(r"\(--(\w{1,40})=[^()]{0,200}\)\s*:\s*(\S{1,100})")
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _NUMBER = re.compile(r"\d{1,20}(\.\d*)?(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
-_ROW_START = re.compile(r"[\s|]*\d{1,20}[\s|]+\d{1,20}([\s|]|$)", re.ASCII)
+# Their banner names a target memory all the same.
+_STORAGE_BACKENDS = ("posix", "gds", "gds_mt", "hf3fs", "obj", "gusli", "azure_blob", "infinia", "file")
+_LAYOUTS = {"blockaligned": "scattered", "bytealigned": "unaligned"}
 # The banner also prints storage keys and addresses, so only these are kept.
 _KEPT_OPTIONS = (
     "worker_type", "backend", "enable_pt", "progress_threads", "enable_vmm", "recreate_xfer", "reregister_mem",
     "prepared_xfer", "pipeline_depth", "use_hugepages", "initiator_seg_type", "target_seg_type", "scheme", "mode",
     "op_type", "total_buffer_size", "num_initiator_dev", "num_target_dev", "start_block_size", "max_block_size",
     "start_batch_size", "max_batch_size", "num_iter", "warmup_iter", "num_threads", "use_device_api",
-    "storage_enable_direct", "posix_api_type", "num_files",
+    "storage_enable_direct", "posix_api_type", "num_files", "randomize_location_mode",
 )  # fmt: skip
+
+
+class _Prefix:
+    """What a launcher puts before each line, such as a rank or a time. Its width varies, so it is counted in words."""
+
+    def __init__(self, text: str) -> None:
+        self._joint = text[-1] if text and not text[-1].isalnum() else " "  # as in "[1,0]<stdout>:4096"
+        self._words = self.split(text)
+        self.closing_numbers = len(list(itertools.takewhile(_is_number, reversed(self._words))))
+        del self._words[len(self._words) - self.closing_numbers :]
+
+    def split(self, line: str) -> list[str]:
+        return line.replace("|", " ").replace(self._joint, " ").split()
+
+    def fits(self, words: list[str]) -> bool:
+        """Whether a line's words before its numbers can be such a prefix. Padding, as in "[ 9.5]", may add a word."""
+        if not words or not self._words:
+            return not words
+        extra = abs(len(words) - len(self._words))
+        return extra == 0 or (extra == 1 and words[-1][-1] == self._words[-1][-1])
 
 
 @dataclass
 class _Table:
     options: dict[str, str]
-    titles: list[str] = field(default_factory=list)
-    prefix_length: int = 0  # of what a launcher puts before each line: a rank, a time
+    titles: list[str]
+    prefix: _Prefix
     points: list[SweepPoint] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
@@ -61,7 +84,7 @@ def parse(text: str, name: str) -> list[Result[Any]]:
             titles = _TITLE.findall(" ".join(line[header.start() :].lower().split()))
             if _RATE not in titles:
                 raise UsageError(f"{name}, line {number}: this nixlbench table has no column 'B/W (GB/Sec)'")
-            tables.append(_Table(options, titles, header.start()))
+            tables.append(_Table(options, titles, _Prefix(line[: header.start()])))
             options = {}
         elif option := _OPTION.search(line):
             if option[1].lower() in _KEPT_OPTIONS:
@@ -76,19 +99,29 @@ def parse(text: str, name: str) -> list[Result[Any]]:
 
 
 def _read_row(table: _Table, line: str, number: int) -> None:
-    starts = [text for text in (line, line[table.prefix_length :]) if _ROW_START.match(text)]
-    for text in starts:
-        if (row := _numbers(text, table.titles)) is not None:
-            table.points.append(_point(table, row))
-            return
-    if starts:
+    words = table.prefix.split(line)
+    is_like_a_row, start = False, 0
+    for is_number, group in itertools.groupby(words, _is_number):
+        run = list(group)
+        if is_number:
+            cells = run[table.prefix.closing_numbers :]
+            is_in_place = table.prefix.fits(words[:start])
+            if is_in_place and (row := _numbers(cells, table.titles)) is not None:
+                table.points.append(_point(table, row))
+                return
+            is_like_a_row |= len(cells) >= (2 if is_in_place else len(table.titles) - 1)
+        start += len(run)
+    if is_like_a_row:
         table.warnings.append(f"line {number} is left out: it starts like a row, but is cut off or garbled")
 
 
-def _numbers(text: str, titles: list[str]) -> dict[str, float] | None:
-    cells = text.replace("|", " ").split()
+def _is_number(word: str) -> bool:
+    return _NUMBER.fullmatch(word) is not None
+
+
+def _numbers(cells: list[str], titles: list[str]) -> dict[str, float] | None:
     # Another process's log line may follow on the same line, but a further number means that columns have slipped.
-    if [bool(_NUMBER.fullmatch(cell)) for cell in [*cells, ""][: len(titles) + 1]] != [True] * len(titles) + [False]:
+    if len(cells) != len(titles) or not (cells[0] + cells[1]).isdecimal():
         return None
     row = dict(zip(titles, map(float, cells), strict=False))
     # In the older layout the rate comes last, where a cut would shorten it unnoticed.
@@ -100,18 +133,20 @@ def _numbers(text: str, titles: list[str]) -> dict[str, float] | None:
 def _point(table: _Table, row: dict[str, float]) -> SweepPoint:
     options = {name: value.lower() for name, value in table.options.items()}
     backend = table.options.get("backend") or table.options.get("worker_type", "")
+    is_storage = backend.lower() in _STORAGE_BACKENDS
     several_devices = table.count("num_initiator_dev") * table.count("num_target_dev") > 1
     renewals = {"reregister_mem": "register", "recreate_xfer": "prepare"}
     return SweepPoint(
         backend=f"{TOOL} {backend}".strip(),
         op=options.get("op_type", UNKNOWN),
         initiator_seg=options.get("initiator_seg_type", UNKNOWN),
-        target_seg=options.get("target_seg_type", UNKNOWN),
-        scheme=options.get("scheme") if several_devices else None,
+        target_seg="file" if is_storage else options.get("target_seg_type", UNKNOWN),
+        scheme=options.get("scheme") if several_devices and not is_storage else None,
         block_bytes=int(row[_BLOCK]),
         batch=int(row[_BATCH]),
+        layout=_LAYOUTS.get(options.get("randomize_location_mode", ""), "contiguous"),
         cache="hot",  # nixlbench moves the same blocks every time
-        threads=table.count("num_threads"),
+        threads=table.count("num_threads") * (table.count("num_initiator_dev") if is_storage else 1),
         depth=table.count("pipeline_depth"),
         renew=next((renew for option, renew in renewals.items() if options.get(option) == "1"), None),
         bandwidth_gb_s=row.get(_TOTAL_RATE, row[_RATE]),
