@@ -1,9 +1,7 @@
 """The one place that reads users' text files and writes output files."""
 
-import codecs
 import contextlib
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,8 @@ MAX_TEXT_BYTES = 16 * MIB
 
 def read_text(path: str | os.PathLike[str], what: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text with Unix line ends, whether it was saved as UTF-8, UTF-16 or Windows-1252."""
+    import charset_normalizer
+
     try:
         with open(path, "rb") as file:
             raw = file.read(max_bytes + 1)
@@ -22,13 +22,14 @@ def read_text(path: str | os.PathLike[str], what: str, max_bytes: int = MAX_TEXT
         raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
     if len(raw) > max_bytes:
         raise UsageError(f"{what} {path} is over the limit of {format_size(max_bytes)}")
-    encodings = ["utf-16"] if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = raw.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UsageError(f"{what} {path} is not a text file; save it as UTF-8")
+    # Secrets and tables of numbers are no language, so the library gets no sample to judge by: of these encodings it
+    # takes the one that a byte order mark names, or else the first that fits every byte.
+    match = charset_normalizer.from_bytes(
+        raw, cp_isolation=["utf_8", "utf_16", "cp1252"], steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UsageError(f"{what} {path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
@@ -92,4 +93,5 @@ def _is_device(path: Path) -> bool:
 
 
 def _draft_path(path: Path) -> Path:
-    return path.with_name(f".xferbench-{threading.get_native_id()}.tmp")
+    """Random, as containers and hosts that share a folder have the same process ids."""
+    return path.with_name(f".xferbench-{os.urandom(8).hex()}.tmp")
