@@ -158,6 +158,11 @@ def test_a_config_saved_otherwise_reads_the_same(plan, encoding):
     assert plan(json.dumps(config, indent=1).replace("\n", "\r\n").encode(encoding), tp=8) == (8192, 5040)
 
 
+def test_a_config_of_several_megabytes_reads(plan):
+    modules = [f"model.layers.{number // 1000}.mlp.experts.{number % 1000}.gate_proj" for number in range(80_000)]
+    assert plan(LLAMA | {"quantization_config": {"ignore": modules}}, tp=8) == (8192, 5040)
+
+
 def test_a_model_in_the_hubs_cache_is_named_after_its_repository(tmp_path):
     folder = tmp_path / "models--owner--Some-7B/snapshots/0abc"
     folder.mkdir(parents=True)

@@ -64,3 +64,52 @@ def test_a_fraction_of_a_unit_is_rounded_down(read):
 def test_a_bad_or_ambiguous_matrix_names_the_cause(read, text, message):
     with pytest.raises(UsageError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",8,9\n8,0,1048576\n9,4096,0\n",
+        "rank,16,3\n16,0,1048576\n3,4096,0\n",
+        "\t8\t9\n8.0\t0\t1M\n9.0\t4K\t0\n",
+        "   8  9\n8  0  1M\n9  4K 0\n",
+        "8,9\n0,1M\n4K,0\n",
+        "# sizes in MiB\n0 1M\n4K 0\n",
+        "# sizes in bytes, for a 2 GB model\n0 1048576\n4096 0\n",
+    ],
+)
+def test_ranks_may_have_any_numbers_and_comments_any_words(read, text):
+    assert read(text) == Traffic(2, (Cell(0, 1, 1048576), Cell(1, 0, 4096)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# sizes in MiB\n0 5\n5 0", "says MiB"),
+        ("0 5  # GB\n5 0", "says GB"),
+        ("0 5\n5 0\n#unit: megabytes", "says megabytes"),
+        ("Sizes in megabytes\n0 5\n5 0", "says megabytes"),
+        ("# size_mb\n0 5\n5 0", "says mb"),
+        (",8,9\n8,,7\n9,7,", "ranks or sizes"),
+        (",8,9\n0,0,7\n1,7,0", "different ranks"),
+        ("# in units of 1 MiB\n0 5\n5 0", "says MiB"),
+        (",8,9\n9,0,5\n8,5,0", "different orders"),
+        (",4096,4096\n4096,0,5\n4096,5,0\n5,5,5", "must be square"),
+    ],
+)
+def test_what_would_be_misread_is_refused(read, text, message):
+    with pytest.raises(UsageError, match=message):
+        read(text)
+
+
+def test_a_symmetric_matrix_with_an_empty_diagonal_has_no_labels(read):
+    assert read(",4096,8192\n4096,,7\n8192,7,\n").ranks == 3
+
+
+def test_a_matrix_of_a_large_cluster_reads(read):
+    ranks = 864
+    rows = (
+        " ".join("1M" if sender < 200 and n == sender + 432 else "0" for n in range(ranks)) for sender in range(ranks)
+    )
+    traffic = read("\n".join(rows))
+    assert (traffic.ranks, len(traffic.cells)) == (ranks, 200)

@@ -12,7 +12,8 @@ from xferbench.errors import UsageError
 from xferbench.settings import Parser, T, integer
 from xferbench.units import MIB
 
-MAX_FILE_BYTES = MIB
+MAX_JSON_BYTES = 64 * MIB  # quantised models list every module
+MAX_YAML_BYTES = MIB
 MAX_COUNT = 1 << 30
 
 
@@ -63,7 +64,7 @@ count = whole(1, MAX_COUNT)
 
 
 def read_json(path: Path, what: str) -> Document:
-    text = files.read_text(path, what, MAX_FILE_BYTES)
+    text = files.read_text(path, what, MAX_JSON_BYTES)
     try:
         content = json.loads(text) if text.strip() else None
     except RecursionError:
@@ -77,7 +78,7 @@ def read_yaml(path: Path, what: str) -> Document:
     import yaml
 
     # YAML has no use for tabs or no-break spaces, but editors and web pages leave them.
-    text = files.read_text(path, what, MAX_FILE_BYTES).expandtabs(2).replace("\xa0", " ")
+    text = files.read_text(path, what, MAX_YAML_BYTES).expandtabs(2).replace("\xa0", " ")
     try:
         content = yaml.safe_load(text)
     except RecursionError:

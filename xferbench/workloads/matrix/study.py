@@ -17,6 +17,8 @@ from xferbench.workloads.device_study import DeviceStudy
 from xferbench.workloads.matrix.options import MatrixOptions
 from xferbench.workloads.matrix.traffic_file import Traffic, read_traffic
 
+_MAX_DRAM_DEVICES = 1024  # what a target accepts; each flow has its own memory anyway
+
 _PAIR_BLOCK_BYTES = 64 * MIB
 
 
@@ -76,7 +78,7 @@ class TrafficStudy(DeviceStudy):
     def _flows(self, case: Case, hosts: Hosts) -> tuple[Flow, ...]:
         """Where GPUs are too few, ranks share them."""
         near, far = (
-            (seg == "vram" and len(host.gpus)) or self._traffic.ranks
+            (seg == "vram" and len(host.gpus)) or min(self._traffic.ranks, _MAX_DRAM_DEVICES)
             for host, seg in zip(hosts, (case.initiator_seg, case.target_seg), strict=True)
         )
         return tuple(

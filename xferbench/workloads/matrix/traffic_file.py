@@ -11,14 +11,20 @@ from xferbench.errors import UsageError
 from xferbench.sweep.bounds import MAX_CONNECTIONS
 from xferbench.units import MAX_SIZE_BYTES, MIB, format_size, parse_size
 
-MAX_FILE_BYTES = MIB
-MAX_RANKS = 256
+MAX_FILE_BYTES = 32 * MIB
+MAX_RANKS = 2048
 
 _UNIT = r"[KMGT]I?B?|B"
 _PLAIN_NUMBER = re.compile(r"\d{1,20}(?:\.\d{1,20})?(?:E[+-]?\d{1,2})?", re.IGNORECASE)
 _SIZE = re.compile(rf"({_PLAIN_NUMBER.pattern}|\d{{1,20}},\d{{1,20}})\s*({_UNIT})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:(?:[,'_\xa0\u202f]\d{3}){1,6}|(?:\.\d{3}){2,6})")
 _WORDS = re.compile(rf"[^ \t]+(?: (?:{_UNIT})(?![^ \t]))?", re.IGNORECASE)  # "1 MiB" is one
+_COMMENT = re.compile(r"^\s*#.*|\s#\s.*")
+_NAMED_UNIT = re.compile(
+    r"(?<![a-z\d])([KMGT]i?B(?:ytes?)?|(?:kilo|mega|giga|tera|kibi|mebi|gibi|tebi)bytes?|(?<=\bin )[KMGT])(?![a-z\d])",
+    re.IGNORECASE,
+)
+_AMOUNT = re.compile(r"(?<!of )\b\d[\d.]{0,20} ?[a-z]+", re.IGNORECASE)  # "2 GB", but not "units of 1 GB"
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,13 @@ def read_traffic(path: Path) -> Traffic:
     text = files.read_text(path, "matrix file", MAX_FILE_BYTES)
     if re.search(r"^traffic_patterns?:", text, re.MULTILINE):
         raise UsageError(f"{path} is kvbench's test description; give the matrix_file that it names")
-    numbered = enumerate((re.sub(r"^\s*#.*|\s#\s.*", "", line) for line in text.split("\n")), 1)
+    numbered = enumerate((_COMMENT.sub("", line) for line in text.split("\n")), 1)
+    comments = " ; ".join(_AMOUNT.sub("", found) for line in text.split("\n") for found in _COMMENT.findall(line))
     lines = [(number, line) for number, line in numbered if line.strip() and not line.lower().startswith("sep=")]
     errors = []
     for separator in _separators([line for _, line in lines]):
         try:
-            return _traffic([_Row(number, _split(line, separator)) for number, line in lines])
+            return _traffic([_Row(number, _split(line, separator)) for number, line in lines], comments)
         except (UsageError, csv.Error) as error:
             errors.append(error)
     raise UsageError(f"matrix file {path}: {errors[0]}")
@@ -77,8 +84,8 @@ def _without_margins(rows: list[_Row]) -> list[_Row]:
     filled = [row for row in rows if any(row.cells)]
     columns = {place for row in filled for place, cell in enumerate(row.cells) if cell}
     shifts_ranks = filled != rows[: len(filled)] or columns != set(range(len(columns)))
-    has_labels = any(_is_label(cell) for row in filled for cell in row.cells)
-    if shifts_ranks and not has_labels and all(len(row.cells) == len(rows) for row in rows):
+    is_square = all(len(row.cells) == len(rows) for row in rows)
+    if shifts_ranks and is_square and not any(_is_label(cell) for row in filled for cell in row.cells):
         raise UsageError("an empty row or column could be a margin or an idle rank; remove it, or fill it with 0")
     trimmed = [_Row(row.line, [cell for place, cell in enumerate(row.cells) if place in columns]) for row in filled]
     for row in trimmed:
@@ -87,8 +94,9 @@ def _without_margins(rows: list[_Row]) -> list[_Row]:
     return trimmed
 
 
-def _traffic(table: list[_Row]) -> Traffic:
+def _traffic(table: list[_Row], comments: str) -> Traffic:
     rows = _without_labels(_without_margins(table))
+    _refuse_unit("a comment", comments, rows)
     ranks = len(rows)
     if not 2 <= ranks <= MAX_RANKS:
         raise UsageError(f"it has {ranks} row(s) of sizes, and needs one for each of 2 to {MAX_RANKS} ranks")
@@ -102,7 +110,7 @@ def _traffic(table: list[_Row]) -> Traffic:
             )
         for receiver, text in enumerate(texts):
             try:
-                size_bytes = 0 if text == "-" or (sender == receiver and not text) else _size(text)
+                size_bytes = 0 if text in ("0", "-") or (sender == receiver and not text) else _size(text)
             except UsageError as error:
                 raise UsageError(f"line {row.line}, from rank {sender} to {receiver}: {error}") from None
             if size_bytes:
@@ -118,12 +126,17 @@ def _is_number(text: str) -> bool:
 
 
 def _is_label(text: str) -> bool:
-    return bool(text) and not _is_number(text)
+    return bool(text) and not text.isdecimal() and not _is_number(text)
 
 
-def _is_counting(texts: list[str]) -> bool:
-    numbers = [float(text) if _PLAIN_NUMBER.fullmatch(text) else None for text in texts]
-    return any(numbers == list(range(first, first + len(texts))) for first in (0, 1))
+def _rank_numbers(texts: list[str]) -> list[int]:
+    """Empty unless they are whole numbers that all differ."""
+    numbers = [int(float(text)) for text in texts if _PLAIN_NUMBER.fullmatch(text) and float(text).is_integer()]
+    return numbers if len(set(numbers)) == len(texts) else []
+
+
+def _is_counting(numbers: list[int]) -> bool:
+    return bool(numbers) and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
 
 
 def _without_labels(rows: list[_Row]) -> list[_Row]:
@@ -141,10 +154,14 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
     header = headings[-1].cells if headings else []
     _refuse_misleading(" ".join(cell for row in headings for cell in row.cells), body)
     names = [row.cells[0] for row in body]
-    is_numbered = bool(header and body) and len(body[0].cells) == len(body) + 1 and _is_counting(names)
+    is_numbered = bool(header and body) and len(body[0].cells) == len(body) + 1 and bool(_rank_numbers(names))
     if not body or not (is_numbered or all(map(_is_label, names))):
         return body
     columns = header[-len(names) :]
+    if is_numbered and _rank_numbers(columns):
+        columns, names = (list(map(str, _rank_numbers(each))) for each in (columns, names))
+        if set(columns) != set(names):
+            raise UsageError("its rows and its columns name different ranks; give each rank a row and a column")
     if columns != names and sorted(columns) == sorted(names):
         raise UsageError("its rows and its columns name the ranks in different orders")
     return [_Row(row.line, row.cells[1:]) for row in body]
@@ -152,10 +169,20 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
 
 def _is_numbered_header(body: list[_Row]) -> bool:
     """The ranks' numbers in a row that is one too many, or after a corner that is no size."""
-    first = body[0].cells
+    first, down = body[0].cells, _rank_numbers([row.cells[0] for row in body[1:]])
     if len(first) == len(body) - 1:
-        return _is_counting(first)
-    return not _is_number(first[0]) and _is_counting(first[1:])
+        across = _rank_numbers(first)
+        return _is_counting(across) or (bool(across) and across == down)
+    across = _rank_numbers(first[1:])
+    if _is_number(first[0]) or not across:
+        return False
+    if first[0] or any(any(row.cells[place : place + 1]) for place, row in enumerate(body)):
+        return _is_counting(across) or bool(down)
+    # The empty corner may be the start of an empty diagonal.
+    is_from_start = _is_counting(across) and across[0] <= 1
+    if not is_from_start and across == down and max(across) < MAX_RANKS:
+        raise UsageError("its first row and column could be ranks or sizes; fill the diagonal with 0")
+    return is_from_start
 
 
 def _refuse_misleading(heading: str, body: list[_Row]) -> None:
@@ -164,9 +191,13 @@ def _refuse_misleading(heading: str, body: list[_Row]) -> None:
         raise UsageError("it is a list of flows; write a square matrix, with a row for each sender")
     if body and re.fullmatch(r"(grand )?(totals?|sum|all)", body[-1].cells[0], re.IGNORECASE):
         raise UsageError(f"line {body[-1].line} holds totals; remove them")
-    unit = re.search(r"\b[KMGT]i?B\b", heading, re.IGNORECASE)
+    _refuse_unit("its heading", heading, body)
+
+
+def _refuse_unit(place: str, words: str, body: list[_Row]) -> None:
+    unit = _NAMED_UNIT.search(words)
     if unit and not any(re.search(r"\d\s*[KMGT]", cell, re.IGNORECASE) for row in body for cell in row.cells):
-        raise UsageError(f"its heading says {unit[0]}, but plain numbers are bytes; put the unit in each cell, like 4M")
+        raise UsageError(f"{place} says {unit[0]}, but plain numbers are bytes; put the unit in each cell, like 4M")
 
 
 def _size(text: str) -> int:
