@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from xferbench.core.loop import Burst, Loop, wall_seconds
+from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError
 from xferbench.measure import statistics
@@ -64,7 +64,7 @@ def measure(lane_times_ns, count=100, flows=1, **shape):
     transfers = [FakeTransfer(clock, *times) for times in lane_times_ns]
     loop, tally, point = Loop(clock.address), Tally(case, lanes), SweepPoint(**case.point_fields())
     tally.begin_repeat()
-    tally.add_window([count] * len(lanes), wall_seconds(loop.run([Burst(each, 1, 0, count) for each in transfers])))
+    tally.add_window([count] * len(lanes), loop.run([Burst(each, 1, 0, count) for each in transfers]))
     tally.add_latencies(loop.run([Burst(each, 1, 0, count, time_each=True) for each in transfers]), [5000])
     tally.fill_in(point)
     return point

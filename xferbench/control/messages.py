@@ -85,6 +85,7 @@ class Answer(Message):
 
     windows: Windows
     depth: Depth
+    rounds: Annotated[int, Meta(ge=1, le=1000)] = 1  # how often each window's count is moved
 
 
 class Check(Message):
@@ -124,6 +125,7 @@ class Exposed(Message):
 
 class Prepared(Message):
     answers: bool
+    knows_rounds: bool = False  # an older target does not
 
 
 class Started(Message):

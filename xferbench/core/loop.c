@@ -10,7 +10,8 @@
 /* Shared by the threads of one burst. */
 typedef struct {
     atomic_int stop;
-    atomic_int absent; /* threads that have not reached the start line */
+    atomic_int absent; /* threads that have not reached the start line; below 0, minus the rounds that they have ended */
+    int threads;
 } xb_gate;
 
 typedef struct {
@@ -18,6 +19,8 @@ typedef struct {
     xb_gate *gate;
     uint64_t (*clock_ns)(void);
     uint64_t slots, first_slot, count, depth;
+    uint64_t rounds;         /* of `count` transfers each, back to back */
+    uint64_t *round_ends_ns; /* one for each */
     uint64_t *total_ns; /* given: time each transfer by itself */
     uint64_t *post_ns;  /* with total_ns: the part of it spent in post */
     uint64_t started_ns, ended_ns, done;
@@ -74,9 +77,9 @@ XB_EXPORT void xb_relax(uint32_t *spins)
 static int stream(xb_burst *burst)
 {
     const xb_transfer transfer = burst->transfer;
-    const uint64_t count = burst->count, depth = burst->depth, slots = burst->slots;
+    const uint64_t count = burst->done + burst->count, depth = burst->depth, slots = burst->slots;
     xb_gate *gate = burst->gate;
-    uint64_t posted = 0, done = 0, slot = burst->first_slot;
+    uint64_t posted = burst->done, done = posted, slot = (burst->first_slot + done) % slots;
     int state = XB_DONE;
 
     while (done < count && state != XB_FAILED && !stopped(gate)) {
@@ -122,18 +125,26 @@ static int one_by_one(xb_burst *burst)
     return XB_DONE;
 }
 
+static void meet(xb_gate *gate, uint64_t rounds_ended)
+{
+    atomic_fetch_sub(&gate->absent, 1);
+    while (atomic_load(&gate->absent) > -gate->threads * (int)rounds_ended && !stopped(gate))
+        sched_yield();
+}
+
 XB_EXPORT int xb_run_burst(xb_burst *burst)
 {
     assert(burst->depth > 0 && burst->first_slot < burst->slots);
     running = burst;
     last_error[0] = '\0';
-    atomic_fetch_sub(&burst->gate->absent, 1);
-    while (atomic_load(&burst->gate->absent) > 0 && !stopped(burst->gate))
-        sched_yield();
-
-    burst->started_ns = burst->clock_ns();
-    int state = burst->total_ns ? one_by_one(burst) : stream(burst);
-    burst->ended_ns = burst->clock_ns();
+    int state = XB_DONE;
+    for (uint64_t round = 0; round < burst->rounds && state == XB_DONE; round++) {
+        meet(burst->gate, round);
+        if (round == 0)
+            burst->started_ns = burst->clock_ns();
+        state = burst->total_ns ? one_by_one(burst) : stream(burst);
+        burst->round_ends_ns[round] = burst->ended_ns = burst->clock_ns();
+    }
     running = NULL;
     return state;
 }

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from xferbench.threads import side_by_side
 
 
 class _Gate(ctypes.Structure):
-    _fields_ = (("stop", ctypes.c_int), ("absent", ctypes.c_int))
+    _fields_ = (("stop", ctypes.c_int), ("absent", ctypes.c_int), ("threads", ctypes.c_int))
 
 
 class _Burst(ctypes.Structure):
@@ -21,7 +21,8 @@ class _Burst(ctypes.Structure):
         ("transfer", core.Hooks),
         ("gate", ctypes.POINTER(_Gate)),
         ("clock_ns", ctypes.c_void_p),
-        *((name, ctypes.c_uint64) for name in ("slots", "first_slot", "count", "depth")),
+        *((name, ctypes.c_uint64) for name in ("slots", "first_slot", "count", "depth", "rounds")),
+        ("round_ends_ns", ctypes.c_void_p),
         ("total_ns", ctypes.c_void_p),
         ("post_ns", ctypes.c_void_p),
         *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "progress")),
@@ -45,6 +46,7 @@ class Burst:
     depth: int = 1
     cpu: int | None = None
     time_each: bool = False
+    rounds: int = 1  # of `count` transfers each; the lanes wait for each other in between, and for nothing else
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Timing:
     cpu: int
     total_ns: Offsets
     post_ns: Offsets
+    round_ends_ns: Sequence[int] = ()
 
 
 class Loop:
@@ -76,7 +79,7 @@ class Loop:
 
     def run(self, bursts: Sequence[Burst], when_ready: Callable[[], None] = lambda: None) -> list[Timing]:
         """Start all bursts together and wait for them. The first failure stops the others."""
-        self._gate.absent = len(bursts)
+        self._gate.absent = self._gate.threads = len(bursts)
         self._running = [_Burst() for _ in bursts]
         self._bursts_run += 1
         return side_by_side(
@@ -91,6 +94,8 @@ class Loop:
         state.clock_ns = self._clock
         state.slots, state.first_slot = burst.slots, burst.first_slot
         state.count, state.depth = burst.count, burst.depth
+        round_ends_ns = (ctypes.c_uint64 * burst.rounds)()
+        state.rounds, state.round_ends_ns = burst.rounds, ctypes.addressof(round_ends_ns)
         if burst.time_each:
             state.total_ns, state.post_ns = total_ns.ctypes.data, post_ns.ctypes.data
         allowed_cpus = os.sched_getaffinity(0) if burst.cpu is not None else None
@@ -105,7 +110,17 @@ class Loop:
                 os.sched_setaffinity(0, allowed_cpus)
         if not succeeded:
             raise burst.transfer.error or core.last_error()
-        return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns)
+        return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns, list(round_ends_ns))
+
+
+def by_round(timings: Sequence[Timing]) -> list[list[Timing]]:
+    """Each round's timings. One starts when the one before ends, so that no time is left out."""
+    rounds, starts_ns = [], [timing.started_ns for timing in timings]
+    for ends_ns in zip(*(timing.round_ends_ns for timing in timings), strict=True):
+        spans = zip(timings, starts_ns, ends_ns, strict=True)
+        rounds.append([replace(timing, started_ns=start_ns, ended_ns=end_ns) for timing, start_ns, end_ns in spans])
+        starts_ns = [max(ends_ns)] * len(timings)
+    return rounds
 
 
 def wall_seconds(timings: Sequence[Timing]) -> float:

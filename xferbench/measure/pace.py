@@ -24,6 +24,9 @@ class Pace:
         seconds = max(seconds, fewest * max(self.turn_s))
         return [min(max(fewest, round(seconds / turn_s)), _MAX_COUNT) for turn_s in self.turn_s]
 
+    def burst_s(self, counts: list[int]) -> float:
+        return max(count * turn_s for count, turn_s in zip(counts, self.turn_s, strict=True))
+
 
 def calibrate(runner: Runner, burst_s: float, warm_up_s: float = 0.0) -> Pace:
     """Double the burst until it lasts half of `burst_s`, and repeat it until the warm-up time has passed.

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 
-from xferbench.core.loop import wall_seconds
+from xferbench.core.loop import Timing, by_round, wall_seconds
 from xferbench.errors import RunError
 from xferbench.measure import statistics
 from xferbench.measure.pace import Pace, calibrate
@@ -19,6 +20,8 @@ _BANDWIDTH_POISON, _LATENCY_POISON = 0xA5, 0x5A
 _WINDOWS = 10
 _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3
+_ONE_IS_ENOUGH = 20  # times the measuring time
+_HEAD_START_RATIO = 1.03
 _SOAK_WINDOW_S = 0.1
 _SOAK_WINDOWS_PER_CHECK = 20
 _LATENCY_SAMPLES = (5, 20_000)
@@ -43,13 +46,20 @@ class Schedule:
     duration_s: float | None = None
     timed_count: int | None = None
     warm_up_count: int | None = None
+    crosses_network: bool = False
 
     @property
     def window_s(self) -> float:
         return min(self.duration_s / _WINDOWS, _SOAK_WINDOW_S) if self.duration_s else self.measure_s / _WINDOWS
 
 
-def measure(runner: BackendRunner, schedule: Schedule, tally: Tally, before_timing: Callable[[], None]) -> None:
+def measure(
+    runner: BackendRunner,
+    schedule: Schedule,
+    tally: Tally,
+    before_timing: Callable[[], None],
+    after_soak_check: Callable[[], None],
+) -> None:
     """Add one repeat to `tally`."""
     pairing, lanes = runner.pairing, len(runner.lanes)
     pairing.watchdog.enter("warming up", pairing.gpu_allowance_s)
@@ -65,29 +75,54 @@ def measure(runner: BackendRunner, schedule: Schedule, tally: Tally, before_timi
         latency_count = min(schedule.timed_count, _MAX_FIXED_LATENCY_SAMPLES // lanes)
 
     tally.begin_repeat()
+    bandwidth = _BandwidthPass(runner, tally, before_timing)
+    is_unbroken = schedule.crosses_network and runner.can_run_rounds
     if schedule.duration_s is not None:
         duration_s = schedule.duration_s
         while tally.repeat_seconds < duration_s:
-            _bandwidth_pass(
-                runner,
-                counts,
-                _SOAK_WINDOWS_PER_CHECK,
-                lambda: tally.repeat_seconds >= duration_s,
-                tally,
-                before_timing,
-            )
+            if is_unbroken:
+                windows_left = math.ceil((duration_s - tally.repeat_seconds) / pace.burst_s(counts))
+                bandwidth.unbroken(counts, 1 + min(windows_left, _WINDOWS), _without_head_start)
+            else:
+                bandwidth.one_by_one(counts, _SOAK_WINDOWS_PER_CHECK, lambda: tally.repeat_seconds >= duration_s)
+            after_soak_check()
+    elif schedule.timed_count is not None:
+        bandwidth.one_by_one(counts, 1, lambda: True)
+    elif is_unbroken:
+        rounds, limit_s = _round_count(pace.burst_s(counts), schedule.measure_s), schedule.measure_s
+        while not bandwidth.unbroken(counts, rounds, lambda seconds: _sustained(seconds, limit_s / 2)):
+            counts = [2 * count for count in counts]
     else:
-        max_windows = _MAX_WINDOWS if schedule.timed_count is None else 1
-        _bandwidth_pass(
-            runner, counts, max_windows, lambda: _is_enough(tally, schedule.measure_s), tally, before_timing
-        )
+        bandwidth.one_by_one(counts, _MAX_WINDOWS, lambda: _is_enough(tally, schedule.measure_s))
     _latency_pass(runner, latency_count, tally)
+
+
+def _round_count(window_s: float, limit_s: float) -> int:
+    """A third of them lead in."""
+    fewest = 1 + (1 if window_s >= _ONE_IS_ENOUGH * limit_s else _FEWEST_WINDOWS)
+    return min(max(fewest, round(1.5 * limit_s / window_s)), _MAX_WINDOWS)
+
+
+def _sustained(seconds: list[float], least_s: float) -> int:
+    """How many of the last rounds count: none if they are too short to trust.
+
+    A shaper saves up while the link is idle, and the first rounds spend that.
+    """
+    first = max(1, len(seconds) // 3)
+    while len(seconds) - first > 2 and seconds[first] * _HEAD_START_RATIO < median(seconds[first + 1 :]):
+        first += 1
+    return len(seconds) - first if sum(seconds[first:]) >= least_s else 0
+
+
+def _without_head_start(seconds: list[float]) -> int:
+    """A soak must not miss a drop, so it leaves out no round but the first, and that only if it was the quicker."""
+    return len(seconds) - (seconds[0] < seconds[1])
 
 
 def _is_enough(tally: Tally, limit_s: float) -> bool:
     seconds, rates = tally.repeat_seconds, tally.repeat_windows_gb_s
     if seconds >= limit_s:
-        return len(rates) >= _FEWEST_WINDOWS or seconds >= 20 * limit_s
+        return len(rates) >= _FEWEST_WINDOWS or seconds >= _ONE_IS_ENOUGH * limit_s
     return seconds >= limit_s / 2 and statistics.is_quiet(rates)
 
 
@@ -100,31 +135,43 @@ def _latency_count(pace: Pace, measure_s: float) -> int:
     return min(max(fewest, round(measure_s / 5 / alone_s)), most)
 
 
-def _bandwidth_pass(
-    runner: BackendRunner,
-    counts: list[int],
-    max_windows: int,
-    is_enough: Callable[[], bool],
-    tally: Tally,
-    before_timing: Callable[[], None],
-) -> None:
-    poisoned = runner.windows([count * max_windows for count in counts])
-    runner.pairing.poison(poisoned, _BANDWIDTH_POISON)
-    runner.pairing.watchdog.enter("bandwidth pass")
-    before_timing()
-    cpus: set[int] = set()
-    windows = 0
-    while windows < max_windows and not (windows and is_enough()):
-        timings = runner.run(counts)
-        tally.add_window(counts, wall_seconds(timings))
-        tally.add_finishes(timings)
-        cpus.update(timing.cpu for timing in timings)
-        windows += 1
-    written = [Window(window.first_slot, count * windows) for window, count in zip(poisoned, counts, strict=True)]
-    tally.placement = _verify(runner, written, "bandwidth pass")
-    tally.placement["initiator"].cpus = sorted(cpus)
-    if "target" in tally.placement:
-        tally.placement["target"].cpus = sorted(runner.target_cpus)
+@dataclass(frozen=True)
+class _BandwidthPass:
+    runner: BackendRunner
+    tally: Tally
+    before_timing: Callable[[], None]
+
+    def one_by_one(self, counts: list[int], max_windows: int, is_enough: Callable[[], bool]) -> None:
+        poisoned = self._begin(counts, max_windows)
+        windows: list[list[Timing]] = []
+        while len(windows) < max_windows and not (windows and is_enough()):
+            windows.append(self.runner.run(counts))
+            self.tally.add_window(counts, windows[-1])
+        self._end(poisoned, counts, windows)
+
+    def unbroken(self, counts: list[int], rounds: int, count_timed: Callable[[list[float]], int]) -> bool:
+        """Windows with no pause in which a link could save up. `count_timed` says how many of the last ones count."""
+        poisoned = self._begin(counts, rounds)
+        windows = by_round(self.runner.run(counts, rounds=rounds))
+        timed = count_timed([wall_seconds(timings) for timings in windows])
+        for timings in windows[rounds - timed :]:
+            self.tally.add_window(counts, timings)
+        self._end(poisoned, counts, windows)
+        return timed > 0
+
+    def _begin(self, counts: list[int], max_windows: int) -> list[Window]:
+        poisoned = self.runner.windows([count * max_windows for count in counts])
+        self.runner.pairing.poison(poisoned, _BANDWIDTH_POISON)
+        self.runner.pairing.watchdog.enter("bandwidth pass")
+        self.before_timing()
+        return poisoned
+
+    def _end(self, poisoned: list[Window], counts: list[int], windows: list[list[Timing]]) -> None:
+        written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
+        self.tally.placement = placement = _verify(self.runner, written, "bandwidth pass")
+        placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
+        if "target" in placement:
+            placement["target"].cpus = sorted(self.runner.target_cpus)
 
 
 def _latency_pass(runner: BackendRunner, count: int, tally: Tally) -> None:

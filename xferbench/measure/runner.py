@@ -34,15 +34,15 @@ class Runner:
         """The slots that the next `counts` transfers of each lane will use."""
         return [Window(slot, count) for slot, count in zip(self._next_slots, counts, strict=True)]
 
-    def run(self, counts: Sequence[int], time_each: bool = False) -> list[Timing]:
+    def run(self, counts: Sequence[int], time_each: bool = False, rounds: int = 1) -> list[Timing]:
         windows, depth = self.windows(counts), 1 if time_each else self.depth
         cpu_of_lane = self.pairing.surroundings.cpu_of_lane
         bursts = [
-            Burst(transfer, lane.area.slots, window.first_slot, window.count, depth, cpu_of_lane(index), time_each)
-            for index, (transfer, lane, window) in enumerate(zip(self.transfers, self.lanes, windows, strict=True))
+            Burst(transfer, lane.area.slots, window.first_slot, window.count, depth, cpu_of_lane(n), time_each, rounds)
+            for n, (transfer, lane, window) in enumerate(zip(self.transfers, self.lanes, windows, strict=True))
         ]
         timings = self._run(bursts, windows)
-        self._next_slots = [(burst.first_slot + burst.count) % burst.slots for burst in bursts]
+        self._next_slots = [(burst.first_slot + burst.count * rounds) % burst.slots for burst in bursts]
         self.pairing.pool_position = self._next_slots[0] / bursts[0].slots
         return timings
 
@@ -63,7 +63,9 @@ class BackendRunner(Runner):
         self.engine = engine
         self.prepare_ns: list[int] = []
         self.target_cpus: set[int] = set()
-        self._target_answers = ask(pairing.peer, m.Prepare(engine, depth), m.Prepared).answers
+        prepared = ask(pairing.peer, m.Prepare(engine, depth), m.Prepared)
+        self._target_answers = prepared.answers
+        self.can_run_rounds = prepared.knows_rounds or not prepared.answers
         transfers: list[Transfer] = []
         with contextlib.ExitStack() as cleanup:
             for lane, job in zip(pairing.side.lanes, pairing.side.jobs(engine, depth), strict=True):
@@ -78,7 +80,7 @@ class BackendRunner(Runner):
     def _run(self, bursts: list[Burst], windows: list[Window]) -> list[Timing]:
         if not self._target_answers:
             return super()._run(bursts, windows)
-        ask(self.pairing.peer, m.Answer(windows, bursts[0].depth), m.Started)
+        ask(self.pairing.peer, m.Answer(windows, bursts[0].depth, bursts[0].rounds), m.Started)
         timings = super()._run(bursts, windows)
         answered = expect(self.pairing.peer, m.Answered)
         if answered.counts != [timing.done for timing in timings]:

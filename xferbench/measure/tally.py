@@ -4,10 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from xferbench.core.loop import Timing
+from xferbench.core.loop import Timing, wall_seconds
 from xferbench.core.transfer import Offsets
 from xferbench.measure import statistics
-from xferbench.results.model import Placement, Share, SweepPoint
+from xferbench.measure.windows import Sample, Windows
+from xferbench.results.model import Moment, Placement, Share, SweepPoint
 from xferbench.sweep.case import Case, Lane, burst_bytes
 from xferbench.units import gb_per_s
 
@@ -15,14 +16,17 @@ UNSTABLE_WARNING = "unstable: the rate changed by more than half during the pass
 
 
 class Tally:
-    def __init__(self, case: Case, lanes: list[Lane]) -> None:
+    def __init__(self, case: Case, lanes: list[Lane], is_soak: bool = False) -> None:
+        self._is_soak = is_soak
         self._case = case
         self._lanes = lanes
         self._turns = [0] * len(lanes)
         self._active_ns: Counter[tuple[int, str]] = Counter()
         self._repeat_bytes: list[int] = []
         self._repeat_seconds: list[float] = []
-        self._repeat_windows_gb_s: list[list[float]] = []
+        self._repeat_samples: list[Sample] = []
+        self._windows = Windows()
+        self._first_ns: int | None = None
         self._total_ns: list[Offsets] = []
         self._post_ns: list[Offsets] = []
         self._prepare_ns: list[int] = []
@@ -31,7 +35,7 @@ class Tally:
     def begin_repeat(self) -> None:
         self._repeat_bytes.append(0)
         self._repeat_seconds.append(0.0)
-        self._repeat_windows_gb_s.append([])
+        self._repeat_samples.append(Sample())
 
     @property
     def repeat_seconds(self) -> float:
@@ -39,16 +43,22 @@ class Tally:
 
     @property
     def repeat_windows_gb_s(self) -> list[float]:
-        return self._repeat_windows_gb_s[-1]
+        return self._repeat_samples[-1].rates_gb_s
 
-    def add_window(self, counts: list[int], seconds: float) -> None:
-        window_bytes = burst_bytes(self._lanes, counts)
+    def add_window(self, counts: list[int], timings: list[Timing]) -> None:
+        window_bytes, seconds = burst_bytes(self._lanes, counts), wall_seconds(timings)
         self._turns = [turns + count for turns, count in zip(self._turns, counts, strict=True)]
         self._repeat_bytes[-1] += window_bytes
         self._repeat_seconds[-1] += seconds
-        self._repeat_windows_gb_s[-1].append(gb_per_s(window_bytes, seconds))
+        if self._first_ns is None:
+            self._first_ns = min(timing.started_ns for timing in timings)
+        ended_s = (max(timing.ended_ns for timing in timings) - self._first_ns) / 1e9
+        rate_gb_s = gb_per_s(window_bytes, seconds)
+        self._repeat_samples[-1].add(rate_gb_s)
+        self._windows.add(Moment(seconds=ended_s, gb_s=rate_gb_s))
+        self._add_finishes(timings)
 
-    def add_finishes(self, timings: list[Timing]) -> None:
+    def _add_finishes(self, timings: list[Timing]) -> None:
         """How long after a window's start each device pair and direction was done."""
         started_ns = min(timing.started_ns for timing in timings)
         finishes_ns: dict[tuple[int, str], int] = {}
@@ -73,14 +83,15 @@ class Tally:
         point.placement = self.placement
         point.shares = self._shares(point.seconds)
         self._fill_in_windows(point)
-        self._fill_in_latencies(point)
+        if self._total_ns:  # a soak that is under way has none yet
+            self._fill_in_latencies(point)
 
     def _fill_in_windows(self, point: SweepPoint) -> None:
-        rates = [rate for repeat in self._repeat_windows_gb_s for rate in repeat]
-        point.windows, point.worst_window_gb_s = len(rates), min(rates)
-        spread = statistics.relative_spread(rates)
-        point.spread_percent = None if spread is None else round(100 * spread, 2)
-        if any(map(statistics.is_unstable, self._repeat_windows_gb_s)):
+        windows = self._windows
+        point.windows, point.worst_window_gb_s = windows.count, windows.worst_gb_s
+        point.spread_percent = windows.spread_percent
+        point.timeline = windows.timeline if self._is_soak else []
+        if any(statistics.is_unstable(sample.rates_gb_s) for sample in self._repeat_samples):
             point.warnings.append(UNSTABLE_WARNING)
 
     def _fill_in_latencies(self, point: SweepPoint) -> None:

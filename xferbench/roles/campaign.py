@@ -146,7 +146,7 @@ class Campaign:
                 )
             measurement = self._measurements.pop(key) if is_last_repeat else self._measurements[key]
             try:
-                measurement.repeat(pairing, ceilings, point)
+                measurement.repeat(pairing, ceilings, point, self._ledger.keep if each is case else lambda _: None)
             except Unavailable as obstacle:
                 point.status, point.reason = "skipped", str(obstacle)
             return point

@@ -27,6 +27,7 @@ class Ledger:
         self._steps = self._shown_steps = 0
         self._final_points = self._shown_points = 0
         self._current: tuple[int, SweepPoint] | None = None
+        self._verified_part: SweepPoint | None = None  # of the current point, if that is a soak
 
     def set_hosts(self, hosts: list[Host]) -> None:
         with self._lock:
@@ -50,7 +51,12 @@ class Ledger:
             self._check_open()
             if self._current is None and not self.result.points:
                 self._recorder.write()
-            self._current = (index, point)
+            self._current, self._verified_part = (index, point), None
+
+    def keep(self, verified_part: SweepPoint) -> None:
+        """What the result will hold if the current point is cut short."""
+        with self._lock:
+            self._verified_part = verified_part
 
     def record(self, index: int, point: SweepPoint, is_final: bool) -> None:
         with self._lock:
@@ -83,6 +89,10 @@ class Ledger:
         """Nothing changes the result after this."""
         with self._lock:
             result = self.result
+            if interrupted and self._current is not None and self._verified_part is not None:
+                index = self._current[0]
+                result.points[index : index + 1] = [self._verified_part]
+                self._steps += 1
             has_run = any(point.status == "ok" for point in result.points)
             if interrupted:
                 result.status = "interrupted"
@@ -106,6 +116,7 @@ class Ledger:
         # A copy, as an abandoned thread may still hold the point; and without figures, as they are not to be trusted.
         failed = structs.replace(self._planned[0][index], backend=point.backend, path=point.path)
         failed.status, failed.reason = "failed", f"{cause} ({where})"
+        failed.timeline = self._verified_part.timeline if self._verified_part else []
         failed.mismatch = error.mismatch if isinstance(error, DataError) else None
         self.result.points[index : index + 1] = [failed]
         return failed.reason

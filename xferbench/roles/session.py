@@ -158,7 +158,7 @@ class Session:
             if (answer := self._exposures[lane.connection].answer(job)) is not None:
                 self._answers.append(answer)
         self._depth = request.depth
-        return m.Prepared(answers=bool(self._answers))
+        return m.Prepared(answers=bool(self._answers), knows_rounds=True)
 
     def _answer(self, request: m.Answer) -> m.Answered:
         self._side.check_windows(request.windows)
@@ -172,6 +172,7 @@ class Session:
                 window.count,
                 request.depth,
                 self._surroundings.cpu_of_lane(n),
+                rounds=request.rounds,
             )
             for n, (answer, lane, window) in enumerate(
                 zip(self._answers, self._side.lanes, request.windows, strict=True)
