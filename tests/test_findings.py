@@ -68,7 +68,8 @@ def test_the_default_run_ends_with_a_verdict_and_no_false_finding(cli):
     assert found_in(outcome).keys() <= BY_OTHER_LOAD | {"shared-gpu", "remote-numa"}
     verdict = outcome.stdout.partition("Verdict: ")[2].splitlines()
     assert verdict[0].startswith(f"{len(outcome.points)} points verified")
-    assert verdict[1].split() == ["case", "plateau", "of", "ceiling", "latency", "half", "the", "plateau"]
+    assert verdict[1].split()[:2] == ["case", "plateau"] and "limit" in verdict[1] and "ceiling" not in outcome.stdout
+    assert "no limit is known for dram/dram" in verdict[0]
     host = outcome.result["hosts"][0]
     assert ("share a GPU" in outcome.stdout) == (len(host["gpus"]) == 1)
     assert "NUMA" not in outcome.stdout or len(host["numa_nodes"]) > 1
@@ -92,8 +93,8 @@ def test_the_verdict_gives_plateau_latency_and_half_size():
     points = [make_point(block_bytes=size, bandwidth_gb_s=rate) for size, rate in zip(SIZES, rates, strict=False)]
     points += [make_point(op="read", block_bytes=size, bandwidth_gb_s=size / 2048) for size in SIZES[:3]]
     assert assess(make_result(points)).headlines.rows == [
-        ["write", "10.0 GB/s", "80%", "0.410 us at 4 KiB", "32 KiB"],
-        ["read", ">= 8.00 GB/s", "64%", "0.410 us at 4 KiB", "8 KiB"],
+        ["write", "10.0 GB/s", "unknown", "80%", "0.410 us at 4 KiB", "32 KiB"],
+        ["read", ">= 8.00 GB/s", "unknown", "64%", "0.410 us at 4 KiB", "8 KiB"],
     ]
 
 
@@ -103,7 +104,7 @@ def test_the_summary_owns_up_to_what_went_wrong():
     assert not verdict.is_sound
     assert verdict.summary == (
         "the run failed; 1 point measured but not verified, 1 point failed, 1 point skipped; no findings; "
-        "no ceiling to judge by"
+        "1 route not judged (no limit is known for dram/dram)"
     )
 
 

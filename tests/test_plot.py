@@ -5,6 +5,7 @@ from tests.test_views_samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.cli.plot import plot
 from xferbench.errors import UsageError
 from xferbench.results import store
+from xferbench.results.model import Moment
 from xferbench.views.plot import render_plot
 from xferbench.views.series import arrange
 
@@ -35,7 +36,7 @@ def saved(path, points, **fields):
     return path
 
 
-def test_a_gpu_sweep_has_distinct_lines_ceilings_bands_and_a_caption(canvas_of):
+def test_a_gpu_sweep_has_distinct_lines_references_bands_and_a_caption(canvas_of):
     points = list(gpu_sweep())
     canvas = canvas_of(make_result(points))
     bandwidth, latency = canvas.axes
@@ -51,15 +52,35 @@ def test_a_gpu_sweep_has_distinct_lines_ceilings_bands_and_a_caption(canvas_of):
 
 
 def test_one_point_is_a_labelled_bar(canvas_of):
-    (bandwidth,) = canvas_of(make_result([make_point(latency_us=None)])).axes
+    (bandwidth,) = canvas_of(make_result([make_point(latency_us=None, limit_gb_s=20)])).axes
     assert [bar.get_width() for bar in bandwidth.patches] == [10.0]
-    assert [text.get_text() for text in bandwidth.texts] == ["10.0 of 12.5"]
+    assert [text.get_text() for text in bandwidth.texts] == ["10.0 (50%)"]
+
+
+def test_the_limit_is_drawn_and_the_points_own_ceiling_is_not(canvas_of):
+    limit = {"limit_gb_s": 63, "limit_path": "PCIe 5.0 x16", "ceiling_is_own": True}
+    canvas = canvas_of(make_result(make_point(block_bytes=size, **limit) for size in SIZES[:2]))
+    assert [list(line.get_ydata()) for line in canvas.axes[0].lines] == [[10, 10], [63, 63]]
+    assert "63.0 GB/s is PCIe 5.0 x16" in canvas.texts[-1].get_text()
+
+
+@pytest.mark.parametrize("status", ["ok", "failed"])
+def test_a_soak_is_drawn_over_time_under_its_limit(canvas_of, status):
+    timeline = [Moment(seconds=second, gb_s=gb_s) for second, gb_s in ((1, 11), (4, 0.1), (5, 12))]
+    panel = canvas_of(make_result([make_point(timeline=timeline, limit_gb_s=12.5, status=status)])).axes[0]
+    rates, edges_s, _ = panel.patches[0].get_data()
+    assert (list(rates), list(edges_s)) == ([11, 0.1, 12], [0, 1, 4, 5])
+    assert panel.lines[0].get_ydata()[0] == 12.5 < panel.get_ylim()[1]
 
 
 def test_users_text_stays_text(canvas_of):
     labels = ["_a $\\nonsense{$", "<script>--&\x00\u6771"]
     canvas = canvas_of(*(make_result([make_point(), make_point(batch=2)], label=label) for label in labels))
-    assert [text.get_text() for text in canvas.legends[0].texts] == [labels[0], "<script>--&\\x00\u6771", "ceiling"]
+    assert [text.get_text() for text in canvas.legends[0].texts] == [
+        labels[0],
+        "<script>--&\\x00\u6771",
+        "reference copy",
+    ]
 
 
 def test_the_axis_is_block_size_unless_only_batch_varies():

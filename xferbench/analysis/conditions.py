@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from xferbench.analysis.subject import Finding, Subject, rate_gb_s
 from xferbench.results.model import Build, SweepPoint
-from xferbench.results.yardsticks import crossed_network
 from xferbench.views.text import format_number
 
 _FEWEST_POINTS = 3
@@ -88,7 +87,7 @@ def find_unstable_rate(subject: Subject) -> Iterator[Finding]:
     if points:
         worst = max(points, key=lambda point: point.spread_percent or 0)
         remedy = "stop other load, " + (
-            "also on the network" if crossed_network(worst) else "pin with --initiator-cpus and --target-cpus"
+            "also on the network" if worst.crosses_network else "pin with --initiator-cpus and --target-cpus"
         )
         remedy += (
             ", and see when it dips with `xferbench plot`"

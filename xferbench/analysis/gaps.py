@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xferbench.analysis.conditions import is_disturbed
 from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram, yardstick_of
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
-from xferbench.results.yardsticks import crossed_network
+from xferbench.results.yardsticks import fills_limit, limit_gb_s
 from xferbench.units import KIB
 from xferbench.views.text import format_number
 
@@ -70,8 +70,8 @@ def _share(point: SweepPoint) -> float | None:
 
 
 def _rank(point: SweepPoint) -> float:
-    """A point that beat its reference ranks highest, and one that is too small for its limit lowest."""
-    return _share(point) or float(rate_gb_s(point) > (point.ceiling_gb_s or math.inf))
+    """A point without a share is too small for its limit, or it may have beaten its reference."""
+    return _share(point) or (0 if limit_gb_s(point) and not fills_limit(point) else math.inf)
 
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
@@ -89,7 +89,7 @@ def _route_text(point: SweepPoint) -> str:
 
 def _is_local(subject: Subject, point: SweepPoint) -> bool:
     """Two containers or namespaces may share a kernel and still have only a network between them."""
-    return subject.one_machine and not crossed_network(point)
+    return subject.one_machine and not point.crosses_network
 
 
 def _is_emulated(subject: Subject, point: SweepPoint) -> bool:
@@ -180,7 +180,7 @@ def _saturated_core(subject: Subject, point: SweepPoint, role: str) -> Finding:
     return Finding("core-saturated", "one core is saturated", evidence, remedy)
 
 
-def _possible(remedies: dict[str, object]) -> str:
+def _possible(remedies: Mapping[str, object]) -> str:
     return "; ".join(remedy for remedy, is_possible in remedies.items() if is_possible)
 
 
@@ -228,6 +228,8 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
         remedy = "drop --engine, so that the fastest is taken"
     elif direct:
         remedy = f"--backend {direct} takes the direct route"
+        if point.crosses_network is None:  # older files do not say
+            remedy += ", unless the sides are in separate containers"
     elif is_local:
         remedy = "look for other load on the machine, and pin both sides with --initiator-cpus and --target-cpus"
     else:

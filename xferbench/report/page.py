@@ -45,7 +45,7 @@ def format_page(report: Report) -> str:
 
 def _has_plot(run: Run) -> bool:
     """The page draws heat maps itself, so a kind that has them needs a picture only for a timeline."""
-    return any(run.view.grids is None or has_timeline(point) for point in run.measured)
+    return bool(run.measured and run.view.grids is None) or any(map(has_timeline, run.result.points))
 
 
 def _plots(report: Report) -> dict[Run, Plot]:

@@ -32,7 +32,7 @@ def fills_limit(point: SweepPoint) -> bool:
 
 def reference_gb_s(point: SweepPoint) -> float | None:
     """The measured ceiling, where it says something about the point."""
-    if ceiling_is_own(point) or point.ceiling_path == _LINE_RATE or crossed_network(point):
+    if ceiling_is_own(point) or point.ceiling_path == _LINE_RATE or point.crosses_network:
         return None
     return unbeaten(point.ceiling_gb_s, point.bandwidth_gb_s)
 
@@ -55,7 +55,3 @@ def ceiling_is_own(point: SweepPoint) -> bool:
 def interfaces(point: SweepPoint) -> list[str]:
     """Those that carried the data, the initiator's first."""
     return list(dict.fromkeys(side.interface for side in point.placement.values() if side.interface))
-
-
-def crossed_network(point: SweepPoint) -> bool:
-    return any(name != "lo" for name in interfaces(point))

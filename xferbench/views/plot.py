@@ -102,6 +102,8 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
     styles = _styles(chart.series)
 
     def draw_panels(area: matplotlib.figure.FigureBase) -> float:
+        if not figures:
+            return _TEXT_LINE_INCHES
         panels = area.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0]
         for panel, figure in zip(panels, figures, strict=True):
             panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)

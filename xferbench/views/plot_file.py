@@ -8,6 +8,7 @@ from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results.model import Result
 from xferbench.views.kinds import view_of
+from xferbench.views.series import has_timeline
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -23,7 +24,7 @@ def check_plot_path(path: Path, results: Sequence[Path]) -> None:
 
 
 def can_plot(result: Result[Any]) -> bool:
-    return any(map(view_of(result.kind).has_figures, result.points))
+    return any(view_of(result.kind).has_figures(point) or has_timeline(point) for point in result.points)
 
 
 def save_plot(results: Sequence[Result[Any]], path: Path, names: Sequence[str] = ()) -> None:

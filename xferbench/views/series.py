@@ -48,9 +48,12 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
     view = view_of(kinds[0])
     runs = _run_names(results, names)
     drawn = [(run, p) for run, result in zip(runs, results, strict=True) for p in result.points if view.has_figures(p)]
-    if not drawn:
+    # A soak that a dying link ended has no figures, but its timeline shows how that came.
+    soaks = [(run, p) for run, result in zip(runs, results, strict=True) for p in result.points if has_timeline(p)]
+    if not (drawn or soaks):
         raise UsageError("nothing to plot: no point has figures")
-    points = [point for _, point in drawn]
+    points = [point for _, point in drawn or soaks]
+    naming = view.varying([point for _, point in drawn + soaks])
     varying = view.varying(points)
     axis = next((option for option in varying if option.number), None)
     parts = [option for option in varying if option is not axis]
@@ -72,9 +75,8 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
         caption=_caption(view, results, runs),
         grids=_grids(view, results, runs),
         soaks=[
-            (", ".join([run] * several + [_phrase(option, point) for option in varying]) or "each window", point)
-            for run, point in drawn
-            if has_timeline(point)
+            (", ".join([run] * several + [_phrase(option, point) for option in naming]) or "each window", point)
+            for run, point in soaks
         ],
     )
 
