@@ -11,8 +11,10 @@ from xferbench.views.text import format_number
 
 
 def rows_of(result):
-    """The header and what follows it, with single spaces."""
-    return [" ".join(line.split()) for line in format_table(result).split("\n\n", 1)[1].splitlines()]
+    """The header and what follows it, with single spaces, less the notes on the yardsticks."""
+    lines = format_table(result).split("\n\n", 1)[1].splitlines()
+    rows = (" ".join(line.split()) for line in lines if not line.startswith(("Limit:", "Reference copy:")))
+    return "\n".join(rows).strip().splitlines()
 
 
 @pytest.mark.parametrize("kind", POINT_TYPES)
@@ -28,15 +30,15 @@ def test_constant_options_go_in_the_heading_and_varying_ones_in_columns():
         "shm, dram/dram, contiguous, cold cache",
     ]
     assert rows_of(result) == [
-        "op block batch GB/s ceiling share p50 us p99 us verified path",
-        "write 4 KiB 1 10.0 12.5 80% 0.410 - yes memcpy, huge pages",
-        "read 1 MiB 1 10.0 12.5 80% 0.410 - yes memcpy, huge pages",
+        "op block batch GB/s limit share reference p50 us p99 us verified path",
+        "write 4 KiB 1 10.0 - - 12.5 0.410 - yes memcpy, huge pages",
+        "read 1 MiB 1 10.0 - - 12.5 0.410 - yes memcpy, huge pages",
     ]
 
 
 def test_the_default_gpu_sweep_lines_up_within_120_columns():
-    points = [msgspec.structs.replace(point, repeats_gb_s=[]) for point in gpu_sweep()]
-    heading, body = format_table(make_result(points)).split("\n\n")
+    points = [msgspec.structs.replace(point, repeats_gb_s=[], ceiling_is_own=True) for point in gpu_sweep()]
+    heading, body, _ = format_table(make_result(points)).split("\n\n")
     header, *rows = body.splitlines()
     assert SHARED_GPU in heading
     assert max(map(len, rows)) <= 120
@@ -86,8 +88,8 @@ def test_round_trips_repeats_shares_and_soaks_appear_when_present():
     soak = {"windows": 600, "worst_window_gb_s": 3.0}
     point = make_point(shares=shares, round_trip_us=trip, repeats_gb_s=[9, 10, 11], seconds=60, **soak)
     assert rows_of(make_result([point])) == [
-        "block batch GB/s range ceiling share p50 us p99 us trip p50 trip p99 verified path",
-        "4 KiB 1 10.0 20% 12.5 80% 0.410 - 2.00 3.00 yes memcpy, huge pages",
+        "block batch GB/s range limit share reference p50 us p99 us trip p50 trip p99 verified path",
+        "4 KiB 1 10.0 20% - - 12.5 0.410 - 2.00 3.00 yes memcpy, huge pages",
         "write: 5.00 GB/s; read: 5.00 GB/s",
         "worst of 600 windows in 60.0 s: 3.00 GB/s",
     ]
