@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xferbench.analysis.conditions import is_disturbed
+from xferbench.analysis.health import tests_its_link
 from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram, yardstick_of
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
@@ -61,7 +62,7 @@ def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[t
         return  # it was asked for its latency
     if share < _GAP_SHARE and (role := _saturated_role(subject, judged)):
         yield judged, _saturated_core(subject, judged, role)
-    elif share < _FAR_BELOW_SHARE:
+    elif share < _FAR_BELOW_SHARE and (judged.engine or not tests_its_link(judged)):  # else the link is named
         yield judged, _far_below(subject, judged)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xferbench.analysis import conditions, gaps, topology
+from xferbench.analysis import conditions, gaps, gpu_links, health, topology
 from xferbench.analysis.headlines import headlines_of
 from xferbench.analysis.subject import Finding, Subject, judging_limit_gb_s
 from xferbench.results.model import Result, SweepPoint
@@ -23,10 +23,15 @@ _CHECKS = (
     conditions.find_debug_build,
     conditions.find_throttling,
     conditions.find_busy_machine,
+    health.find_other_process,
     conditions.find_unstable_rate,
     topology.find_shared_gpu,
     topology.find_no_peer_access,
-    topology.find_slow_pcie,
+    gpu_links.find_slow_pcie,
+    gpu_links.find_links_down,
+    gpu_links.find_gpus_over_pcie,
+    health.find_risen_counters,
+    health.find_slow_link,
     topology.find_remote_numa,
     topology.find_slow_pair,
     topology.find_lopsided,

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from xferbench.analysis.conditions import debug_build
+from xferbench.analysis.gpu_links import PCIE_REMEDY, links_down, links_down_finding
 from xferbench.analysis.subject import Finding
-from xferbench.analysis.topology import PCIE_REMEDY, PEER_REMEDY
+from xferbench.analysis.topology import PEER_REMEDY
 from xferbench.results.model import Host
 from xferbench.units import GIB, format_size
 
@@ -22,7 +23,11 @@ def advise(hosts: Sequence[Host]) -> list[Finding]:
 
 def _advise_on(host: Host, who: str) -> Iterator[Finding]:
     limits = host.limits
-    if narrow := [gpu for gpu in host.gpus if 0 < (gpu.pcie_width or 0) < (gpu.pcie_max_width or 0)]:
+    if down := [f"GPU {gpu.index} {fault}" for gpu in host.gpus if (fault := links_down(host, gpu))]:
+        yield links_down_finding(f"on {who}, {'; '.join(down)}")
+    if narrow := [
+        gpu for gpu in host.gpus if not gpu.c2c_links and 0 < (gpu.pcie_width or 0) < (gpu.pcie_max_width or 0)
+    ]:
         links = ", ".join(f"GPU {gpu.index} has x{gpu.pcie_width} of x{gpu.pcie_max_width}" for gpu in narrow)
         yield Finding("pcie-link", "a PCIe link is below its maximum", f"on {who}, {links}", PCIE_REMEDY)
     if alone := [str(gpu.index) for gpu in host.gpus if len(gpu.peers) < len(host.gpus) - 1]:

@@ -12,7 +12,7 @@ from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results.kinds import POINT_TYPES
 from xferbench.results.model import FORMAT_VERSION, Build, Result, SweepPoint
-from xferbench.results.wires import restore_limit
+from xferbench.results.wires import recorded_streams, set_limit
 from xferbench.units import MIB
 
 MAX_RESULT_BYTES = 512 * MIB
@@ -66,8 +66,8 @@ def decode(text: str, name: str) -> Result[Any]:
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} is not a valid result file: {error}") from None
     for point, stored in zip(result.points, document.get("points", ()), strict=True):
-        if isinstance(point, SweepPoint) and "limit_gb_s" not in stored:
-            restore_limit(point, result.hosts, in_step=kind == "matrix")
+        if isinstance(point, SweepPoint) and point.bandwidth_gb_s and "limit_gb_s" not in stored:  # an older file
+            set_limit(point, recorded_streams(point, result.hosts), in_step=kind == "matrix")
     return result
 
 

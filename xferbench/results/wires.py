@@ -188,11 +188,3 @@ def _nvlink_path(source: Terminal, destination: Terminal) -> list[Wire]:
         return []
     count = max(sum(link.peer == far.pci_address for link in near.nvlinks), len(near.nvlinks) * (len(peers) == 1))
     return [Wire("nvlink", f"NVLink x{count}", rate_gb_s * count, frozenset((near.uuid, far.uuid)), near.uuid)]
-
-
-def restore_limit(point: SweepPoint, hosts: Sequence[Host], in_step: bool) -> None:
-    """For a file from before there were limits. Across a network, its ceiling was the port's rate."""
-    if point.ceiling_path == "line rate" and point.ceiling_gb_s:
-        point.limit_gb_s, point.limit_path, point.limit_kind = point.ceiling_gb_s, "line rate", "ethernet"
-    elif point.bandwidth_gb_s:
-        set_limit(point, recorded_streams(point, hosts), in_step=in_step)
