@@ -3,6 +3,7 @@ import os
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
@@ -11,7 +12,7 @@ from tests.harness import COMMAND, SMALL, environment, words
 from tests.test_views_samples import make_point, make_result
 from xferbench.cli.main import run_command
 from xferbench.results import store
-from xferbench.results.model import Build
+from xferbench.results.model import Build, Latency
 from xferbench.results.ranks import AllToAllPoint
 
 ROOT = Path(__file__).parents[1]
@@ -66,36 +67,74 @@ def test_the_threshold_is_the_least_change_that_counts(compare):
     assert (outcome.status, outcome.verdicts) == (0, ["same"])
 
 
-def beside_ceilings(rate, ceiling, machine=(1.0, 0.8, 1.2, 0.9, 1.1)):
-    ceilings = [ceiling * speed * wobble for speed, wobble in zip(machine, WOBBLE, strict=True)]
-    rates = [rate * speed for speed in machine]
-    return make_point(bandwidth_gb_s=rate, repeats_gb_s=rates, ceiling_gb_s=ceiling, repeats_ceiling_gb_s=ceilings)
+@pytest.mark.parametrize("ceiling", [5, 8, 10, 14])
+def test_the_reference_copy_changes_no_verdict(compare, ceiling):
+    save("a.json", [point(9, ceiling_gb_s=10, repeats_ceiling_gb_s=[10 * each for each in WOBBLE])])
+    for rate, verdict in ((7.2, "slower"), (9, "same")):
+        save("b.json", [point(rate, ceiling_gb_s=ceiling, repeats_ceiling_gb_s=[ceiling * each for each in WOBBLE])])
+        outcome = compare("a.json b.json")
+        assert outcome.verdicts == [verdict]
+        assert ("reference copies fell" in outcome.stderr) == (ceiling < 10)
 
 
-def test_on_a_noisy_machine_the_ceiling_tells_a_slower_path_from_a_slower_machine(compare):
-    save("base.json", [beside_ceilings(9, 10)])
-    save("path.json", [beside_ceilings(7.2, 10)])
-    save("machine.json", [beside_ceilings(7.2, 8)])
-    save("ceiling.json", [beside_ceilings(9, 14)])
-    (path,) = compare("base.json path.json").points
-    assert (path["verdict"], path["note"]) == ("slower", "share of the ceiling was 90%; is 72%")
-    machine = compare("base.json machine.json")
-    assert (machine.verdicts, machine.points[0]["note"]) == (["unclear"], "ceiling -20%")
-    assert "the ceilings fell by 20%" in machine.stderr
-    assert compare("base.json ceiling.json").verdicts == ["unclear"]
+def repeated(rates, figure=None, **fields):
+    return make_point(bandwidth_gb_s=figure or sum(rates) / len(rates), repeats_gb_s=list(rates), **fields)
 
 
-def test_on_a_quiet_machine_a_ceiling_that_fell_too_is_no_excuse(compare):
-    save("a.json", [beside_ceilings(9, 10, machine=WOBBLE)])
-    save("b.json", [beside_ceilings(7.2, 8, machine=WOBBLE)])
-    assert compare("a.json b.json").verdicts == ["slower"]
+@pytest.mark.parametrize("figure", [6.8, 3.85])  # of repeats with equal times, and with equal bytes
+def test_a_collapse_is_slower_however_noisy_the_base(compare, figure):
+    others = [point(block_bytes=size) for size in range(1, 30)]
+    save("a.json", [repeated([10, 10, 10, 2, 2], figure), *others])
+    save("b.json", [point(1), *others])
+    outcome = compare("a.json b.json")
+    first = outcome.points[0]
+    assert (outcome.status, first["verdict"]) == (1, "slower")
+    assert first["low_percent"] <= first["change_percent"] <= first["high_percent"] < -5
 
 
-def test_runs_without_a_measured_ceiling_for_each_repeat_are_judged_by_speed(compare):
-    save("a.json", [beside_ceilings(10, 11, machine=WOBBLE)])
-    for ceilings in ([], [10.0] * 5, [10.0, 9.0], [0.0, 9.0, 9.0, 9.0, 9.0]):
-        save("b.json", [point(7, ceiling_gb_s=11, repeats_ceiling_gb_s=ceilings)])
-        assert [(each["verdict"], each["note"]) for each in compare("a.json b.json").points] == [("slower", None)]
+def test_the_figure_shown_is_the_one_that_the_run_reported(compare):
+    save("a.json", [point(1.1)])
+    save("b.json", [repeated([1.1, 1.12, 1.13, 1.15, 0.03], 0.136)])
+    (change,) = compare("a.json b.json").points
+    assert (change["new"], change["change_percent"]) == (0.136, pytest.approx(-87.6, abs=0.1))
+    assert " 0.136 " in compare("a.json b.json", data_format="table").stdout
+
+
+def test_points_that_are_unclear_alone_fail_the_gate_if_they_fell_together(compare):
+    noise = (0.8, 0.9, 1, 1.1, 1.25) * 2
+    for name, rate in (("a.json", 10), ("b.json", 7), ("c.json", 10.1)):
+        fell = [repeated([rate * each for each in noise[n : n + 5]], block_bytes=n + 1) for n in range(5)]
+        save(name, fell + [point(backend="tcp", block_bytes=size) for size in (1, 2)])
+    outcome = compare("a.json b.json")
+    assert (outcome.failures, outcome.verdicts[:5]) == (["5 points slower together"], ["unclear"] * 5)
+    assert [(each["route"]["backend"], each["verdict"]) for each in outcome.routes] == [
+        ("shm", "slower"),
+        ("tcp", "same"),
+    ]
+    assert compare("a.json c.json").status == 0
+
+
+@pytest.mark.parametrize(("p50_us", "mean_us", "status"), [(4.1, 5, 1), (None, 5, 1), (0.45, 5, 0), (0.04, 0.05, 0)])
+def test_latency_is_judged_too(compare, p50_us, mean_us, status):
+    save("a.json", [point()])
+    save("b.json", [point(latency_us=Latency(samples=50, mean=mean_us, p50=p50_us))])
+    outcome = compare("a.json b.json", data_format="table")
+    assert (outcome.status, "SLOWER in latency" in outcome.stdout) == (status, bool(status))
+
+
+def test_junit_has_a_test_for_each_point_and_floor_and_keeps_text_as_text(compare):
+    text = '</failure> & "a" ]]> \u00b5 \x1b \ufffe'
+    save("a.json", [point(block_bytes=size) for size in (1, 2, 3, 4)])
+    failed = point(block_bytes=3, status="failed", reason=text)
+    save("b.json", [point(5, block_bytes=1), point(block_bytes=2), failed])
+    Path("floors.toml").write_text("[[floor]]\nname = '<a>'\nblock_size = 2\nmin_gb_s = 1")
+    assert compare("a.json b.json --floors floors.toml -o out.xml").status == 1
+    root = ElementTree.parse("out.xml").getroot()
+    outcomes = {suite.get("name"): [case[0].tag for case in suite] for suite in root}
+    assert outcomes["points"] == ["failure", "system-out", "failure", "skipped"]
+    assert (outcomes["floors"], outcomes["gate"]) == (["system-out"], ["failure"])
+    assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("7", "4", "1")
+    assert root[0][2][0].get("message").endswith('</failure> & "a" ]]> \u00b5 \\x1b \\ufffe')
 
 
 def test_too_few_repeats_are_unclear_and_say_what_to_do(compare):
@@ -274,6 +313,7 @@ def test_the_gate_script_records_a_baseline_then_fails_against_a_faster_one(tmp_
     assert first.returncode == 0, first.stderr
     (recorded,) = baseline.iterdir()
     result = store.load(recorded)
+    result.points[0].bandwidth_gb_s = 1e6
     result.points[0].repeats_gb_s = [1e6 * each for each in WOBBLE]
     store.save(result, recorded)
     assert gate("--record").returncode == 1

@@ -11,7 +11,11 @@ from xferbench.results.ranks import AllToAllPoint, GemmScatterPoint, Phase
 @pytest.fixture
 def against(compare):  # noqa: F811
     """Checks a folder with a sweep, a GEMM and an all-to-all against one floor."""
-    sweep = [point(2), point(10, block_bytes=1 << 20), point(9, block_bytes=1 << 20, op="read", ceiling_gb_s=None)]
+    sweep = [
+        point(2),
+        point(10, block_bytes=1 << 20, limit_gb_s=20),
+        point(9, block_bytes=1 << 20, op="read", ceiling_gb_s=None),
+    ]
     save("new/sweep.json", [*sweep, point(target_seg="vram", status="skipped", reason="no GPU")])
     ranks = {"method": "fused", "device": "cuda", "ranks": 2}
     gemm = GemmScatterPoint(**ranks, m=8, n=8, k=8, datatype="fp16", tflops=600, ceiling_tflops=800)
@@ -42,6 +46,12 @@ def against(compare):  # noqa: F811
         ('backend = "smh"; min_gb_s = 1', 1, [("unmeasured", None)]),
         ("block_size = 4096; min_gb_s = 1; optional = true", 0, [("met", 2), ("skipped", None)]),
         ("block_size = 4096; min_gb_s = 3; optional = true", 1, [("below", 2), ("skipped", None)]),
+        ('op = "read"; max_p50_us = "0.5 us"; max_p99_us = 9', 1, [("met", 0.41), ("unmeasured", None)]),
+        ('op = "read"; max_p50_us = 0.4', 1, [("above", 0.41)]),
+        ('block_size = "1M"; min_limit_percent = 60', 1, [("below", 50), ("unmeasured", None)]),
+        ('hostname = "NODE*"; storage_sync = false; block_size = "1M"; min_gb_s = 9', 0, [("met", 10), ("met", 9)]),
+        ('hostname = "node70"; min_gb_s = 1', 1, [("unmeasured", None)]),
+        ('target_seg = "file"; min_gb_s = 1', 1, [("unmeasured", None)]),
         ('backend = "tcp"; min_gb_s = 1; optional = true', 1, [("skipped", None)]),  # nothing at all was checked
     ],
 )
@@ -64,6 +74,10 @@ def test_floors(against, lines, status, checks):
         ("[[floor]]; min_gb_s = 1; block_size = 'big'", "block_size: 'big' is not a size"),
         ("[[floor]]; min_gb_s = 1; batch = 1; batch_size = 2", "set twice"),
         ("[[floor]]; min_gb_s = 1; op = { min = 1 }", "a range is for numbers"),
+        ("[[floor]]; min_gb_s = 1; optional = true; op = 'wirte'", "floor 1: unknown operation 'wirte'"),
+        ("[[floor]]; min_gb_s = 1; optional = true; backend = 'smh'", "did you mean 'shm'"),
+        ("[[floor]]; min_gb_s = 1; optional = true; engine = 'memcyp'", "did you mean 'memcpy'"),
+        ("[[floor]]; min_gb_s = 1; optional = true; target_seg = ['dram', 'vrma']", "did you mean 'vram'"),
         ("[[floor]]; min_gb_s = 1; kind = 'swep'", "did you mean 'sweep'"),
     ],
 )
@@ -71,6 +85,12 @@ def test_a_bad_floors_file_names_the_fault(against, text, message):
     outcome = against(text, start="")
     assert outcome.status == 2
     assert message in outcome.stderr
+
+
+def test_a_run_that_moves_no_data_meets_no_floor(against):
+    save("new/null.json", [point(5000, backend="null", verified=False)])
+    outcome = against("backend = 'null'; min_gb_s = 1000")
+    assert (outcome.status, outcome.floors[0]["note"]) == (1, "it moved no verified data")
 
 
 def test_a_failed_point_fails_though_the_floors_hold(against):

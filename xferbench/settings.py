@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from xferbench import files
 from xferbench.errors import UsageError, suggestion, unknown_choice
@@ -18,8 +18,18 @@ SECRET_WORDS = "key|token|secret|pass|cred|auth|connection|endpoint|url"
 _SECRET_PAIR = re.compile(rf"^([^=]*(?:{SECRET_WORDS})[^=]*)=.*", re.IGNORECASE | re.DOTALL)
 
 
-def setting(default: T, parse: Parser[Any], metavar: str, help_text: str) -> T:
-    return dataclasses.field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help_text})
+Changes = Literal["case", "place", "nothing"]
+
+
+def setting(
+    default: T, parse: Parser[Any], metavar: str, help_text: str, *, changes: Changes | None = None, held_in: str = ""
+) -> T:
+    """An option is part of a case's identity, unless it `changes` only the place, or nothing that is measured.
+
+    One that sweeps over a list needs a field of the point: that of its own name, or the one that it is `held_in`.
+    """
+    metadata = {"parse": parse, "metavar": metavar, "help": help_text, "changes": changes, "held_in": held_in}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def option_name(field_name: str) -> str:
@@ -38,6 +48,12 @@ class Settings:
             except UsageError as error:
                 raise UsageError(f"{option_name(field.name)}: {error}") from None
             object.__setattr__(self, field.name, parsed)
+
+    @classmethod
+    def mark(cls, name: str, key: Literal["changes", "held_in"]) -> str | None:
+        """A class that declares an option again, for another default, keeps its marks."""
+        declared = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__mro__)
+        return next(filter(None, (field.metadata.get(key) for field in declared if field)), None)
 
     def changed(self) -> dict[str, Any]:
         """The values that are not the defaults."""

@@ -133,10 +133,10 @@ def _slow_link(gpu: Gpu, best_gb_s: float) -> str | None:
 def find_slow_pair(subject: Subject) -> Iterator[Finding]:
     """Among the points of a matrix, or among the pairs that move equal bytes at once within one point."""
     groups: dict[object, list[tuple[float, SweepPoint, str]]] = {}
-    alike = [name for name in subject.view.identity if not name.endswith("_device")]
     for point in subject.transfers:
         if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= _FILLS_A_LINK_BYTES:
-            key = tuple(getattr(point, name) for name in alike)
+            fields = subject.view.case_fields(point)
+            key = tuple(value for name, value in fields.items() if not name.endswith("_device"))
             groups.setdefault(key, []).append((rate_gb_s(point), point, ""))
             for part in point.shares:
                 devices = f", devices {part.initiator_device}/{part.target_device}"

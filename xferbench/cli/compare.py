@@ -35,14 +35,14 @@ def _list_of(parse: settings.Parser[str]) -> Callable[[str], tuple[str, ...]]:
 @click.option("--threshold", type=_percent, default="5", show_default=True, metavar="PERCENT",
               help="The least change of speed that counts.")  # fmt: skip
 @click.option("--floors", "floors_path", type=PATH, metavar="FILE.toml",
-              help="Least GB/s, TFLOPS or share of the ceiling for NEW. With these, BASE may be left out.")  # fmt: skip
+              help="Least rates and longest latencies for NEW. With these, BASE may be left out.")  # fmt: skip
 @click.option("--ignore", type=_list_of(settings.word), multiple=True, metavar="FIELD,...",
               help="Match points even if they differ in these, such as backend.")  # fmt: skip
 @click.option("--fail-on", type=_list_of(settings.choice("verdict", "missing", "unclear")), multiple=True,
               metavar="VERDICT,...", help="Also fail on points that are missing or unclear.")  # fmt: skip
 @format_option(FORMATS)
 @click.option("-o", "--output", "outputs", type=PATH, multiple=True, metavar="FILE",
-              help="Also write the comparison as .md, .json or .txt. May be repeated.")  # fmt: skip
+              help="Also write the comparison as .md, .json, .txt or .xml (JUnit). May be repeated.")  # fmt: skip
 def compare(
     paths: tuple[Path, ...],
     threshold: float,
@@ -55,7 +55,7 @@ def compare(
     """Call each point faster, slower, same or unclear.
 
     BASE and NEW are result files, saved nixlbench output, or folders of them. Measure both with --repeats 5.
-    Exits 1 if a point is slower or failed, a floor is not reached, or nothing matches.
+    Exits 1 if a point or a route is slower, a point failed, a floor is not met, or nothing matches.
     """
     if len(paths) > 2:
         raise UsageError(f"compare takes BASE and NEW, not {len(paths)} paths; put a side's several runs in a folder")

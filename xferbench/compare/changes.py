@@ -1,15 +1,28 @@
-"""A verdict for each pair of cases."""
+"""A verdict for each pair of cases, and for the pairs of one route together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from xferbench.compare import statistics
 from xferbench.compare.matching import Pair
 from xferbench.compare.side import Case
+from xferbench.compare.statistics import Interval
 
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")
 """Worst first."""
+_ROUTE = ("backend", "initiator_seg", "target_seg", "method")
+# Percentiles and the mean of one pass stray further than rates do, and a clock's tick is much of a short one.
+LATENCY_THRESHOLD_PERCENT = 25.0
+
+
+@dataclass(frozen=True)
+class LatencyChange:
+    statistic: str  # "p50" or "mean"
+    base_us: float
+    new_us: float
+    interval: Interval  # of speed, so that negative is worse here too
+    verdict: str
 
 
 @dataclass
@@ -17,7 +30,9 @@ class Change:
     base: Case | None
     new: Case | None
     verdict: str = "unclear"
-    margin_percent: float | None = None  # None if there were too few repeats for a test
+    rate_verdict: str | None = None  # what `interval` says
+    interval: Interval | None = None  # None if there were too few repeats
+    latency: LatencyChange | None = None
     note: str = ""
 
     @property
@@ -31,7 +46,11 @@ class Change:
         """Of speed, so that negative is worse for a time too."""
         if self.base is None or self.new is None or self.verdict in ("failed", "missing", "new"):
             return None
-        return 100 * (statistics.mean_speed(self.new.speeds) / statistics.mean_speed(self.base.speeds) - 1)
+        return 100 * (_speed_ratio(self.base, self.new) - 1)
+
+    @property
+    def is_slower_in_latency_alone(self) -> bool:
+        return self.verdict == "slower" != self.rate_verdict
 
     @property
     def ceiling_change_percent(self) -> float | None:
@@ -42,18 +61,32 @@ class Change:
         return 100 * (fmean(after) / fmean(before) - 1) if before and after else None
 
 
-def figure_of(case: Case | None) -> float | None:
-    if case is None or not (speeds := case.speeds):
-        return None
-    speed = statistics.mean_speed(speeds)
-    return speed if case.view.headline.higher_is_better else 1 / speed
+@dataclass(frozen=True)
+class Route:
+    """The points of one backend between two kinds of memory, taken together."""
+
+    cases: list[Case]  # of NEW
+    interval: Interval
+    verdict: str
+
+    @property
+    def fields(self) -> dict[str, str]:
+        return {name: value for name, value in self.cases[0].identity.items() if name in _ROUTE}
+
+
+_Tested = tuple[Change, Case, Case]
 
 
 def repeats_of(case: Case | None) -> int:
     return sum(map(len, case.speeds)) if case else 0
 
 
-def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> list[Change]:
+def _speed_ratio(base: Case, new: Case) -> float:
+    assert base.figure and new.figure
+    return new.figure / base.figure if new.view.headline.higher_is_better else base.figure / new.figure
+
+
+def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[Change], list[Route]]:
     changes, tested = [], []
     for base, new in pairs:
         if new is not None and new.failure:
@@ -66,28 +99,69 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> list[Change
             changes.append(Change(base, new, "missing", note=new.why_unmeasured if new else ""))
         elif new is not None and new.measured:
             changes.append(Change(base, new, "new", note=f"base {base.why_unmeasured}" if base else ""))
-    judgements = statistics.judge(
-        [(base.speeds, new.speeds) for _, base, new in tested],
-        threshold_percent / 100,
-        [(base.shares, new.shares) if base.shares and new.shares else None for _, base, new in tested],
-    )
-    for (change, base, new), judgement in zip(tested, judgements, strict=True):
-        change.verdict, change.margin_percent = judgement.verdict, 100 * judgement.margin
-        if abs(change.change_percent or 0) > threshold_percent:
-            change.note = "; ".join(_clues(change, base, new, threshold_percent))
-    return changes
+    _judge_rates(tested, threshold_percent)
+    _judge_latencies(tested, max(threshold_percent, LATENCY_THRESHOLD_PERCENT))
+    for change, base, new in tested:
+        change.note = "; ".join(_clues(change, base, new, threshold_percent))
+    return changes, _judge_routes(tested, threshold_percent)
+
+
+def _judge_rates(tested: Sequence[_Tested], threshold_percent: float) -> None:
+    estimates = [statistics.estimate(base.speeds, new.speeds) for _, base, new in tested]
+    ratios = [_speed_ratio(base, new) for _, base, new in tested]
+    for (change, _, _), interval in zip(tested, statistics.intervals(estimates, ratios), strict=True):
+        change.interval = interval
+        change.verdict = change.rate_verdict = interval.verdict(threshold_percent)
+
+
+def _judge_latencies(tested: Sequence[_Tested], threshold_percent: float) -> None:
+    found, estimates = [], []
+    for change, base, new in tested:
+        statistic = next((name for name in ("p50", "mean") if base.latencies_us(name) and new.latencies_us(name)), None)
+        if statistic and base.from_table == new.from_table:  # nixlbench times other things
+            before, after = (
+                statistics.with_noise_of(case.speeds, [1 / time_us for time_us in case.latencies_us(statistic)])
+                for case in (base, new)
+            )
+            estimates.append(statistics.estimate(before, after))
+            found.append((change, statistic, fmean(base.latencies_us(statistic)), fmean(new.latencies_us(statistic))))
+    intervals = statistics.intervals(estimates, [base_us / new_us for _, _, base_us, new_us in found])
+    for (change, statistic, base_us, new_us), interval in zip(found, intervals, strict=True):
+        change.latency = LatencyChange(statistic, base_us, new_us, interval, interval.verdict(threshold_percent))
+        if change.latency.verdict == "slower":
+            change.verdict = "slower"
+
+
+def _judge_routes(tested: Sequence[_Tested], threshold_percent: float) -> list[Route]:
+    by_route: dict[object, list[tuple[Case, Case]]] = {}
+    for _, base, new in tested:
+        key = tuple(
+            (case.kind, case.conditions.key, *map(case.identity.get, _ROUTE), *map(len, case.speeds))
+            for case in (base, new)
+        )
+        by_route.setdefault(key, []).append((base, new))
+    groups = [pairs for pairs in by_route.values() if len(pairs) > 1]
+    estimates = [
+        statistics.estimate(*(statistics.together([pair[side].speeds for pair in pairs]) for side in (0, 1)))
+        for pairs in groups
+    ]
+    ratios = [geometric_mean(_speed_ratio(*pair) for pair in pairs) for pairs in groups]
+    return [
+        Route([new for _, new in pairs], interval, interval.verdict(threshold_percent))
+        for pairs, interval in zip(groups, statistics.intervals(estimates, ratios), strict=True)
+    ]
 
 
 def _clues(change: Change, base: Case, new: Case, threshold_percent: float) -> list[str]:
     """What else moved, to tell a change in the code from one in the machine."""
     clues = []
-    if change.verdict != "unclear":
+    if (latency := change.latency) and latency.verdict == "slower":
+        clues.append(f"{latency.statistic} latency was {latency.base_us:.4g} us; is {latency.new_us:.4g}")
+    if change.verdict in ("slower", "faster"):
         paths = [" or ".join(sorted({point.path for point in case.measured if point.path})) for case in (base, new)]
         if all(paths) and paths[0] != paths[1]:
             clues.append(f"path was {paths[0]}; is {paths[1]}")
-        if base.shares and new.shares:
-            before, after = (statistics.mean_speed(case.shares) for case in (base, new))
-            clues.append(f"share of the ceiling was {before:.0%}; is {after:.0%}")
-    if abs(percent := change.ceiling_change_percent or 0) > 2 * threshold_percent:
-        clues.append(f"ceiling {percent:+.0f}%")
+    has_moved = abs(change.change_percent or 0) > threshold_percent
+    if has_moved and abs(percent := change.ceiling_change_percent or 0) > 2 * threshold_percent:
+        clues.append(f"reference copy {percent:+.0f}%")
     return clues

@@ -1,88 +1,136 @@
-"""Least figures that points must reach, from a TOML file."""
+"""Bounds that points must keep, from a TOML file."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, get_args
-
-from msgspec import structs
+from typing import Any
 
 from xferbench import files, settings
+from xferbench.compare import selectors
 from xferbench.compare.matching import field_name
 from xferbench.compare.side import Case
 from xferbench.errors import UsageError, suggestion
-from xferbench.results.kinds import POINT_TYPES
-from xferbench.units import parse_size
-from xferbench.views.kinds import view_of
-from xferbench.views.view import Figure
+from xferbench.results.model import SweepPoint
+from xferbench.results.ranks import AllToAllPoint
+from xferbench.views.view import View
 
-_SHARE = "% of ceiling"
-_UNITS = {"min_gb_s": "GB/s", "min_tflops": "TFLOPS", "min_share_percent": _SHARE}
 _MAX_FLOORS = 1000
 
-Selector = Callable[[Any], bool]
+_Readings = dict[str, float | None]
+"""A point's values of one quantity, by title. It is as good as the worst, as with dispatch and combine."""
+
+
+def _rates(unit: str) -> Callable[[View[Any], Any], _Readings]:
+    return lambda view, point: {figure.title: figure.value(point) for figure in view.figures if figure.unit == unit}
+
+
+def _percent(part: float | None, whole: float | None) -> float | None:
+    return part * (100 / whole) if part is not None and whole else None
+
+
+def _of_ceiling(view: View[Any], point: Any) -> _Readings:
+    # A reference that the point beat is not recorded as its ceiling, but its timings are.
+    return {
+        each.title: _percent(each.value(point), each.ceiling(point) or fmean(each.repeat_ceilings(point) or [0]))
+        for each in view.figures
+        if each.unit in ("GB/s", "TFLOPS")
+    }
+
+
+def _of_limit(_: View[Any], point: Any) -> _Readings:
+    return {"": _percent(point.bandwidth_gb_s, point.limit_gb_s)} if isinstance(point, SweepPoint) else {}
+
+
+def _latencies(percentile: str) -> Callable[[View[Any], Any], _Readings]:
+    def read(_: View[Any], point: Any) -> _Readings:
+        timed = (
+            {"Dispatch": point.dispatch, "Combine": point.combine} if isinstance(point, AllToAllPoint) else {"": point}
+        )
+        return {title: getattr(each and each.latency_us, percentile, None) for title, each in timed.items()}
+
+    return read
+
+
+@dataclass(frozen=True)
+class Quantity:
+    unit: str
+    read: Callable[[View[Any], Any], _Readings]
+    absence: str  # why a point may lack it
+    suffixes: tuple[str, ...]  # that may follow its number
+    is_most: bool = False
+
+
+_QUANTITIES = {
+    "min_gb_s": Quantity("GB/s", _rates("GB/s"), "it has no GB/s", ("GB/s",)),
+    "min_tflops": Quantity("TFLOPS", _rates("TFLOPS"), "it has no TFLOPS", ("TFLOPS",)),
+    "min_share_percent": Quantity("% of ceiling", _of_ceiling, "it has no ceiling", ("%",)),
+    "min_limit_percent": Quantity("% of limit", _of_limit, "its limit is unknown; see --link-gbit-s", ("%",)),
+    "max_p50_us": Quantity("us, p50", _latencies("p50"), "it has too few samples for a p50", ("us", "µs"), True),
+    "max_p99_us": Quantity("us, p99", _latencies("p99"), "it has too few samples for a p99", ("us", "µs"), True),
+}
 
 
 @dataclass(frozen=True)
 class Floor:
     name: str
-    selectors: dict[str, Selector]  # by field
-    minimums: dict[str, float]  # by unit
+    origin: str  # where it is written
+    selectors: list[selectors.Selector]
+    bounds: dict[Quantity, float]
     optional: bool
-
-    def selects(self, identity: dict[str, Any]) -> bool:
-        return all(field in identity and accepts(identity[field]) for field, accepts in self.selectors.items())
 
 
 @dataclass(frozen=True)
 class Check:
     floor: Floor
-    unit: str
+    quantity: Quantity
     case: Case | None  # None if the floor selects nothing
     value: float | None
     note: str = ""
 
     @property
+    def bound(self) -> float:
+        return self.floor.bounds[self.quantity]
+
+    @property
     def verdict(self) -> str:
         if self.value is None:
             return "skipped" if self.floor.optional else "unmeasured"
-        return "met" if self.value >= self.floor.minimums[self.unit] else "below"
+        if self.quantity.is_most:
+            return "met" if self.value <= self.bound else "above"
+        return "met" if self.value >= self.bound else "below"
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict not in ("met", "skipped")
 
 
 def check_floors(floors: Sequence[Floor], cases: Sequence[Case]) -> list[Check]:
-    identities = [case.identity | {"kind": case.kind} for case in cases]
-    checks: list[Check] = []
-    for floor in floors:
-        selected = [case for case, identity in zip(cases, identities, strict=True) if floor.selects(identity)]
-        for unit in floor.minimums:
-            made = [_check(floor, unit, case, figures) for case in selected if (figures := _figures(case, unit))]
-            checks += made or [Check(floor, unit, None, None, f"it selects no point that has {unit}")]
-    return checks
+    return [check for floor in floors for check in _checks(floor, cases)]
 
 
-def _figures(case: Case, unit: str) -> list[Figure[Any]]:
-    units = _UNITS.values() if unit == _SHARE else [unit]
-    return [figure for figure in case.view.figures if figure.unit in units]
+def _checks(floor: Floor, cases: Sequence[Case]) -> Iterator[Check]:
+    try:
+        selected = selectors.select(floor.selectors, cases, floor.optional)
+    except UsageError as error:
+        raise UsageError(f"{floor.origin}: {error}") from None
+    for quantity in floor.bounds:
+        made = [_check(floor, quantity, case) for case in selected if quantity.read(case.view, case.points[0])]
+        yield from made or [Check(floor, quantity, None, None, f"it selects no point that has {quantity.unit}")]
 
 
-def _check(floor: Floor, unit: str, case: Case, figures: list[Figure[Any]]) -> Check:
-    """A point with several figures in one unit, like dispatch and combine, is as good as its lowest."""
+def _check(floor: Floor, quantity: Quantity, case: Case) -> Check:
     if not case.measured:
-        return Check(floor, unit, case, None, case.why_unmeasured)
-    values = {figure.title: list(_values(figure, case, unit)) for figure in figures}
+        return Check(floor, quantity, case, None, case.why_unmeasured)
+    if not case.from_table and any(isinstance(point, SweepPoint) and not point.verified for point in case.measured):
+        return Check(floor, quantity, case, None, "it moved no verified data")
+    runs = [quantity.read(case.view, point) for point in case.measured]
+    values = {title: [value for run in runs if (value := run[title]) is not None] for title in runs[0]}
     if not all(values.values()):
-        return Check(floor, unit, case, None, "it has no ceiling" if unit == _SHARE else f"it has no {unit}")
-    value, title = min((fmean(each), title) for title, each in values.items())
-    return Check(floor, unit, case, value, title if len(figures) > 1 else "")
-
-
-def _values(figure: Figure[Any], case: Case, unit: str) -> Iterator[float]:
-    for point in case.measured:
-        value, whole = figure.value(point), figure.ceiling(point) if unit == _SHARE else 100
-        if value is not None and whole:
-            yield value * (100 / whole)
+        return Check(floor, quantity, case, None, quantity.absence)
+    value, title = (max if quantity.is_most else min)((fmean(each), title) for title, each in values.items())
+    return Check(floor, quantity, case, value, title if len(values) > 1 else "")
 
 
 def read_floors(path: Path) -> list[Floor]:
@@ -94,30 +142,19 @@ def read_floors(path: Path) -> list[Floor]:
         raise UsageError(f"floors file {path} holds no floor; start each with a line [[floor]]")
     if len(entries) > _MAX_FLOORS:
         raise UsageError(f"floors file {path} is over the limit of {_MAX_FLOORS} floors")
-    floors, numeric_by_field = [], _selectable_fields()
+    floors = []
     for number, entry in enumerate(entries, 1):
+        origin = f"floors file {path}, floor {number}"
         try:
-            floors.append(_floor(entry, f"floor {number}", numeric_by_field))
+            floors.append(_floor(entry, f"floor {number}", origin))
         except UsageError as error:
-            raise UsageError(f"floors file {path}, floor {number}: {error}") from None
+            raise UsageError(f"{origin}: {error}") from None
     return floors
 
 
-def _selectable_fields() -> dict[str, bool]:
-    """Whether each is a number."""
-    return {"kind": False} | {
-        field.name: int in (field.type, *get_args(field.type))
-        for kind, point_type in POINT_TYPES.items()
-        for field in structs.fields(point_type)
-        if field.name in view_of(kind).identity
-    }
-
-
-def _floor(entry: dict[str, Any], name: str, numeric_by_field: dict[str, bool]) -> Floor:
-    selectors: dict[str, Selector] = {}
-    minimums: dict[str, float] = {}
-    optional = False
-    known, seen = ["name", "optional", *_UNITS, *numeric_by_field], set()
+def _floor(entry: dict[str, Any], name: str, origin: str) -> Floor:
+    chosen, bounds, optional = [], {}, False
+    known, seen = ["name", "optional", *_QUANTITIES, *selectors.fields()], set()
     for key, value in entry.items():
         if (field := field_name(key)) not in known:
             raise UsageError(f"unknown key {key!r}{suggestion(field, known)}")
@@ -129,39 +166,27 @@ def _floor(entry: dict[str, Any], name: str, numeric_by_field: dict[str, bool]) 
                 name = settings.text(value)
             elif field == "optional":
                 optional = settings.flag(value)
-            elif field in _UNITS:
-                minimums[_UNITS[field]] = _minimum(value, _UNITS[field])
+            elif field in _QUANTITIES:
+                bounds[_QUANTITIES[field]] = _bound(value, _QUANTITIES[field])
             else:
-                selectors[field] = _selector(field, value, numeric_by_field[field])
+                chosen.append(selectors.parse(field, value))
         except UsageError as error:
             raise UsageError(f"{key}: {error}") from None
-    if not minimums:
-        raise UsageError(f"it needs one of {', '.join(_UNITS)}")
-    return Floor(name, selectors, minimums, optional)
+    if not bounds:
+        raise UsageError(f"it needs one of {', '.join(_QUANTITIES)}")
+    return Floor(name, origin, chosen, bounds, optional)
 
 
-def _minimum(value: Any, unit: str) -> float:
+def _bound(value: Any, quantity: Quantity) -> float:
+    text = digits = str(value).strip()
+    for suffix in quantity.suffixes:
+        digits = text[: -len(suffix)] if text.endswith(suffix) else digits
     try:
-        number = float(str(value).removesuffix("%" if unit == _SHARE else unit))
+        number = float(digits)
     except ValueError:
         number = math.nan
     if not 0 < number < math.inf:
         raise UsageError(f"expected a number above 0, not {value!r}")
-    if unit == _SHARE and number < 1 and not str(value).endswith("%"):
+    if "%" in quantity.suffixes and number < 1 and not text.endswith("%"):
         raise UsageError(f'it is in percent; write {100 * number:g}, or "{number:g}%" if so little is meant')
     return number
-
-
-def _selector(field: str, value: Any, is_number: bool) -> Selector:
-    if isinstance(value, dict):
-        bounds = {settings.word(key): bound for key, bound in value.items()}
-        if not is_number or not bounds or not bounds.keys() <= {"min", "max"}:
-            raise UsageError("a range is for numbers, and is written like { min = 4, max = 64 }")
-        lowest, highest = parse_size(bounds.get("min", 0)), parse_size(bounds["max"]) if "max" in bounds else math.inf
-        if lowest > highest:
-            raise UsageError("min is above max")
-        return lambda found: found is not None and lowest <= found <= highest
-    if is_number:
-        return settings.many(parse_size)(value).__contains__
-    words = settings.many(settings.choice("kind", *POINT_TYPES) if field == "kind" else settings.word)(value)
-    return lambda found: settings.word(found) in words

@@ -1,4 +1,4 @@
-"""A comparison as a table for the terminal, as Markdown or as JSON."""
+"""A comparison as a table for the terminal, as Markdown, JSON or JUnit XML."""
 
 import json
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from xferbench.compare import sections
-from xferbench.compare.changes import Change, figure_of, repeats_of
+from xferbench.compare.changes import Change, LatencyChange, Route, repeats_of
 from xferbench.compare.floors import Check
 from xferbench.compare.gate import Comparison
-from xferbench.compare.side import Side
+from xferbench.compare.junit import format_junit
+from xferbench.compare.side import Case, Side
+from xferbench.compare.statistics import Interval
 from xferbench.views import markdown
 from xferbench.views.text import printable
 
@@ -53,7 +55,8 @@ def format_json(comparison: Comparison) -> str:
         "threshold_percent": comparison.threshold_percent,
         "base_files": _files(comparison.base),
         "new_files": _files(comparison.new),
-        "points": list(map(_change_fields, comparison.changes)),
+        "points": [_change_fields(change, comparison.threshold_percent) for change in comparison.changes],
+        "routes": list(map(_route_fields, comparison.routes)),
         "floors": list(map(_check_fields, comparison.checks)),
     }
     return json.dumps(document, indent=1) + "\n"
@@ -63,17 +66,46 @@ def _files(side: Side | None) -> list[str]:
     return list(dict.fromkeys(str(path) for path, _ in side.runs)) if side else []
 
 
-def _change_fields(change: Change) -> dict[str, Any]:
+def _interval_fields(interval: Interval | None) -> dict[str, Any]:
+    return {"low_percent": interval and interval.low, "high_percent": interval and interval.high}
+
+
+def _hostnames(case: Case | None) -> list[str]:
+    return list(case.conditions.hostnames) if case else []
+
+
+def _route_fields(route: Route) -> dict[str, Any]:
+    return {
+        "kind": route.cases[0].kind,
+        "route": route.fields,
+        "hostnames": _hostnames(route.cases[0]),
+        "points": len(route.cases),
+        "verdict": route.verdict,
+        "change_percent": route.interval.change,
+        **_interval_fields(route.interval),
+    }
+
+
+def _latency_fields(latency: LatencyChange) -> dict[str, Any]:
+    figures = {"statistic": latency.statistic, "base_us": latency.base_us, "new_us": latency.new_us}
+    return figures | {"verdict": latency.verdict} | _interval_fields(latency.interval)
+
+
+def _change_fields(change: Change, threshold_percent: float) -> dict[str, Any]:
     return {
         "kind": change.case.kind,
         "base_case": change.base.identity if change.base else None,
         "new_case": change.new.identity if change.new else None,
         "verdict": change.verdict,
         "unit": change.case.view.headline.unit,
-        "base": figure_of(change.base),
-        "new": figure_of(change.new),
+        "base": change.base and change.base.figure,
+        "new": change.new and change.new.figure,
         "change_percent": change.change_percent,
-        "margin_percent": change.margin_percent,
+        "margin_percent": change.interval and change.interval.margin(threshold_percent),
+        **_interval_fields(change.interval),
+        "latency": change.latency and _latency_fields(change.latency),
+        "base_hostnames": _hostnames(change.base),
+        "new_hostnames": _hostnames(change.new),
         "base_repeats": repeats_of(change.base),
         "new_repeats": repeats_of(change.new),
         "note": change.note or None,
@@ -86,8 +118,10 @@ def _check_fields(check: Check) -> dict[str, Any]:
         "kind": check.case.kind if check.case else None,
         "case": check.case.identity if check.case else None,
         "verdict": check.verdict,
-        "unit": check.unit,
-        "least": check.floor.minimums[check.unit],
+        "hostnames": _hostnames(check.case),
+        "unit": check.quantity.unit,
+        "least": None if check.quantity.is_most else check.bound,
+        "most": check.bound if check.quantity.is_most else None,
         "found": check.value,
         "note": check.note or None,
     }
@@ -97,5 +131,6 @@ FORMATS: dict[str, Callable[[Comparison], str]] = {
     "table": format_table,
     "json": format_json,
     "markdown": format_markdown,
+    "junit": format_junit,
 }
-SUFFIXES = {".txt": "table", ".json": "json", ".md": "markdown"}
+SUFFIXES = {".txt": "table", ".json": "json", ".md": "markdown", ".xml": "junit"}

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from xferbench.compare import setups
-from xferbench.compare.changes import Change, find_changes
+from xferbench.compare.changes import Change, Route, find_changes
 from xferbench.compare.floors import Check, Floor, check_floors
 from xferbench.compare.matching import match
 from xferbench.compare.side import Side
 from xferbench.compare.statistics import FEWEST_REPEATS
 from xferbench.results import nixlbench_table
+from xferbench.views.identity import describe
 from xferbench.views.text import counted
 
 _TABLE_WARNING = (
@@ -26,9 +27,11 @@ class Comparison:
     new: Side
     threshold_percent: float
     changes: list[Change]
+    routes: list[Route]
     checks: list[Check]
     warnings: list[str]
     failures: list[str]  # why the gate does not pass
+    failing_verdicts: tuple[str, ...]
 
 
 def compare(
@@ -41,14 +44,13 @@ def compare(
 ) -> Comparison:
     """`fail_on` names verdicts that fail the gate besides slower and failed."""
     pairs = match(base.cases, new.cases, ignore) if base else [(None, case) for case in new.cases if case.failure]
-    changes = find_changes(pairs, threshold_percent)
+    changes, routes = find_changes(pairs, threshold_percent)
     checks = check_floors(floors, new.cases)
     verdicts = Counter(change.verdict for change in changes)
-    failures = [
-        f"{counted(verdicts[verdict], 'point')} {verdict}"
-        for verdict in ("failed", "slower", *fail_on)
-        if verdicts[verdict]
-    ]
+    failing = ("failed", "slower", *fail_on)
+    failures = [f"{counted(verdicts[verdict], 'point')} {verdict}" for verdict in failing if verdicts[verdict]]
+    if not verdicts["slower"] and (slower := [route for route in routes if route.verdict == "slower"]):
+        failures.append(f"{sum(len(route.cases) for route in slower)} points slower together")
     if base and verdicts.keys() <= {"missing", "new"}:
         failures.append(f"nothing matches: {_why_nothing_matches(base, new)}")
     failures += _floor_failures(checks)
@@ -59,8 +61,8 @@ def compare(
     if not base and not failures and not any(check.value is not None for check in checks):
         failures.append("nothing matches: no floor selects a measured point")
     warnings = [*setups.differences(base, new), *_run_warnings(base, new), *_change_warnings(changes)]
-    warnings += _drift_warnings(changes, threshold_percent)
-    return Comparison(base, new, threshold_percent, changes, checks, warnings, failures)
+    warnings += [*_place_warnings(changes), *_drift_warnings(changes, threshold_percent)]
+    return Comparison(base, new, threshold_percent, changes, routes, checks, warnings, failures, failing)
 
 
 def _why_nothing_matches(base: Side, new: Side) -> str:
@@ -77,7 +79,7 @@ def _why_nothing_matches(base: Side, new: Side) -> str:
 
 
 def _floor_failures(checks: Sequence[Check]) -> Iterator[str]:
-    for verdict, phrase in (("below", "not reached"), ("unmeasured", "not measured")):
+    for verdict, phrase in (("below", "not reached"), ("above", "exceeded"), ("unmeasured", "not measured")):
         if names := {check.floor.name for check in checks if check.verdict == verdict}:
             yield f"{counted(len(names), 'floor')} {phrase}"
 
@@ -99,7 +101,7 @@ def _run_warnings(base: Side | None, new: Side) -> Iterator[str]:
 
 def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
     unclear = [change for change in changes if change.verdict == "unclear"]
-    if few := sum(change.margin_percent is None for change in unclear):
+    if few := sum(change.interval is None for change in unclear):
         yield (
             f"{counted(few, 'point')} cannot be judged: that takes {FEWEST_REPEATS} repeats on each side; "
             "measure with --repeats 5, or give folders of several runs"
@@ -107,7 +109,7 @@ def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
     if noisy := len(unclear) - few:
         yield (
             f"{counted(noisy, 'point')} too noisy or too near the threshold to call; "
-            "folders of several runs, or more --repeats, narrow the margin"
+            "folders of several runs, or more --repeats, narrow the interval"
         )
     pairs = [
         (c.base.measured[0], c.new.measured[0]) for c in changes if c.base and c.new and c.change_percent is not None
@@ -116,10 +118,22 @@ def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
         yield f"for {counted(moved, 'point')} the processes shared a GPU on one side only"
 
 
+def _place_warnings(changes: Sequence[Change]) -> Iterator[str]:
+    pairs = [(c.base, c.new) for c in changes if c.base and c.new and not (c.base.from_table or c.new.from_table)]
+    moves = Counter(
+        (describe(name, before or "unset"), describe(name, after or "unset"))
+        for base, new in pairs
+        for name, after in new.conditions.place.items()
+        if (before := base.conditions.place[name]) != after
+    )
+    for (before, after), count in moves.items():
+        yield f"{counted(count, 'point')} measured elsewhere: {before} in BASE, {after} in NEW"
+
+
 def _drift_warnings(changes: Sequence[Change], threshold_percent: float) -> Iterator[str]:
     percents = [percent for change in changes if (percent := change.ceiling_change_percent) is not None]
     if percents and (fall_percent := -median(percents)) > 2 * threshold_percent:
         yield (
-            f"the ceilings fell by {fall_percent:.0f}% at the median: the machine got slower, or the copies that "
-            "measure them did; if that is not other load, hold the speed with --floors, or give several runs as BASE"
+            f"the reference copies fell by {fall_percent:.0f}% at the median: if the machine is busier now, "
+            "measure BASE and NEW in turns, several runs of each"
         )

@@ -1,69 +1,84 @@
 """Which case of the base stands against which new one."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 from xferbench.compare.side import Case
 from xferbench.errors import unknown_choice
 from xferbench.results import nixlbench_table
+from xferbench.results.kinds import POINT_TYPES
 from xferbench.settings import word
+from xferbench.views.identity import point_fields
+from xferbench.views.kinds import view_of
 
 Pair = tuple[Case | None, Case | None]
 
 # nixlbench has other backends and does not print its devices. Its cache is always hot, which the output then shows.
 _NOT_IN_TABLES = ("backend", "engine", "cache", "initiator_device", "target_device")
 _ONLY_IN_BANNERS = ("op", "initiator_seg", "target_seg", "scheme", "threads", "depth", "renew")
-_OPTION_FIELDS = {
-    "op_type": "op",
-    "initiator_seg_type": "initiator_seg",
-    "target_seg_type": "target_seg",
-    "block_size": "block_bytes",
-    "batch_size": "batch",
-    "num_threads": "threads",
-    "pipeline_depth": "depth",
-}
 
 
 def field_name(name: str) -> str:
     """A point's field, from its own name or from that of the option that sets it."""
     name = word(name).lstrip("-").replace("-", "_")
-    return _OPTION_FIELDS.get(name, name)
+    # Their values are not the field's.
+    if name.startswith(("start_", "max_")) or name in ("recreate_xfer", "reregister_mem"):
+        return name
+    return point_fields(view_of("sweep").settings, POINT_TYPES["sweep"]).get(name, name)
 
 
 def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = ()) -> list[Pair]:
-    """Every case at least once, in the order of `new`; None stands for a missing partner."""
-    cases = [*base, *new]
-    fields = dict.fromkeys(name for case in cases for name in case.view.identity)
-    ignored = set(map(field_name, ignore))
+    """In the order of `new`; None stands for a missing partner."""
+    fields = dict.fromkeys(name for case in (*base, *new) for name in (*case.identity, *case.conditions.place))
+    ignored = frozenset(map(field_name, ignore))
     if unknown := sorted(ignored - set(fields)):
         raise unknown_choice("field to ignore", unknown[0], fields)
-    base_by_key: dict[frozenset[str], dict[tuple[object, ...], list[Case]]] = {}
+    unstated_in_base = sorted(dict.fromkeys(map(_unstated, base)), key=len)
 
-    def partners_of(case: Case, without: set[str], tables_only: bool = False) -> list[Case]:
-        loose = frozenset(without)
-        if loose not in base_by_key:
-            base_by_key[loose] = {}
-            for other in base:
-                base_by_key[loose].setdefault(_key(other, loose), []).append(other)
-        found = base_by_key[loose].get(_key(case, loose), [])
-        return [other for other in found if not tables_only or _unstated(case) | _unstated(other) | ignored == loose]
+    @functools.cache
+    def base_by_key(without: frozenset[str]) -> dict[tuple[object, ...], list[Case]]:
+        index: dict[tuple[object, ...], list[Case]] = {}
+        for case in base:
+            index.setdefault(_key(case, without), []).append(case)
+        return index
 
+    def alike(case: Case) -> list[Case]:
+        for loose in (frozenset[str](), ignored):
+            if found := base_by_key(loose).get(_key(case, loose)):
+                return found
+        found = []
+        for unstated in unstated_in_base:
+            loose = ignored | unstated | _unstated(case)
+            found += [other for other in base_by_key(loose).get(_key(case, loose), []) if _unstated(other) == unstated]
+        return found
+
+    candidates = {case: alike(case) for case in new}
+    at_home = {case: [c for c in found if _place(c) == _place(case)] for case, found in candidates.items()}
+    taken = {partner for partners in at_home.values() for partner in partners}
     pairs: list[Pair] = []
-    for case in new:
-        partners = (
-            partners_of(case, set())
-            or partners_of(case, ignored)
-            or partners_of(case, ignored | {*_NOT_IN_TABLES}, tables_only=True)
-            or partners_of(case, ignored | {*_NOT_IN_TABLES, *_ONLY_IN_BANNERS}, tables_only=True)
-        )
+    for case, found in candidates.items():
+        partners = at_home[case] or _newest_place([each for each in found if each not in taken] or found)
         pairs += [(partner, case) for partner in partners] or [(None, case)]
-    matched = {partner for partner, _ in pairs}
-    return pairs + [(case, None) for case in base if case not in matched]
+    accounted_for = {partner for partner, _ in pairs}
+    if len(set(map(_place, new))) == 1:  # one runner does not miss what the others measured; a fleet misses a host
+        accounted_for.update(*candidates.values())
+    return pairs + [(case, None) for case in base if case not in accounted_for]
 
 
-def _unstated(case: Case) -> set[str]:
+def _newest_place(cases: list[Case]) -> list[Case]:
+    newest = max(cases, key=lambda case: case.started, default=None)
+    return [case for case in cases if newest and (case.from_table or _place(case) == _place(newest))]
+
+
+def _place(case: Case) -> frozenset[tuple[str, object]]:
+    return frozenset(case.conditions.place.items())
+
+
+def _unstated(case: Case) -> frozenset[str]:
     if not case.from_table:
-        return set()
-    return {*_NOT_IN_TABLES, *(_ONLY_IN_BANNERS if case.points[0].op == nixlbench_table.UNKNOWN else ())}
+        return frozenset()
+    no_banner = case.points[0].op == nixlbench_table.UNKNOWN
+    return case.conditions.unstated.union(_NOT_IN_TABLES, _ONLY_IN_BANNERS if no_banner else ())
 
 
 def _key(case: Case, without: frozenset[str]) -> tuple[object, ...]:

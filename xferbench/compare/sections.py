@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.compare.changes import VERDICTS, Change, figure_of, repeats_of
+from xferbench.compare.changes import VERDICTS, Change, Route, repeats_of
 from xferbench.compare.floors import Check
 from xferbench.compare.gate import Comparison
 from xferbench.compare.side import Case, Side
+from xferbench.compare.statistics import Interval
 from xferbench.results import nixlbench_table
 from xferbench.views.hardware import describe_setup
 from xferbench.views.kinds import view_of
@@ -16,8 +17,9 @@ from xferbench.views.sheet import Sheet
 from xferbench.views.text import MISSING, counted, format_number
 from xferbench.views.view import Option
 
-_CHECK_VERDICTS = ("below", "unmeasured", "skipped", "met")
+_CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
+_IF_ANY = ("where and how", "latency")  # columns
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ def tallies(comparison: Comparison) -> list[str]:
 def outcome(comparison: Comparison) -> str:
     if comparison.failures:
         return "FAILED"
-    compared = [change for change in comparison.changes if change.change_percent is not None]
-    if compared and all(change.verdict == "unclear" for change in compared):
+    compared: list[Change | Route] = [change for change in comparison.changes if change.change_percent is not None]
+    if compared and all(each.verdict == "unclear" for each in [*compared, *comparison.routes]):
         return "PASSED, but no point could be called faster, slower or the same"
     return "PASSED"
 
@@ -66,6 +68,8 @@ def outcome(comparison: Comparison) -> str:
 def sections(comparison: Comparison) -> Iterator[Section]:
     for kind in dict.fromkeys(change.case.kind for change in comparison.changes):
         yield _change_section(kind, [change for change in comparison.changes if change.case.kind == kind])
+    if comparison.routes:
+        yield _route_section(comparison.routes, comparison.new.cases)
     if comparison.checks:
         yield _floor_section(comparison.checks, comparison.new.cases)
 
@@ -75,11 +79,18 @@ def _change_section(kind: str, changes: Sequence[Change]) -> Section:
     points = [case.points[0] for change in changes for case in (change.base, change.new) if case]
     options = [option for option in view.options if option.always_column or len(option.values(points)) > 1]
     unit = view.headline.unit
-    figures = (f"base {unit}", f"new {unit}", "speed", "margin", "repeats", "verdict", "note")
+    name_conditions = conditions_namer([case for change in changes for case in (change.base, change.new) if case])
+    rows = [
+        {option.title: _option_cell(option, change) for option in options}
+        | {"where and how": name_conditions(change.case)}
+        | _figures(change, unit)
+        for change in changes
+    ]
+    titles = [title for title in rows[0] if title not in _IF_ANY or any(row[title].strip(MISSING) for row in rows)]
     sheet = Sheet(
-        [*(option.title for option in options), *figures],
-        [[*(_option_cell(option, change) for option in options), *_figures(change)] for change in changes],
-        left=frozenset({"verdict", "note", *(option.title for option in options if option.number is None)}),
+        titles,
+        [[row[title] for title in titles] for row in rows],
+        left=frozenset({"where and how", "verdict", "note", *(each.title for each in options if each.number is None)}),
     )
     title = ": ".join(filter(None, [kind, view.constants(points, without=options)]))
     return Section(title, sheet, [VERDICTS.index(change.verdict) for change in changes])
@@ -89,45 +100,90 @@ def _option_cell(option: Option[Any], change: Change) -> str:
     return " vs ".join(option.values([case.points[0] for case in (change.base, change.new) if case]))
 
 
-def _figures(change: Change) -> list[str]:
-    percent, margin = change.change_percent, change.margin_percent
-    return [
-        format_number(figure_of(change.base)),
-        format_number(figure_of(change.new)),
-        MISSING if percent is None else f"{percent:+z.1f}%",
-        MISSING if margin is None else f"{margin:.1f}%",
-        f"{repeats_of(change.base)}/{repeats_of(change.new)}",
-        change.verdict.upper() if change.verdict in ("failed", "slower") else change.verdict,
-        change.note,
+def describe_interval(interval: Interval | None) -> str:
+    return MISSING if interval is None else f"{interval.low:+z.1f}% to {interval.high:+z.1f}%"
+
+
+def _shout(verdict: str) -> str:
+    return verdict.upper() if verdict in ("failed", "slower", "below", "above", "unmeasured") else verdict
+
+
+def _figures(change: Change, unit: str) -> dict[str, str]:
+    percent, latency = change.change_percent, change.latency
+    return {
+        f"base {unit}": format_number(change.base.figure if change.base else None),
+        f"new {unit}": format_number(change.new.figure if change.new else None),
+        "speed": MISSING if percent is None else f"{percent:+z.1f}%",
+        "interval": describe_interval(change.interval),
+        "latency": MISSING if latency is None else f"{latency.new_us / latency.base_us:.2f}x",
+        "repeats": f"{repeats_of(change.base)}/{repeats_of(change.new)}",
+        "verdict": _shout(change.verdict) + (" in latency" if change.is_slower_in_latency_alone else ""),
+        "note": change.note,
+    }
+
+
+def route_namer(cases: Sequence[Case]) -> Callable[[Route], str]:
+    name_conditions = conditions_namer(cases)
+    return lambda route: ", ".join(
+        filter(None, [route.cases[0].kind, *route.fields.values(), name_conditions(route.cases[0])])
+    )
+
+
+def _route_section(routes: Sequence[Route], cases: Sequence[Case]) -> Section:
+    name_of = route_namer(cases)
+    rows = [
+        [
+            name_of(route),
+            str(len(route.cases)),
+            f"{route.interval.change:+z.1f}%",
+            describe_interval(route.interval),
+            _shout(route.verdict),
+        ]
+        for route in routes
     ]
+    sheet = Sheet(("route", "points", "speed", "interval", "verdict"), rows, left=frozenset({"route", "verdict"}))
+    return Section("points together", sheet, [VERDICTS.index(route.verdict) for route in routes])
 
 
 def _floor_section(checks: Sequence[Check], cases: Sequence[Case]) -> Section:
-    name_of = _case_namer(cases)
+    name_of = case_namer(cases)
     rows = [
         [
             check.floor.name,
             name_of(check.case) if check.case else MISSING,
-            f"{check.floor.minimums[check.unit]:g}",
+            f"{'<=' if check.quantity.is_most else '>='} {check.bound:g}",
             format_number(check.value),
-            check.unit,
-            check.verdict.upper() if check.verdict in ("below", "unmeasured") else check.verdict,
+            check.quantity.unit,
+            _shout(check.verdict),
             check.note,
         ]
         for check in checks
     ]
-    titles = ("floor", "point", "least", "found", "unit", "verdict", "note")
-    sheet = Sheet(titles, rows, left=frozenset(titles) - {"least", "found"})
+    titles = ("floor", "point", "bound", "found", "unit", "verdict", "note")
+    sheet = Sheet(titles, rows, left=frozenset(titles) - {"bound", "found"})
     return Section("floors", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 
-def _case_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+def conditions_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+    """Names the hosts and the run's options that set a case apart from the others of its kind."""
+    distinct = {(case.kind, case.conditions.key): case.conditions for case in cases}
+    names = {
+        key: ", ".join(conditions.apart_from([each for (kind, _), each in distinct.items() if kind == key[0]]))
+        for key, conditions in distinct.items()
+    }
+    return lambda case: names[case.kind, case.conditions.key]
+
+
+def case_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
     """Names a case by what sets it apart from the others of its kind."""
     kinds = dict.fromkeys(case.kind for case in cases)
     varying = {kind: view_of(kind).varying([case.points[0] for case in cases if case.kind == kind]) for kind in kinds}
 
+    name_conditions = conditions_namer(cases)
+
     def name_of(case: Case) -> str:
         parts = [option.phrase.format(option.text(case.points[0])) for option in varying[case.kind]]
+        parts += filter(None, [name_conditions(case)])
         return ", ".join(parts if parts and len(kinds) == 1 else [case.kind, *parts])
 
     return name_of

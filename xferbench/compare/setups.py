@@ -34,7 +34,7 @@ def _facts(result: Result[Any]) -> _Facts:
     if nixlbench_table.is_table(result):
         options = (option.partition("=") for option in result.command[1:])
         # The others are part of each point's case.
-        telling = ("enable_", "use_", "progress_", "prepared_", "mode", "_dev", "storage_", "posix_", "num_files")
+        telling = ("enable_", "use_", "progress_", "prepared_", "mode", "posix_")
         return {f"nixlbench {name}": value for name, _, value in options if any(part in name for part in telling)}
     facts: dict[str, set[str]] = {"build mode": {result.build.mode}}
     for host in result.hosts:

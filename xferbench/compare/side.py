@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import msgspec
 
-from xferbench.compare.statistics import FEWEST_REPEATS, undisturbed_shares
 from xferbench.results import nixlbench_table
-from xferbench.results.model import Result
+from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.model import Result, SweepPoint
+from xferbench.views.identity import Conditions
 from xferbench.views.kinds import view_of
 from xferbench.views.view import Figure, View
 
@@ -19,11 +21,13 @@ Run = tuple[Path, Result[Any]]
 
 @dataclass(eq=False)
 class Case:
-    """The points, one a run, that stand for the same thing."""
+    """The points, one a run, that stand for the same thing in the same place."""
 
     kind: str
     from_table: bool
+    conditions: Conditions
     points: list[Any]
+    started: str = ""  # of its newest run
 
     @cached_property
     def view(self) -> View[Any]:
@@ -31,7 +35,7 @@ class Case:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return dict(zip(self.view.identity, self.view.key(self.points[0]), strict=True))
+        return self.view.case_fields(self.points[0]) | self.conditions.case
 
     @cached_property
     def measured(self) -> list[Any]:
@@ -51,6 +55,11 @@ class Case:
         return f"failed: {self.failure}" if self.failure else f"skipped: {self.points[0].reason or 'no reason given'}"
 
     @cached_property
+    def figure(self) -> float | None:
+        """The headline figure that the run reported, or the mean of several runs'."""
+        return fmean(self.view.headline.value(point) or 0 for point in self.measured) if self.measured else None
+
+    @cached_property
     def speeds(self) -> list[list[float]]:
         """Each run's repeats of the headline figure, inverted if that is a time."""
         figure = self.view.headline
@@ -58,17 +67,11 @@ class Case:
             [value if figure.higher_is_better else 1 / value for value in _repeats(figure, p)] for p in self.measured
         ]
 
-    @cached_property
-    def shares(self) -> list[list[float]]:
-        """Each run's shares of its ceilings, from the runs that measured one beside every repeat."""
-        runs = zip(self.speeds, map(self.view.headline.repeat_ceilings, self.measured), strict=True)
-        return [
-            undisturbed_shares(speeds, ceilings)
-            for speeds, ceilings in runs
-            if len(ceilings) == len(speeds) >= FEWEST_REPEATS
-            and all(map(_is_possible, ceilings))
-            and len(set(ceilings)) > 1  # a line rate says nothing of the machine's state
-        ]
+    def latencies_us(self, statistic: str) -> list[float]:
+        """Each run's, or none unless all have it. The ranks' headline is a time already."""
+        latencies = (point.latency_us if isinstance(point, SweepPoint) else None for point in self.measured)
+        values = [getattr(latency, statistic, 0.0) for latency in latencies]
+        return values if all(map(_is_possible, values)) else []
 
 
 class Side:
@@ -79,12 +82,16 @@ class Side:
         for run in [run for run in runs if run[0].resolve() not in left_out] or runs:
             by_content.setdefault(msgspec.json.encode(run[1]), run)
         self.runs = list(by_content.values())
-        pooled: dict[tuple[str, bool, tuple[object, ...]], list[Any]] = {}
+        pooled: dict[tuple[object, ...], Case] = {}
         for _, result in self.runs:
             view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
+            conditions = Conditions.of(result, view.settings, POINT_TYPES[result.kind])
             for point in result.points:
-                pooled.setdefault((result.kind, from_table, view.key(point)), []).append(point)
-        self.cases = [Case(kind, from_table, points) for (kind, from_table, _), points in pooled.items()]
+                key = (result.kind, from_table, conditions.key, view.key(point))
+                case = pooled.setdefault(key, Case(result.kind, from_table, conditions, []))
+                case.points.append(point)
+                case.started = max(case.started, result.started)
+        self.cases = list(pooled.values())
 
 
 def _is_possible(value: float | None) -> bool:

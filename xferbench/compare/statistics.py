@@ -1,160 +1,109 @@
-"""Whether two sets of speeds differ by more than noise and a threshold. It sees numbers only."""
+"""How far NEW's speed may lie from BASE's, given the noise. It sees numbers only."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
+from statistics import fmean
 
 Runs = Sequence[Sequence[float]]
 """The repeats of each run, as speeds: higher is better."""
-BaseAndNew = tuple[Runs, Runs]
 
 FEWEST_REPEATS = 3
-ERROR_RATE = 0.05
+# Each way, for all intervals of one sort together. There are two sorts: single points, and points taken together.
+ERROR_RATE = 0.025
 # The repeats of a run share a process and a few seconds of the machine's life, so a whole run sits high or low.
 # That shift is taken to have this share of the repeats' standard deviation, unless several runs show more.
 RUN_SHIFT = 0.5
-# The whole machine also drifts, over minutes. Two runs cannot show by how much, so where the share of the ceiling
-# is there to find a slower path, the speed's shift gets this on top, divided by the number of runs less one.
-MACHINE_DRIFT = 1.0
-_SHARE_ERROR_PART = 0.8  # of a point's error rate; the speed has the rest
-_JOINT_ERROR_RATE = 0.02  # the part of ERROR_RATE that goes to all points' shares together
-_MOST_DISTURBED = 2  # repeats that a run's shares leave out
-_LEAST_VARIANCE = 1e-18  # of the mean squared; rounded figures can repeat exactly
+# One stalled repeat makes any standard deviation huge, so no interval goes further than this past all that was seen.
+_BEYOND_EXTREMES = math.log(1.5)
 
 
 @dataclass(frozen=True)
-class Judgement:
-    verdict: Literal["faster", "slower", "same", "unclear"]
-    margin: float  # half the 95% interval of the change, as a share of the base
+class Estimate:
+    """Of the logarithm of NEW's speed over BASE's."""
+
+    centre: float
+    error: float
+    freedom: float
+    lowest: float = -math.inf
+    highest: float = math.inf
 
 
 @dataclass(frozen=True)
-class _Estimate:
-    mean: float
-    run_count: int
-    variance: float  # of the mean, as far as the repeats show it
-    freedom: int  # of that variance
-    further_shift: float  # what the runs' means vary beyond it: a variance, as a share of the mean squared
+class Interval:
+    """Changes of speed, in percent. The verdict follows from them alone."""
+
+    change: float
+    low: float
+    high: float
+
+    def verdict(self, threshold_percent: float) -> str:
+        if self.high < -threshold_percent:
+            return "slower"
+        if self.low > threshold_percent:
+            return "faster"
+        return "same" if -threshold_percent <= self.low and self.high <= threshold_percent else "unclear"
+
+    def margin(self, threshold_percent: float) -> float:
+        """The distance to one end, such that the change plus or minus it gives the same verdict."""
+        down, up = self.change - self.low, self.high - self.change
+        margins = {"slower": up, "faster": down, "same": min(down, up), "unclear": max(down, up)}
+        return margins[self.verdict(threshold_percent)]
 
 
-def mean_speed(runs: Runs) -> float:
-    """Each run weighs the same, since runs differ more than repeats do."""
-    return sum(sum(run) / len(run) for run in runs) / len(runs)
-
-
-def undisturbed_shares(speeds: Sequence[float], ceilings: Sequence[float]) -> list[float]:
-    """One run's speeds over their ceilings, less the repeats in which other load held the two down most."""
-    ranked = sorted(zip(speeds, ceilings, strict=True), key=math.prod, reverse=True)
-    return [speed / ceiling for speed, ceiling in ranked[: max(FEWEST_REPEATS, len(ranked) - _MOST_DISTURBED)]]
-
-
-def judge(pairs: Sequence[BaseAndNew], threshold: float, shares: Sequence[BaseAndNew | None] = ()) -> list[Judgement]:
-    """For each pair, with at least FEWEST_REPEATS on each side. All of one comparison's pairs go in one call.
-
-    `shares` has the same pairs' `undisturbed_shares`, or None for those without.
-    """
-    if not pairs:
-        return []
-    from scipy import stats
-
-    shares = shares or [None] * len(pairs)
-    speeds = [
-        _estimates(pair, RUN_SHIFT + (MACHINE_DRIFT / (sum(map(len, pair)) - 1) if share else 0))
-        for pair, share in zip(pairs, shares, strict=True)
-    ]
-    p_slower, p_faster = _chances(speeds, threshold)
-    same = np.minimum(p_slower, p_faster) > 1 - ERROR_RATE
-    moved_together, point_error_rate = (False, False), ERROR_RATE
-    if known := {index: share for index, share in enumerate(shares) if share}:
-        p_shares = _chances([_estimates(share, RUN_SHIFT) for share in known.values()], threshold)
-        for p_speed, p_share in zip((p_slower, p_faster), p_shares, strict=True):
-            p_speed[list(known)] = _either(p_speed[list(known)], p_share)
-        moved_together = _moved_together(list(known.values()), threshold)
-        point_error_rate -= _JOINT_ERROR_RATE
-    # Once the points are shown to have moved together, each needs no allowance for their number.
-    slower, faster = (
-        (stats.false_discovery_control(p) < point_error_rate) | (together & (p < ERROR_RATE))
-        for p, together in zip((p_slower, p_faster), moved_together, strict=True)
+def estimate(base: Runs, new: Runs) -> Estimate:
+    """Each side needs FEWEST_REPEATS."""
+    before, after = ([list(map(math.log, run)) for run in runs] for runs in (base, new))
+    means = [list(map(fmean, runs)) for runs in (before, after)]
+    repeat_variance, freedom = _pooled_variance([*before, *after])
+    run_variance = repeat_variance * (fmean(1 / len(run) for run in (*before, *after)) + RUN_SHIFT**2)
+    seen_variance, run_freedom = _pooled_variance(means)
+    if seen_variance > run_variance or not freedom:
+        # Satterthwaite's rule, for the part that the repeats explain and the part that only the runs show.
+        explained = run_variance / seen_variance if seen_variance else 0
+        freedom = 1 / (explained**2 / max(freedom, 1) + (1 - explained) ** 2 / run_freedom)
+        run_variance = seen_variance
+    return Estimate(
+        centre=fmean(means[1]) - fmean(means[0]),
+        error=math.sqrt(run_variance * (1 / len(base) + 1 / len(new))),
+        freedom=freedom,
+        lowest=min(map(min, after)) - max(map(max, before)) - _BEYOND_EXTREMES,
+        highest=max(map(max, after)) - min(map(min, before)) + _BEYOND_EXTREMES,
     )
-    _, error, freedom = np.array([_gap(base, new, new.mean / base.mean) for base, new in speeds]).T
-    margins = stats.t.ppf(1 - ERROR_RATE / 2, freedom) * error
+
+
+def _pooled_variance(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """Within the groups, and its degrees of freedom."""
+    freedom = sum(len(group) - 1 for group in groups)
+    squares = sum((value - mean) ** 2 for group in groups for mean in [fmean(group)] for value in group)
+    return squares / max(freedom, 1), freedom
+
+
+def with_noise_of(speeds: Runs, figures: Sequence[float]) -> Runs:
+    """For a figure that each run gives once: repeats around it that vary as the run's speeds did."""
+    middles = (math.exp(fmean(map(math.log, run))) for run in speeds)
     return [
-        Judgement(
-            "slower" if slower[index] else "faster" if faster[index] else "same" if same[index] else "unclear",
-            float(margins[index]) / base.mean,
-        )
-        for index, (base, _) in enumerate(speeds)
+        [figure * speed / middle for speed in run] for run, figure, middle in zip(speeds, figures, middles, strict=True)
     ]
 
 
-def _chances(estimates: Sequence[tuple[_Estimate, _Estimate]], threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """The p-values for a fall, and for a rise, beyond the threshold."""
-    from scipy import stats
-
-    def chance_of_less(ratio: float) -> np.ndarray:
-        gap, error, freedom = np.array([_gap(base, new, ratio) for base, new in estimates]).T
-        return np.asarray(stats.t.cdf(gap / error, freedom))
-
-    return chance_of_less(1 - threshold), 1 - chance_of_less(1 + threshold)
+def together(points: Sequence[Runs]) -> Runs:
+    """The geometric mean over points that come from the same runs, repeat by repeat."""
+    return [
+        [math.exp(fmean(map(math.log, repeat))) for repeat in zip(*run, strict=True)]
+        for run in zip(*points, strict=True)
+    ]
 
 
-def _moved_together(pairs: Sequence[BaseAndNew], threshold: float) -> tuple[bool, bool]:
-    """Whether the mean change is a fall, or a rise, beyond the threshold.
+def intervals(estimates: Sequence[Estimate], ratios: Sequence[float]) -> list[Interval]:
+    """They hold all at once (Bonferroni). Each takes in its ratio of the figures that the runs reported."""
+    if not estimates:
+        return []
+    from scipy.special import stdtrit
 
-    The noise of the repeats averages out over the points. A run's shift does not: it may be common to them all.
-    """
-    from scipy import stats
-
-    estimates = [_estimates(pair, RUN_SHIFT, len(pairs)) for pair in pairs]
-    base_means = np.array([base.mean for base, _ in estimates])
-
-    def chance_of_less(ratio: float) -> float:
-        gap, error, freedom = np.array([_gap(base, new, ratio) for base, new in estimates]).T
-        typical_error = np.sqrt(np.mean((error / base_means) ** 2))
-        return float(stats.t.cdf(np.mean(gap / base_means) / typical_error, freedom.sum()))
-
-    return chance_of_less(1 - threshold) < _JOINT_ERROR_RATE, chance_of_less(1 + threshold) > 1 - _JOINT_ERROR_RATE
-
-
-def _either(p_speed: np.ndarray, p_share: np.ndarray) -> np.ndarray:
-    """A weighted Bonferroni test. It counts only if the speed itself is past the threshold: then its p is under 1/2."""
-    least = np.minimum(p_speed / (1 - _SHARE_ERROR_PART), p_share / _SHARE_ERROR_PART)
-    return np.where(p_speed < 0.5, np.minimum(least, 1), 1)
-
-
-def _estimates(pair: BaseAndNew, run_shift: float, averaged_points: int = 1) -> tuple[_Estimate, _Estimate]:
-    return _estimate(pair[0], run_shift, averaged_points), _estimate(pair[1], run_shift, averaged_points)
-
-
-def _estimate(runs: Runs, run_shift: float, averaged_points: int) -> _Estimate:
-    mean, run_count = mean_speed(runs), len(runs)
-    run_means = [sum(run) / len(run) for run in runs]
-    freedom = sum(map(len, runs)) - run_count
-    repeat_variance = sum(map(_squares, runs, run_means)) / max(freedom, 1)
-    run_variance = repeat_variance * sum(1 / len(run) / averaged_points + run_shift**2 for run in runs) / run_count
-    seen_run_variance = _squares(run_means, mean) / max(run_count - 1, 1)
-    return _Estimate(
-        mean=mean,
-        run_count=run_count,
-        variance=max(run_variance / run_count, _LEAST_VARIANCE * mean**2),
-        freedom=freedom or run_count - 1,
-        further_shift=max(0.0, seen_run_variance - run_variance) / mean**2,
-    )
-
-
-def _squares(values: Sequence[float], centre: float) -> float:
-    return sum((value - centre) ** 2 for value in values)
-
-
-def _gap(base: _Estimate, new: _Estimate, ratio: float) -> tuple[float, float, float]:
-    """new - ratio * base, its standard error, and the Welch-Satterthwaite degrees of freedom."""
-    parts = [(new.variance, new.freedom), (ratio**2 * base.variance, base.freedom)]
-    if run_freedom := base.run_count + new.run_count - 2:
-        # Pooled, since a lone new run shifts as much as the base's runs are seen to.
-        shift = sum(side.further_shift * (side.run_count - 1) for side in (base, new)) / run_freedom
-        parts.append((shift * (new.mean**2 / new.run_count + (ratio * base.mean) ** 2 / base.run_count), run_freedom))
-    total = sum(variance for variance, _ in parts)
-    return new.mean - ratio * base.mean, math.sqrt(total), 1 / sum((part / total) ** 2 / n for part, n in parts)
+    found = []
+    for each, ratio in zip(estimates, ratios, strict=True):
+        reach = each.error * stdtrit(each.freedom, 1 - ERROR_RATE / len(estimates))
+        low, high = math.exp(max(each.centre - reach, each.lowest)), math.exp(min(each.centre + reach, each.highest))
+        found.append(Interval(*(100 * (value - 1) for value in (ratio, min(low, ratio), max(high, ratio)))))
+    return found

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from xferbench.analysis.verdict import Verdict, assess
+from xferbench.results.kinds import POINT_TYPES
 from xferbench.results.model import Result
 from xferbench.views.hardware import describe_hardware
+from xferbench.views.identity import Conditions
 from xferbench.views.kinds import view_of
 from xferbench.views.text import printable
 
@@ -26,6 +28,7 @@ class Run:
         self.measured: list[Any] = list(filter(self.view.has_figures, result.points))
         self.started = _parse_time(result.started)
         self.hardware = describe_hardware(result)
+        self.conditions = Conditions.of(result, self.view.settings, POINT_TYPES[result.kind])
         self.name = printable(result.label or path.name)
 
     @functools.cached_property
@@ -51,17 +54,21 @@ class Run:
         return url if url.startswith(("https://", "http://")) and url.isprintable() else None
 
     @functools.cached_property
-    def setup(self) -> tuple[str, str, str]:
-        """Figures of two runs can be set side by side only if this is equal."""
+    def build_mode(self) -> str:
         modes = {(host.build or self.result.build).mode for host in self.result.hosts} or {self.result.build.mode}
-        return self.result.kind, self.hardware, printable(" and ".join(sorted(modes)))
+        return printable(" and ".join(sorted(modes)))
+
+    @property
+    def setup(self) -> tuple[object, ...]:
+        """Two runs repeat each other only if this is equal."""
+        return self.result.kind, self.hardware, self.build_mode, self.conditions.key
 
     def facts(self) -> dict[str, str]:
         facts = {
             "recorded": f"on {self.date}; not measured now",
             "commit": self.commit,
             "hardware": self.hardware,
-            "build": self.setup[2],
+            "build": self.build_mode,
             "shape": self.view.constants(self.measured or self.result.points),
             "file": str(self.path),
             "CI": self.result.ci_url,

@@ -1,4 +1,4 @@
-"""How each figure moved over the runs that measured the same point on the same hardware."""
+"""How each figure moved over the runs that measured the same case on the same hosts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,29 +62,31 @@ class History:
 
 
 def find_histories(runs: Sequence[Run]) -> list[History]:
-    by_setup: dict[tuple[str, str, str], list[Run]] = {}
+    by_setup: dict[tuple[object, ...], list[Run]] = {}
     for run in newest_first(runs):
         if run.result.hosts:  # else nothing says that the hardware was the same
-            by_setup.setdefault(run.setup, []).append(run)
+            by_setup.setdefault((run.result.kind, run.hardware, run.build_mode), []).append(run)
     return list(filter(None, (_history(alike[::-1]) for alike in by_setup.values())))
 
 
 def _history(runs: Sequence[Run]) -> History | None:
-    view, (kind, hardware, mode) = runs[0].view, runs[0].setup
+    view, kind, hardware, mode = runs[0].view, runs[0].result.kind, runs[0].hardware, runs[0].build_mode
     by_case: dict[tuple[object, ...], dict[Run, Point]] = {}
     for run in runs:
         for point in run.measured:
-            by_case.setdefault((view.key(point), *_conditions(point)), {})[run] = point
+            by_case.setdefault((view.key(point), run.conditions.key, *_modes(point)), {})[run] = point
     repeated = [points for points in by_case.values() if len(points) > 1]
     if not repeated:
         return None
     newest = [list(points.values())[-1] for points in repeated]
     options = view.varying(newest) or [option for option in view.options if option.always_column]
-    conditions = {tuple(_conditions(point)) for point in newest}
+    modes = {tuple(_modes(point)) for point in newest}
+    conditions = list({run.conditions.key: run.conditions for run in runs}.values())
     cases = []
     for points, point in zip(repeated, newest, strict=True):
         parts = [option.phrase.format(option.text(point)) for option in options]
-        name = ", ".join([*parts, *(_conditions(point) if len(conditions) > 1 else ())])
+        parts += next(iter(points)).conditions.apart_from(conditions)
+        name = ", ".join([*parts, *(_modes(point) if len(modes) > 1 else ())])
         cases.append(Case(printable(name), len(points), [_trend(figure, points) for figure in view.figures]))
     used = [run for run in runs if any(run in points for points in repeated)]
     first, last = (f"{run.date} (commit {run.commit})" for run in (used[0], used[-1]))
@@ -98,7 +100,7 @@ def _history(runs: Sequence[Run]) -> History | None:
     )
 
 
-def _conditions(point: Point) -> list[str]:
+def _modes(point: Point) -> list[str]:
     """What makes another measurement of a case, though its options are the same."""
     conditions = ["shared GPU"] * point.shared_gpu
     if isinstance(point, SweepPoint) and point.target_seg == "file":

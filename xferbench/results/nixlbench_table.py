@@ -28,7 +28,7 @@ _KEPT_OPTIONS = (
     "prepared_xfer", "pipeline_depth", "use_hugepages", "initiator_seg_type", "target_seg_type", "scheme", "mode",
     "op_type", "total_buffer_size", "num_initiator_dev", "num_target_dev", "start_block_size", "max_block_size",
     "start_batch_size", "max_batch_size", "num_iter", "warmup_iter", "num_threads", "use_device_api",
-    "storage_enable_direct", "posix_api_type", "num_files", "randomize_location_mode",
+    "storage_enable_direct", "posix_api_type", "num_files", "device_list", "randomize_location_mode",
 )  # fmt: skip
 
 

@@ -27,26 +27,42 @@ class Sweep(BackendOptions):
         ("auto",), many(word), "NAME,...", "A backend's copy engines. Default: the fastest for each point."
     )
     op_type: tuple[str, ...] = setting(
-        ("write", "read"), many(choice("operation", "write", "read")), "OP,...", "write, read. Default: both."
+        ("write", "read"),
+        many(choice("operation", "write", "read")),
+        "OP,...",
+        "write, read. Default: both.",
+        held_in="op",
     )
     initiator_seg_type: tuple[str, ...] = setting(
-        (), _segs, "SEG,...", "dram, vram. Default: dram, or all four pairs if both sides have a GPU."
+        (),
+        _segs,
+        "SEG,...",
+        "dram, vram. Default: dram, or all four pairs if both sides have a GPU.",
+        held_in="initiator_seg",
     )
-    target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.")
+    target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg")
     initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
     target_device: int | None = setting(None, _device, "GPU", "Default: 1 if there are two GPUs, else 0.")
     initiator_cpus: str | None = setting(None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).")
     target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.")
-    start_block_size: int | None = setting(None, size, "SIZE", "First block size; sizes double. Default: 4KiB.")
-    max_block_size: int | None = setting(None, size, "SIZE", "Default: 64MiB.")
-    block_size: tuple[int, ...] = setting((), many(size), "SIZE,...", "Exactly these block sizes.")
-    start_batch_size: int | None = setting(None, _batch, "N", "First number of blocks per transfer. Default: 1.")
-    max_batch_size: int | None = setting(None, _batch, "N", "Default: 1.")
-    batch_size: tuple[int, ...] = setting((), many(_batch), "N,...", "Exactly these batch sizes.")
+    start_block_size: int | None = setting(
+        None, size, "SIZE", "First block size; sizes double. Default: 4KiB.", held_in="block_bytes"
+    )
+    max_block_size: int | None = setting(None, size, "SIZE", "Default: 64MiB.", held_in="block_bytes")
+    block_size: tuple[int, ...] = setting(
+        (), many(size), "SIZE,...", "Exactly these block sizes.", held_in="block_bytes"
+    )
+    start_batch_size: int | None = setting(
+        None, _batch, "N", "First number of blocks per transfer. Default: 1.", held_in="batch"
+    )
+    max_batch_size: int | None = setting(None, _batch, "N", "Default: 1.", held_in="batch")
+    batch_size: tuple[int, ...] = setting((), many(_batch), "N,...", "Exactly these batch sizes.", held_in="batch")
     layout: tuple[str, ...] = setting(
         ("contiguous",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "contiguous (default), strided, scattered."
     )
-    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the scattering and the data pattern. Default: 1.")
+    seed: int = setting(
+        1, integer(0, (1 << 63) - 1), "N", "Seeds the scattering and the data pattern. Default: 1.", changes="nothing"
+    )
     cache: tuple[str, ...] = setting(
         ("cold",),
         many(choice("cache state", "cold", "hot")),
@@ -58,30 +74,47 @@ class Sweep(BackendOptions):
         None, size, "SIZE", "The pool, per side and device pair. Default: from the caches and the largest transfer."
     )
     num_iter: int | None = setting(
-        None, integer(1, _MAX_ITERATIONS), "N", "Timed transfers, shared among the threads. Default: calibrated."
+        None,
+        integer(1, _MAX_ITERATIONS),
+        "N",
+        "Timed transfers, shared among the threads. Default: calibrated.",
+        changes="nothing",
     )
     warmup_iter: int | None = setting(
-        None, integer(0, _MAX_ITERATIONS), "N", "Warm-up transfers, shared likewise. Default: by time."
+        None,
+        integer(0, _MAX_ITERATIONS),
+        "N",
+        "Warm-up transfers, shared likewise. Default: by time.",
+        changes="nothing",
     )
     measure_time: float | None = setting(
         None,
         seconds(0.001, 3600),
         "SECONDS",
         "Time limit of a point's bandwidth pass. Default: 0.05 over mapped memory, else 0.2.",
+        changes="nothing",
     )
     duration: float | None = setting(
-        None, seconds(0.01, 30 * 86400), "SECONDS", "Soak: run each point this long and report its worst window."
+        None,
+        seconds(0.01, 30 * 86400),
+        "SECONDS",
+        "Soak: run each point this long and report its worst window.",
+        changes="nothing",
     )
-    repeats: int = setting(1, integer(1, 1000), "N", "Run the sweep this often, each time on fresh regions.")
-    num_threads: tuple[int, ...] = setting((1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.")
+    repeats: int = setting(
+        1, integer(1, 1000), "N", "Run the sweep this often, each time on fresh regions.", changes="nothing"
+    )
+    num_threads: tuple[int, ...] = setting(
+        (1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.", held_in="threads"
+    )
     pipeline_depth: tuple[int, ...] = setting(
-        (1,), many(integer(1, MAX_DEPTH)), "N,...", "Transfers in flight per thread."
+        (1,), many(integer(1, MAX_DEPTH)), "N,...", "Transfers in flight per thread.", held_in="depth"
     )
     traffic: tuple[str, ...] = setting(
         ("stream",), many(choice("traffic", *TRAFFIC)), "KIND,...", "stream (default), ping-pong, bidirectional."
     )
-    recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.")
-    reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.")
+    recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.", held_in="renew")
+    reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.", held_in="renew")
     scheme: str = setting(
         "pairwise",
         choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
@@ -90,12 +123,15 @@ class Sweep(BackendOptions):
     )
     num_initiator_dev: int = setting(1, integer(1, 64), "N", "Initiator devices that move data at once.")
     num_target_dev: int = setting(1, integer(1, 64), "N", "Target devices.")
-    no_ceiling: bool = setting(False, flag, "", "Do not measure the ceiling beside each point.")
+    no_ceiling: bool = setting(
+        False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing"
+    )
     timeout: float = setting(
         30.0,
         seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
         "SECONDS",
         "Longest silence from the peer, or stall of a transfer. Default: 30.",
+        changes="nothing",
     )
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ from xferbench.results.yardsticks import unbeaten
 from xferbench.views import ranks
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Column, Figure, Option, View
+from xferbench.workloads.alltoall.options import AllToAll
 
 _PHASES = ("dispatch", "combine")
 
@@ -55,7 +56,7 @@ def _details(point: AllToAllPoint) -> list[str]:
 
 
 VIEW: View[AllToAllPoint] = View(
-    identity=(*ranks.IDENTITY, "tokens", "hidden", "experts", "top_k", "dtype", "routing", "balance"),
+    settings=AllToAll,
     options=(
         ranks.DEVICE,
         Option("dtype", lambda p: p.dtype),

@@ -5,6 +5,7 @@ from xferbench.results.yardsticks import unbeaten
 from xferbench.views import ranks
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Column, Figure, Option, View
+from xferbench.workloads.gemm_scatter.options import GemmScatter
 
 
 def _reference_tflops(point: GemmScatterPoint) -> float | None:
@@ -17,7 +18,7 @@ def _range(point: GemmScatterPoint) -> str:
 
 
 VIEW: View[GemmScatterPoint] = View(
-    identity=(*ranks.IDENTITY, "m", "n", "k", "datatype"),
+    settings=GemmScatter,
     options=(
         ranks.DEVICE,
         Option("datatype", lambda p: p.datatype),

@@ -7,6 +7,7 @@ from xferbench.units import format_size
 from xferbench.views import sweep
 from xferbench.views.text import MISSING, format_number, format_share
 from xferbench.views.view import Column, Figure, Option, View
+from xferbench.workloads.kv.options import KvOptions
 
 _SHAPE = ("block", "batch")  # they follow from the other options, so they must not tell a plot's lines apart
 _SWEEP_OPTIONS: list[Option[Any]] = [option for option in sweep.OPTIONS if option.title not in _SHAPE]
@@ -19,9 +20,7 @@ def _percent_of_one_piece(point: KvPoint) -> float | None:
 
 
 VIEW: View[KvPoint] = View(
-    identity=(
-        *sweep.VIEW.identity, "model", "tokens", "requests", "page_size", "tp", "pp", "kv_dtype", "access_pattern",
-    ),
+    settings=KvOptions,
     options=(
         Option("model", lambda p: p.model),
         Option("dtype", lambda p: p.kv_dtype),

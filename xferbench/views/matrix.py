@@ -11,6 +11,7 @@ from xferbench.views import sweep
 from xferbench.views.grid import Grid
 from xferbench.views.text import MISSING, format_number
 from xferbench.views.view import Column, Figure, Option, View
+from xferbench.workloads.matrix.options import MatrixOptions
 
 _SWEEP_OPTIONS: dict[str, Option[Any]] = {option.title: option for option in sweep.OPTIONS}
 _SWEEP_COLUMNS: tuple[Column[Any], ...] = sweep.COLUMNS
@@ -78,7 +79,7 @@ _OPTIONS = _SWEEP_OPTIONS | {
 }
 
 VIEW: View[MatrixPoint] = View(
-    identity=(*sweep.VIEW.identity, "matrix_digest"),
+    settings=MatrixOptions,
     options=(
         Option("matrix", lambda p: p.matrix_file or MISSING, usual=MISSING),
         *_OPTIONS.values(),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xferbench.results.model import Latency, Share, SweepPoint
 from xferbench.results.yardsticks import interfaces, limit_gb_s, limit_path, reference_gb_s
+from xferbench.sweep.options import Sweep
 from xferbench.units import format_size
 from xferbench.views.text import MISSING, format_limit_share, format_number, format_share
 from xferbench.views.timeline import strip
@@ -140,10 +141,7 @@ LATENCY: Figure[SweepPoint] = Figure(
 )
 
 VIEW = View(
-    identity=(
-        "backend", "engine", "op", "initiator_seg", "target_seg", "initiator_device", "target_device", "scheme",
-        "block_bytes", "batch", "layout", "cache", "threads", "depth", "traffic", "renew",
-    ),
+    settings=Sweep,
     options=OPTIONS,
     columns=COLUMNS,
     figures=(BANDWIDTH, LATENCY),

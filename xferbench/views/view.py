@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from xferbench.results.model import Point
+from xferbench.settings import Settings
+from xferbench.views.identity import point_fields
 
 if TYPE_CHECKING:
     from xferbench.views.grid import Grid
@@ -64,7 +66,7 @@ class Figure(Generic[P]):
 
 @dataclass(frozen=True, kw_only=True)
 class View(Generic[P]):
-    identity: tuple[str, ...]  # the fields that are equal for the same case in two runs
+    settings: type[Settings]  # the command's options, from which a case's identity follows
     options: tuple[Option[P], ...]
     columns: tuple[Column[P], ...]
     figures: tuple[Figure[P], ...]  # the headline first
@@ -78,8 +80,12 @@ class View(Generic[P]):
     def headline(self) -> Figure[P]:
         return self.figures[0]
 
+    def case_fields(self, point: P) -> dict[str, Any]:
+        """The point's own part of its identity. The run's `Conditions` are the rest."""
+        return {name: getattr(point, name) for name in point_fields(self.settings, type(point)).values()}
+
     def key(self, point: P) -> tuple[object, ...]:
-        return tuple(getattr(point, name) for name in self.identity)
+        return tuple(self.case_fields(point).values())
 
     def has_figures(self, point: P) -> bool:
         """A failed point may carry numbers, but they are not those of a correct transfer."""

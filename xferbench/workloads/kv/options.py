@@ -39,10 +39,12 @@ class KvOptions(DeviceOptions):
     tp: tuple[int, ...] = setting((), _counts, "N,...", "Tensor-parallel ranks. Default: 1.")
     pp: tuple[int, ...] = setting((), _counts, "N,...", "Pipeline stages. Default: 1.")
     kv_dtype: tuple[str, ...] = setting((), many(dtype), "TYPE,...", f"{', '.join(DTYPE_BYTES)}. Default: the model's.")
-    model_config: str | None = setting(None, text, "FILE", "kvbench's config YAML, which then gives the defaults.")
+    model_config: str | None = setting(
+        None, text, "FILE", "kvbench's config YAML, which then gives the defaults.", changes="nothing"
+    )
     access_pattern: tuple[str, ...] = setting((), many(access_pattern), "KIND,...", "kvbench models: block, layer.")
-    isl: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --tokens.")
-    num_requests: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --requests.")
+    isl: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --tokens.", held_in="tokens")
+    num_requests: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --requests.", held_in="requests")
     layout: tuple[str, ...] = setting(
         ("scattered",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "scattered (default), strided, contiguous."
     )

@@ -15,9 +15,15 @@ _SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic")
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixOptions(DeviceOptions):
-    matrix_file: str | None = setting(None, text, "FILE", "The traffic matrix; the same as the argument FILE.")
+    matrix_file: str | None = setting(
+        None, text, "FILE", "The traffic matrix; the same as the argument FILE.", held_in="matrix_digest"
+    )
     devices: int | None = setting(
-        None, integer(1, 64), "N", "Devices on each side. Default: every GPU; for DRAM, 2 regions (1 beside VRAM)."
+        None,
+        integer(1, 64),
+        "N",
+        "Devices on each side. Default: every GPU; for DRAM, 2 regions (1 beside VRAM).",
+        held_in="initiator_device",
     )
     block_size: tuple[int, ...] = setting((), many(size), "SIZE,...", "What a pair moves. Default: 64MiB.")
     op_type: tuple[str, ...] = setting(

@@ -30,21 +30,36 @@ class RankOptions(Settings):
         "KIND",
         "What carries the torch method: nccl, gloo, or heap (copies into peers' memory). Default: the best that works.",
     )
-    repeats: int = setting(1, integer(1, 1000), "N", "Measure each case this often, each time on fresh memory.")
-    num_iter: int | None = setting(None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.")
-    warmup_iter: int | None = setting(
-        None, integer(0, MAX_ITERATIONS), "N", "Warm-up steps after the first. Default: a quarter of the timed ones."
+    repeats: int = setting(
+        1, integer(1, 1000), "N", "Measure each case this often, each time on fresh memory.", changes="nothing"
     )
-    measure_time: float = setting(0.2, seconds(0.001, 3600), "SECONDS", "About how long to time a step. Default: 0.2.")
-    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the inputs. Default: 1.")
+    num_iter: int | None = setting(
+        None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.", changes="nothing"
+    )
+    warmup_iter: int | None = setting(
+        None,
+        integer(0, MAX_ITERATIONS),
+        "N",
+        "Warm-up steps after the first. Default: a quarter of the timed ones.",
+        changes="nothing",
+    )
+    measure_time: float = setting(
+        0.2, seconds(0.001, 3600), "SECONDS", "About how long to time a step. Default: 0.2.", changes="nothing"
+    )
+    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the inputs. Default: 1.", changes="nothing")
     timeout: float = setting(
         30.0,
         seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
         "SECONDS",
         "Longest silence or stall of a rank. One step must fit in it. Default: 30.",
+        changes="nothing",
     )
     rendezvous: str | None = setting(
-        None, text, "HOST:PORT", "Under a launcher, where rank 0 listens. Default: MASTER_ADDR and MASTER_PORT + 1."
+        None,
+        text,
+        "HOST:PORT",
+        "Under a launcher, where rank 0 listens. Default: MASTER_ADDR and MASTER_PORT + 1.",
+        changes="nothing",
     )
 
     def check(self, ranks: int) -> None:

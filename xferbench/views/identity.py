@@ -1,0 +1,108 @@
+"""What makes two points the same case. It follows from the options' declarations."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from msgspec import structs
+
+from xferbench import settings
+from xferbench.errors import UsageError
+from xferbench.results import nixlbench_table
+from xferbench.results.model import Point, Result
+from xferbench.settings import Settings
+
+HOSTS = "hostname"
+# How nixlbench spells what is our default.
+_NIXLBENCH_DEFAULTS = {"device_list": "all", "num_files": "1"}
+
+
+@functools.cache
+def point_fields(options: type[Settings], point_type: type[Point]) -> dict[str, str]:
+    """For each option whose value a point holds, the field that holds it."""
+    plain = {f.name for f in structs.fields(point_type) if {f.type, *get_args(f.type)} & {str, int, float, bool}}
+    fields = {
+        option.name: options.mark(option.name, "held_in") or option.name for option in dataclasses.fields(options)
+    }
+    return {name: field for name, field in fields.items() if field in plain and _changes(options, name) == "case"}
+
+
+@functools.cache
+def run_options(options: type[Settings], point_type: type[Point], changes: settings.Changes) -> tuple[str, ...]:
+    """The other options, which are the same for a whole run and stand in its recorded command."""
+    others = (option.name for option in dataclasses.fields(options))
+    held = point_fields(options, point_type)
+    return tuple(name for name in others if name not in held and _changes(options, name) == changes)
+
+
+def _changes(options: type[Settings], name: str) -> str:
+    return options.mark(name, "changes") or "case"
+
+
+@dataclasses.dataclass(frozen=True)
+class Conditions:
+    """What a run's points share. Points are pooled only if all of it is equal."""
+
+    case: dict[str, Any]  # by option; where these differ, so does the case
+    place: dict[str, Any]  # hosts, folders and addresses; the same case can be measured elsewhere
+    unstated: frozenset[str]  # the options of which a nixlbench table says nothing
+    hostnames: tuple[str, ...]
+
+    @classmethod
+    def of(cls, result: Result[Any], options: type[Settings], point_type: type[Point]) -> "Conditions":
+        given = _given(result.command)
+        if nixlbench_table.TOOL in result.command[:2]:
+            given.pop("total_buffer_size", None)  # there it only reserves memory
+        tuning: dict[str, Any] = {}
+        if is_table := nixlbench_table.is_table(result):  # tables that are tuned differently can be compared
+            own = options.__dataclass_fields__.keys() - {"enable_pt"}
+            tuning = {name: ",".join(given.pop(name)) for name in list(given) if name not in own}
+        case, place = (
+            {name: _value(options, name, given.get(name)) for name in run_options(options, point_type, changes)}
+            for changes in ("case", "place")
+        )
+        hostnames = tuple(dict.fromkeys(host.hostname for host in result.hosts))
+        unstated = frozenset(case.keys() - given.keys() if is_table else ())
+        return cls(case, {HOSTS: " and ".join(hostnames) or None} | place | tuning, unstated, hostnames)
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        return (*self.case.items(), *self.place.items())
+
+    def apart_from(self, others: Sequence["Conditions"]) -> list[str]:
+        """Phrases for what is not the same in all of `others`."""
+        return [
+            describe(name, value)
+            for name, value in (self.place | self.case).items()
+            if value not in (None, False) and any(each.case.get(name, each.place.get(name)) != value for each in others)
+        ]
+
+
+def describe(name: str, value: object) -> str:
+    if name == HOSTS:
+        return f"on {value}"
+    return settings.option_name(name) + ("" if value is True else f" {value}")
+
+
+def _given(command: Sequence[str]) -> dict[str, list[str]]:
+    """The values of each option, from `--name value`, `--name=value` or a bare `--name`."""
+    given: dict[str, list[str]] = {}
+    for word, following in zip(command, [*command[1:], "--"], strict=False):
+        if word.startswith("--"):
+            name, has_value, value = word[2:].partition("=")
+            value = value if has_value else "true" if following.startswith("--") else following
+            given.setdefault(name.replace("-", "_"), []).append(value)
+    return given
+
+
+def _value(options: type[Settings], name: str, texts: list[str] | None) -> Any:
+    """In one spelling, however it was written."""
+    option = options.__dataclass_fields__[name]
+    value: Any = option.default
+    if texts and texts != [_NIXLBENCH_DEFAULTS.get(name)]:
+        value = texts[0] if len(texts) == 1 else tuple(sorted(texts))
+        with contextlib.suppress(UsageError):  # another release may have allowed it
+            value = option.metadata["parse"](value)
+    return ",".join(map(str, value)) or None if isinstance(value, tuple) else value
