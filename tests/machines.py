@@ -62,7 +62,9 @@ class Machine:
 
     def hosts(self, monkeypatch, sysfs: Path):
         self.install(monkeypatch, sysfs)
-        return [Host(role=role, pid=1, machine="m", gpus=management.describe_gpus()) for role in ("initiator", "target")]
+        return [
+            Host(role=role, pid=1, machine="m", gpus=management.describe_gpus()) for role in ("initiator", "target")
+        ]
 
     def _device(self, index, card):
         return SimpleNamespace(
@@ -158,13 +160,18 @@ def hgx_h100():
     """Two GPUs below each PCIe switch."""
     links = {"nvlink_mb_s": 26562}
     return Machine(
-        [Card("NVIDIA H100 80GB HBM3", 2619000, 5120, 5, switch=n // 2, nvlinks=["switch"] * 18, **links) for n in range(8)]
+        [
+            Card("NVIDIA H100 80GB HBM3", 2619000, 5120, 5, switch=n // 2, nvlinks=["switch"] * 18, **links)
+            for n in range(8)
+        ]
     )
 
 
 def hgx_b200():
     links = {"nvlink_mb_s": 53125, "nvlink_error_field": nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS}
-    return Machine([Card("NVIDIA B200", 3996000, 7680, 5, switch=n, nvlinks=["switch"] * 18, **links) for n in range(8)])
+    return Machine(
+        [Card("NVIDIA B200", 3996000, 7680, 5, switch=n, nvlinks=["switch"] * 18, **links) for n in range(8)]
+    )
 
 
 def pcie_a100():

@@ -41,7 +41,14 @@ def hosts_of(monkeypatch, tmp_path):
 
 def limited(hosts, segs="vram vram", flows=((0, 1),), network=lambda _: [], **fields):
     near, far = segs.split()
-    case = Case(backend="cuda-ipc", op="write", initiator_seg=near, target_seg=far, flows=tuple(Flow(*each) for each in flows), block_bytes=64 * MIB)
+    case = Case(
+        backend="cuda-ipc",
+        op="write",
+        initiator_seg=near,
+        target_seg=far,
+        flows=tuple(Flow(*each) for each in flows),
+        block_bytes=64 * MIB,
+    )
     point = make_point(**case.point_fields() | {"path": "copy", "pool_bytes": 256 * MIB, "ceiling_gb_s": None} | fields)
     set_limit(point, case, hosts, network)
     return point
@@ -49,11 +56,15 @@ def limited(hosts, segs="vram vram", flows=((0, 1),), network=lambda _: [], **fi
 
 def route(hosts, segs, peak_gb_s, flows=((0, 0),), **fields):
     rates = {size: size / (9e3 + size / peak_gb_s) for size in SIZES}
-    return [limited(hosts, segs, flows, block_bytes=size, bandwidth_gb_s=rate, **fields) for size, rate in rates.items()]
+    return [
+        limited(hosts, segs, flows, block_bytes=size, bandwidth_gb_s=rate, **fields) for size, rate in rates.items()
+    ]
 
 
 def sweep(hosts, to_gpu_gb_s, from_gpu_gb_s, peer_gb_s, peer=1, **fields):
-    points = route(hosts, "dram vram", to_gpu_gb_s, **fields) + route(hosts, "dram vram", from_gpu_gb_s, op="read", **fields)
+    points = route(hosts, "dram vram", to_gpu_gb_s, **fields) + route(
+        hosts, "dram vram", from_gpu_gb_s, op="read", **fields
+    )
     return points + route(hosts, "vram vram", peer_gb_s, [(0, min(peer, len(hosts[0].gpus) - 1))])
 
 
