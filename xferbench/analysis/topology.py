@@ -3,15 +3,11 @@
 import statistics
 from collections.abc import Iterator
 
+from xferbench.analysis.gpu_links import FILLS_A_LINK_BYTES
 from xferbench.analysis.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
-from xferbench.results.model import Gpu, SweepPoint
-from xferbench.units import MIB
+from xferbench.results.model import SweepPoint
 from xferbench.views.text import format_number
 
-# One lane, one direction: the signalling rate less the line code (8b/10b, then 128b/130b, then 242B/256B flits).
-_PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
-_FILLS_A_LINK_BYTES = 4 * MIB
-_FULL_LINK_SHARE = 0.6  # a copy reaches about 0.8 of a link's rate, and half the link would stay under 0.5
 _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
 _LOPSIDED_RATIO = 4
@@ -23,7 +19,6 @@ _OWN_GPU_REMEDIES = {
 }
 
 PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
-PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the link while a transfer runs"
 
 
 def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
@@ -32,11 +27,14 @@ def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
         points = [point for point in points if point.initiator_device != point.target_device or point.shares]
     if points:
         remedy = _OWN_GPU_REMEDIES.get(subject.result.kind, "choose two with --initiator-device and --target-device")
+        remedy = f"give each process a GPU of its own: {remedy}"
+        if len({gpu.uuid for host in subject.result.hosts for gpu in host.gpus}) == 1:
+            remedy = "this run sees one GPU; a link between GPUs takes a machine with more, or a second host"
         yield Finding(
             "shared-gpu",
             "the processes share a GPU",
             f"{subject.extent(points)} ran within one card, so they show its memory and time slicing, not a link",
-            f"give each process a GPU of its own: {remedy}",
+            remedy,
         )
 
 
@@ -97,44 +95,11 @@ def _user_of_dram(point: SweepPoint, sides: list[Side]) -> tuple[str, list[int]]
     ]
 
 
-def find_slow_pcie(subject: Subject) -> Iterator[Finding]:
-    """The link was read before the run, when an idle GPU slows it to save power. So the rates must bear it out."""
-    gpus: dict[str, Gpu] = {}
-    best_gb_s: dict[str, float] = {}
-    for point in subject.transfers if subject.one_machine else ():
-        if {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares:
-            for gpu in filter(None, (side.gpu for side in subject.sides(point))):
-                is_telling = point.ceiling_gb_s and transfer_bytes(point) >= _FILLS_A_LINK_BYTES
-                reached_gb_s = max(rate_gb_s(point), point.ceiling_gb_s or 0) if is_telling else 0.0
-                gpus[gpu.uuid], best_gb_s[gpu.uuid] = gpu, max(reached_gb_s, best_gb_s.get(gpu.uuid, 0))
-    if evidence := [text for uuid, gpu in gpus.items() if (text := _slow_link(gpu, best_gb_s[uuid]))]:
-        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), PCIE_REMEDY)
-
-
-def _slow_link(gpu: Gpu, best_gb_s: float) -> str | None:
-    lane_gb_s, best_lane_gb_s = (
-        _PCIE_LANE_GB_S.get(each or 0) for each in (gpu.pcie_generation, gpu.pcie_max_generation)
-    )
-    if not (lane_gb_s and best_lane_gb_s and gpu.pcie_width and gpu.pcie_max_width):
-        return None
-    link_gb_s = lane_gb_s * gpu.pcie_width
-    is_narrow = gpu.pcie_width < gpu.pcie_max_width and best_gb_s <= best_lane_gb_s * gpu.pcie_width
-    is_slow = lane_gb_s < best_lane_gb_s and _FULL_LINK_SHARE * link_gb_s <= best_gb_s <= link_gb_s
-    if not (is_narrow or is_slow):
-        return None
-    link = f"Gen{gpu.pcie_generation} x{gpu.pcie_width}" if is_slow else f"x{gpu.pcie_width}"
-    reached = f", and copies reach {format_number(best_gb_s)}" if best_gb_s else ""
-    return (
-        f"GPU {gpu.index} runs at {link}; Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width} would carry "
-        f"{format_number(best_lane_gb_s * gpu.pcie_max_width)} GB/s{reached}"
-    )
-
-
 def find_slow_pair(subject: Subject) -> Iterator[Finding]:
     """Among the points of a matrix, or among the pairs that move equal bytes at once within one point."""
     groups: dict[object, list[tuple[float, SweepPoint, str]]] = {}
     for point in subject.transfers:
-        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= _FILLS_A_LINK_BYTES:
+        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= FILLS_A_LINK_BYTES:
             fields = subject.view.case_fields(point)
             key = tuple(value for name, value in fields.items() if not name.endswith("_device"))
             groups.setdefault(key, []).append((rate_gb_s(point), point, ""))
