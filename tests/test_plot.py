@@ -54,7 +54,7 @@ def test_a_gpu_sweep_has_distinct_lines_references_bands_and_a_caption(canvas_of
 def test_one_point_is_a_labelled_bar(canvas_of):
     (bandwidth,) = canvas_of(make_result([make_point(latency_us=None, limit_gb_s=20)])).axes
     assert [bar.get_width() for bar in bandwidth.patches] == [10.0]
-    assert [text.get_text() for text in bandwidth.texts] == ["10.0 (50%)"]
+    assert [text.get_text() for text in bandwidth.texts] == ["10.0 of 20.0 (50%)"]
 
 
 def test_the_limit_is_drawn_and_the_points_own_ceiling_is_not(canvas_of):

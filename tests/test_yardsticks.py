@@ -56,7 +56,8 @@ def test_a_loaded_link_is_shown_against_its_limit_and_not_against_itself(kind, p
     ("points", "words"),
     [
         (line(**LOADED_LINK), "1 route judged against the limit"),
-        (line(SIZES[:3], **LOADED_LINK), "1 route with transfers too small to judge by the limit"),
+        (line(SIZES[:3], **LOADED_LINK), "1 route not expected to fill the limit"),
+        (line(**LOADED_LINK | {"backend": "tcp"}), "1 route not expected to fill the limit"),
         (line(**LOADED_LINK | {"bandwidth_gb_s": 90}), "1 route above the limit and so not judged"),
         (line(ceiling_is_own=True), "1 route not judged (no limit is known for dram/dram)"),
         (line(ceiling_is_own=False), "1 route compared with a reference copy alone (no limit is known for dram/dram)"),

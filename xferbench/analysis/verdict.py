@@ -8,7 +8,7 @@ from xferbench.analysis import conditions, gaps, gpu_links, health, topology
 from xferbench.analysis.headlines import headlines_of
 from xferbench.analysis.subject import Finding, Subject, judging_limit_gb_s
 from xferbench.results.model import Result, SweepPoint
-from xferbench.results.yardsticks import fills_limit, limit_gb_s, reference_gb_s
+from xferbench.results.yardsticks import exceeds, limit_gb_s, reference_gb_s
 from xferbench.views.sheet import Sheet
 from xferbench.views.sweep import without_limit
 from xferbench.views.text import counted, printable
@@ -81,12 +81,12 @@ def assess(result: Result[Any]) -> Verdict:
 
 
 def _judgement(route: list[SweepPoint]) -> str:
-    if any(map(judging_limit_gb_s, route)):
+    if any(health.tests_its_link(point) and judging_limit_gb_s(point) for point in route):
         return _BY_LIMIT
-    if any(map(fills_limit, route)):
+    if any(exceeds(point.bandwidth_gb_s, limit) for point in route if (limit := limit_gb_s(point))):
         return "above the limit and so not judged"
     if any(map(limit_gb_s, route)):
-        return "with transfers too small to judge by the limit"
+        return "not expected to fill the limit"
     return "compared with a reference copy alone" if any(map(reference_gb_s, route)) else _UNJUDGED
 
 

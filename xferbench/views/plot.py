@@ -227,10 +227,14 @@ def _draw_bars(panel: Axes, figure: Figure[Any], series: Sequence[Series], style
             if mark:
                 panel.plot([mark, mark], [row - 0.45, row + 0.45], color="black", **line)
         end = max(value, limit or 0, reference or 0, *(span or ()))
-        text = format_number(value) + (f" ({format_limit_share(value, limit)})" if limit else "")
+        text = format_number(value)
+        if limit:
+            text += f" of {format_number(limit)} ({format_limit_share(value, limit)})"
+        elif reference:
+            text += f", reference {format_number(reference)}"
         panel.annotate(text, (end, row), xytext=(5, 0), textcoords="offset points", va="center", fontsize=9)
         ends.append(end)
-    panel.set_xlim(0, 1.25 * max(ends, default=1))
+    panel.set_xlim(0, 1.35 * max(ends, default=1))
     panel.set_ylim(len(series) - 0.4, -0.6)
     panel.set_yticks(range(len(series)), [textwrap.fill(one.name, 70) for one in series], fontsize=9)
     panel.tick_params(axis="y", length=0)
