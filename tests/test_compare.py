@@ -247,7 +247,7 @@ def test_markdown_puts_the_worst_first_and_stays_small(compare):
     save("a.json", [point(block_bytes=size) for size in range(1, 601)])
     save("b.json", [point(5 if size == 600 else 10, block_bytes=size) for size in range(1, 601)])
     rows = [line for line in compare("a.json b.json", data_format="markdown").stdout.splitlines() if line[:1] == "|"]
-    assert len(rows) == 502
+    assert len(rows) == 502 + 3  # and the route's table
     assert "SLOWER" in rows[2]
 
 

@@ -5,6 +5,7 @@ from tests.test_views_samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.results.kinds import POINT_TYPES
 from xferbench.results.model import Build, Latency, Share
 from xferbench.views.hardware import SHARED_GPU
+from xferbench.views.identity import run_options
 from xferbench.views.kinds import view_of
 from xferbench.views.table import Table, format_table
 from xferbench.views.text import format_number
@@ -18,8 +19,11 @@ def rows_of(result):
 
 
 @pytest.mark.parametrize("kind", POINT_TYPES)
-def test_every_kind_has_a_view_of_its_own_fields(kind):
-    assert set(view_of(kind).identity) <= set(POINT_TYPES[kind].__struct_fields__)
+def test_every_option_that_sweeps_has_a_field_in_the_point(kind):
+    options = view_of(kind).settings
+    of_the_run = run_options(options, POINT_TYPES[kind], "case")
+    lists = {name for name in of_the_run if isinstance(options.__dataclass_fields__[name].default, tuple)}
+    assert lists <= {"device_list", "backend_param"}  # these are one value each
 
 
 def test_constant_options_go_in_the_heading_and_varying_ones_in_columns():
