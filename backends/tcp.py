@@ -12,7 +12,7 @@ from ctypes import c_int, c_uint64, c_void_p
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Setup
 from xferbench.backends.support import keyed, staging
-from xferbench.backends.support.data_address import data_address
+from xferbench.backends.support.data_address import named_address, require_route
 from xferbench.control.address import Address
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
@@ -126,7 +126,8 @@ class _TcpExposure(Exposure):
     def __init__(self, region: Region, setup: Setup) -> None:
         super().__init__({})
         self._setup = setup
-        address, port = data_address(setup), setup.options.data_port or 0
+        named = named_address(setup)
+        address, port = named or setup.local_address, setup.options.data_port or 0
         try:
             family, _, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
             listener = socket.create_server(place, family=family)
@@ -137,7 +138,7 @@ class _TcpExposure(Exposure):
             ) from None
         self.offer["port"] = listener.getsockname()[1]
         # Behind NAT our own address means nothing to the initiator, so it is offered only if the user named it.
-        if setup.options.data_address and not ipaddress.ip_address(address).is_unspecified:
+        if named and not ipaddress.ip_address(address).is_unspecified:
             self.offer["address"] = address
         self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
         self.cleanup.callback(self._listener.close)
@@ -157,8 +158,10 @@ class _TcpExposure(Exposure):
 class _TcpLink(Link):
     def __init__(self, region: Region, address: str, port: int, setup: Setup) -> None:
         super().__init__()
+        if named := named_address(setup):
+            require_route(setup, named, address)
         self._lanes = _Lanes(region, setup, self.cleanup)
-        source = (data_address(setup), 0) if setup.options.data_address else None
+        source = (named, 0) if named else None
         try:
             for number in range(setup.lanes):
                 connection = socket.create_connection((address, port), setup.timeout_s, source)

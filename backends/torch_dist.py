@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import keyed, tensors
-from xferbench.backends.support.data_address import single_data_address
+from xferbench.backends.support.data_address import named_address, require_route, single_data_address
 from xferbench.core.transfer import Blocks, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
@@ -159,6 +159,10 @@ def _may_share_gpu(route: Route) -> bool:
     return allowed or near.get("NCCL_HOSTID") != far.get("NCCL_HOSTID")
 
 
+def _on_data_address(setup: Setup) -> Setup:
+    return replace(setup, local_address=single_data_address(setup, named_address(setup)))
+
+
 class TorchDist(Backend):
     ping_pong = True
 
@@ -185,7 +189,9 @@ class TorchDist(Backend):
         return versions
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        return _TorchExposure(region, replace(setup, local_address=single_data_address(setup)))
+        return _TorchExposure(region, _on_data_address(setup))
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
-        return _TorchLink(region, offer, replace(setup, local_address=single_data_address(setup)))
+        setup = _on_data_address(setup)
+        require_route(setup, setup.local_address, offer["address"])
+        return _TorchLink(region, offer, setup)

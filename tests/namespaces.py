@@ -22,6 +22,10 @@ class TestHost:
     def run(self, *command):
         subprocess.run([*self.prefix, *command], check=True)
 
+    def shape(self, mbit_s):
+        """Hold what this host sends to a rate."""
+        self.run(*f"tc qdisc replace dev eth0 root tbf rate {mbit_s}mbit burst 64k latency 50ms".split())
+
     def cut_off_command(self, rule):
         """A shell command that silently drops the arriving packets that match an nftables expression."""
         table = f"table inet cut {{ chain in {{ type filter hook input priority 0; {rule} drop; }}; }}"

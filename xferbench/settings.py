@@ -137,6 +137,19 @@ def integer(lowest: int, highest: int) -> Parser[int]:
     return parse
 
 
+def positive_number(highest: float) -> Parser[float]:
+    def parse(value: Any) -> float:
+        try:
+            number = float(str(value))
+        except ValueError:
+            raise UsageError(f"{value!r} is not a number") from None
+        if not 0 < number <= highest:
+            raise UsageError(f"must be above 0 and at most {highest:g}, not {number:g}")
+        return number
+
+    return parse
+
+
 def seconds(lowest: float, highest: float) -> Parser[float]:
     def parse(value: Any) -> float:
         match = re.fullmatch(r"(.*?)\s*(ms|s|m|min|h)?", str(value).strip().lower(), re.DOTALL)

@@ -1,23 +1,85 @@
-"""The IP address that this side's data uses."""
+"""The IP address and the network devices that this side's data uses."""
 
 import ipaddress
 import socket
 
 from xferbench.backends.contract import Setup
-from xferbench.errors import RunError
+from xferbench.backends.options import NetworkOptions
+from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
+from xferbench.system import network
+
+NO_EFFECT = "had no effect: the data crossed no port"
+
+
+def devices_for(setup: Setup) -> tuple[str, ...]:
+    """A list with an entry for each GPU gives GPU k its k-th entry; any other list is used whole."""
+    devices = setup.options.device_list
+    if setup.seg == "vram" and len(devices) == driver.device_count():
+        return (devices[setup.device],)
+    return devices
+
+
+def named_address(setup: Setup) -> str | None:
+    """For a backend that sends over one IP interface: the address that the user chose, by either option."""
+    devices = [name for name in devices_for(setup) if name != "all"]
+    if not devices:
+        return _resolved(setup.options)
+    if len(devices) > 1 or (address := network.address_of(devices[0])) is None:
+        usable = ", ".join(name for _, name in socket.if_nameindex() if network.address_of(name))
+        raise Unavailable(
+            f"--device-list {','.join(devices)}: this backend sends over one interface with an IP address",
+            f"name one of the {setup.role}'s ({usable}), or use --backend nixl for RDMA devices",
+        )
+    return _resolved(setup.options) or address
 
 
 def data_address(setup: Setup) -> str:
     """The one that control uses, unless the user named another."""
-    if (wanted := setup.options.data_address) is None:
-        return setup.local_address
+    return _resolved(setup.options) or setup.local_address
+
+
+def _resolved(options: NetworkOptions) -> str | None:
+    if (wanted := options.data_address) is None:
+        return None
     try:
         return str(socket.getaddrinfo(wanted.strip("[]"), 0, type=socket.SOCK_STREAM)[0][4][0])
     except OSError as error:
         raise RunError(f"--data-address {wanted} cannot be resolved: {error.strerror}") from None
 
 
-def single_data_address(setup: Setup) -> str:
+def single_data_address(setup: Setup, address: str | None = None) -> str:
     """For libraries that tell the peer the address that they bind, so that a wildcard is of no use."""
-    address = data_address(setup)
+    address = address or data_address(setup)
     return setup.local_address if ipaddress.ip_address(address).is_unspecified else address
+
+
+def require_route(setup: Setup, source: str, peer: str) -> None:
+    """Before connecting, since a peer's reverse-path filter answers a wrong route with silence."""
+    if (interface := network.route_interface(peer, source)) is not None:
+        check_choice(setup.options, setup.role, {interface: None})
+
+
+def check_choice(options: NetworkOptions, role: str, carriers: dict[str, str | None]) -> list[str]:
+    """Refuses data that takes another port than the user chose, and gives warnings for choices without effect.
+
+    `carriers` are the interfaces and RDMA ports that the data takes, the latter with their IP interfaces.
+    """
+    choices = {}
+    if options.device_list and "all" not in options.device_list:
+        choices[f"--device-list {','.join(options.device_list)}"] = set(options.device_list)
+    if (holder := network.interface_of(_resolved(options) or "")) not in (None, network.LOOPBACK):
+        choices[f"--data-address {options.data_address}, of {holder},"] = {str(holder)}
+    warnings = []
+    for option, chosen in choices.items():
+        others = [name for name, netdev in carriers.items() if not {name, name.partition(":")[0], netdev} & chosen]
+        if not carriers or others == [network.LOOPBACK]:
+            warnings.append(f"the {role}'s {option} {NO_EFFECT}")
+        elif wrong := [name for name in others if ":" not in name]:
+            raise RunError(
+                f"the {role}'s {option} is not honoured: its route to the peer goes through {', '.join(wrong)}; give "
+                "both sides a --device-list or --data-address on one network, or add a route"
+            )
+        elif others:
+            warnings.append(f"the {role}'s {option} was not kept to: {', '.join(others)} carried data")
+    return warnings

@@ -13,9 +13,8 @@ from typing import Any
 
 from xferbench.backends.contract import Setup
 from xferbench.backends.support import environment, ucx_log
-from xferbench.backends.support.data_address import single_data_address
+from xferbench.backends.support.data_address import devices_for, single_data_address
 from xferbench.errors import RunError, Unavailable, suggestion
-from xferbench.gpu import driver
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
 from xferbench.system import network
@@ -70,14 +69,6 @@ def failing_as(doing: str) -> Iterator[None]:
 
 def memory_type(seg: str) -> Any:
     return bindings().VRAM_SEG if seg == "vram" else bindings().DRAM_SEG
-
-
-def devices_for(setup: Setup) -> tuple[str, ...]:
-    """A list with an entry for each GPU gives GPU k its k-th entry; any other list is used whole."""
-    devices = setup.options.device_list
-    if setup.seg == "vram" and len(devices) == driver.device_count():
-        return (devices[setup.device],)
-    return devices
 
 
 def _ucx_variables(setup: Setup) -> dict[str, str]:

@@ -10,7 +10,6 @@ from xferbench.views.text import format_number
 
 _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
-_LOPSIDED_RATIO = 4
 
 _OWN_GPU_REMEDIES = {
     "matrix": "use a machine with a GPU for every rank or device",
@@ -122,25 +121,3 @@ def find_slow_pair(subject: Subject) -> Iterator[Finding]:
             + more_cases(len(slow) - 1),
             "see how that pair is connected with `nvidia-smi topo -m` and `nvidia-smi nvlink -s`",
         )
-
-
-def find_lopsided(subject: Subject) -> Iterator[Finding]:
-    def is_lopsided(point: SweepPoint) -> bool:
-        rates = _direction_gb_s(point).values()
-        return len(rates) == 2 and max(rates) > _LOPSIDED_RATIO * min(rates)
-
-    if points := subject.most_of_a_route(is_lopsided):
-        rates = " and ".join(f"{op}s {format_number(rate)}" for op, rate in _direction_gb_s(points[-1]).items())
-        yield Finding(
-            "lopsided",
-            "one direction is much slower than the other",
-            f"{subject.name(points[-1])} {rates} GB/s ({subject.extent(points)})",
-            "measure each alone with --traffic stream, to tell a slow direction from two that compete",
-        )
-
-
-def _direction_gb_s(point: SweepPoint) -> dict[str, float]:
-    rates: dict[str, float] = {}
-    for share in point.shares if point.traffic == "bidirectional" else ():
-        rates[share.op] = rates.get(share.op, 0) + share.bandwidth_gb_s
-    return rates

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xferbench.analysis import conditions, gaps, gpu_links, health, topology
+from xferbench.analysis import conditions, directions, gaps, gpu_links, health, network, topology
 from xferbench.analysis.headlines import headlines_of
 from xferbench.analysis.subject import Finding, Subject, judging_limit_gb_s
 from xferbench.results.model import Result, SweepPoint
@@ -34,7 +34,9 @@ _CHECKS = (
     health.find_slow_link,
     topology.find_remote_numa,
     topology.find_slow_pair,
-    topology.find_lopsided,
+    network.find_slow_port,
+    directions.find_slow_direction,
+    directions.find_lopsided,
     gaps.find_gaps,
 )
 

@@ -7,7 +7,7 @@ import msgspec
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
-from xferbench.cli.options import format_option, settings_options, token_file_option
+from xferbench.cli.options import format_option, settings_options, target_option, token_file_option
 from xferbench.cli.output import print_text
 from xferbench.control.address import parse_address
 from xferbench.control.secret import find_token
@@ -17,7 +17,7 @@ from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 
 @click.command()
 @click.option("--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed.")
-@click.option("--target", metavar="HOST:PORT", help="Probe the way to a running target instead of this machine alone.")
+@target_option("Probe the way to a running target instead of this machine alone.")
 @token_file_option
 @click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
               show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip

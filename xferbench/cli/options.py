@@ -11,6 +11,7 @@ import click
 
 from xferbench import settings
 from xferbench.control.secret import TOKEN_VARIABLE
+from xferbench.errors import UsageError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -20,6 +21,15 @@ PATH = click.Path(path_type=Path, readable=False)
 token_file_option = click.option(
     "--token-file", metavar="FILE", help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}."
 )
+
+
+def target_option(help_text: str, default: str | None = None) -> Decorator:
+    def only_one(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> str | None:
+        if len(given) > 1:
+            raise UsageError(f"--target is given {len(given)} times ({', '.join(given)}), but a run has one target")
+        return given[0] if given else default
+
+    return click.option("--target", metavar="HOST:PORT", multiple=True, callback=only_one, help=help_text)
 
 
 def format_option(formats: Collection[str]) -> Decorator:

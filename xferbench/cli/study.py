@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from xferbench import files
-from xferbench.cli.options import token_file_option
+from xferbench.cli.options import target_option, token_file_option
 from xferbench.cli.output import Output
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
@@ -19,7 +17,7 @@ if TYPE_CHECKING:
 
 def target_options(command: Callable[..., Any]) -> Callable[..., Any]:
     help_text = "Where an `xferbench target` listens. Default: start one on this machine."
-    return click.option("--target", metavar="HOST:PORT", help=help_text)(token_file_option(command))
+    return target_option(help_text)(token_file_option(command))
 
 
 def check_spared(output: Path | None, inputs: Iterable[str | None]) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from xferbench.cli.main import PollingCommand
-from xferbench.cli.options import settings_options, token_file_option
+from xferbench.cli.options import settings_options, target_option, token_file_option
 from xferbench.cli.output import Output, output_options
 from xferbench.cli.study import measure
 from xferbench.control.address import DEFAULT_ADDRESS
@@ -21,7 +21,7 @@ def run(sweep: Sweep, output: Output) -> int:
 
 
 @click.command(cls=PollingCommand)
-@click.option("--target", default=DEFAULT_ADDRESS, metavar="HOST:PORT", show_default=True, help="Where it listens.")
+@target_option(f"Where it listens. Default: {DEFAULT_ADDRESS}.", DEFAULT_ADDRESS)
 @token_file_option
 @output_options
 @settings_options(Sweep, "sweep")

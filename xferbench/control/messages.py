@@ -58,6 +58,7 @@ class Allocate(Message):
     connection: ConnectionId
     endpoint: Endpoint
     size_bytes: Annotated[int, Meta(ge=1, le=MAX_SIZE_BYTES)]
+    peer_gpu: str | None = None  # the UUID of the initiator's
 
 
 class Expose(Message):
@@ -140,6 +141,7 @@ class Answered(Message):
 class Checked(Message):
     mismatch: Mismatch | None
     placement: Placement
+    warnings: list[str] = []
 
 
 class Failure(Message):

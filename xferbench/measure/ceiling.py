@@ -16,12 +16,14 @@ from xferbench.measure.runner import Runner
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.results.model import SweepPoint
+from xferbench.results.ports import hardware_under, interfaces_of
 from xferbench.roles.pairing import Pairing
 from xferbench.roles.watchdog import SLOWEST_MEMORY_BYTES_S
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area
 from xferbench.sweep.case import Case, Lane
-from xferbench.system import limits, network
+from xferbench.system import limits
 
 _MAX_GRAPH_SLOTS = 64
 _RETIMING_FACTOR = 5  # longer bursts, in which starting the threads counts for less
@@ -51,7 +53,7 @@ class Ceilings:
         self._memories: list[_Memories] | None = None
         self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
 
-    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float], point_gb_s: float) -> Ceiling | None:
+    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float], point: SweepPoint) -> Ceiling | None:
         """For the lanes that are arranged now. It overwrites their destinations, so verify first.
 
         `seen_gb_s` holds what plain copy engines have just reached on those lanes. They need no second timing,
@@ -60,8 +62,8 @@ class Ceilings:
         pairing = self._pairing
         if not pairing.backend.moves_data or pairing.backend.own_target_seg:
             return None
-        if not self._routes[0].one_machine:
-            return self._link_rate(case)
+        if point.crosses_network:
+            return self._link_rate(case, point)
         if not (memories := self._find_memories()):
             return None
         lanes = [structs.replace(lane, area=_in_one_piece(lane.area), reply=None) for lane in pairing.side.lanes]
@@ -80,18 +82,26 @@ class Ceilings:
             if engine not in rates_gb_s:
                 time_engine(engine, burst_s)
         for engine in _engines(memories, lanes):
-            if max(rates_gb_s.values()) < point_gb_s:
+            if max(rates_gb_s.values()) < point.repeats_gb_s[-1]:
                 time_engine(engine, _RETIMING_FACTOR * burst_s)
         best = max(rates_gb_s, key=rates_gb_s.__getitem__)
         return Ceiling(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}", best)
 
-    def _link_rate(self, case: Case) -> Ceiling | None:
-        address = self._pairing.links[0].interface_address
-        near_gb_s, far_gb_s = network.link_gb_s(address) if address else None, self._pairing.target_link_gb_s
-        if near_gb_s is None:
+    def _link_rate(self, case: Case, point: SweepPoint) -> Ceiling | None:
+        route = self._routes[0]
+        near, far = (
+            [
+                port.gbit_s
+                for name in interfaces_of(point.placement.get(role))
+                for port in hardware_under(end.host, name)
+                if port.kind == "ethernet" and port.gbit_s
+            ]
+            for role, end in (("initiator", route.initiator), ("target", route.target))
+        )
+        if not near:
             return None
         directions = 2 if case.traffic == "bidirectional" else 1
-        return Ceiling(directions * min(near_gb_s, far_gb_s or near_gb_s), "line rate")
+        return Ceiling(directions * min(sum(near), sum(far or near)) / 8, "line rate")
 
     def _find_memories(self) -> list[_Memories]:
         if self._memories is None:

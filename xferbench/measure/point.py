@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
+from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
 from xferbench.measure.limit import set_limit
+from xferbench.measure.network import settle_route
 from xferbench.measure.runner import BackendRunner
 from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
@@ -59,26 +61,29 @@ class PointMeasurement:
             trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
             plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
         runner.close()
-        self._tally.fill_in(point)
-        point.verified = pairing.backend.moves_data
+        self._fill_in(point, pairing)
         for role, placement in point.placement.items():
             self._counters[role].update(placement.counters)
             placement.counters = dict(self._counters[role])
-        set_limit(point, case, self._hosts)
 
         burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
-        rate_gb_s = point.repeats_gb_s[-1]
-        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s, rate_gb_s)):
+        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s, point)):
             self._ceilings.append(ceiling)
             self._fill_in_ceiling(point, plain_engine)
         study.complete(point, case)
 
-    def _so_far(self, blank: SweepPoint, pairing: Pairing) -> SweepPoint:
-        point = copy.deepcopy(blank)
+    def _fill_in(self, point: SweepPoint, pairing: Pairing) -> None:
         self._tally.fill_in(point)
         point.verified = pairing.backend.moves_data
+        settle_route(point, self._hosts)
+        # Software RDMA keeps no count that a side could see, though the path names it.
+        point.warnings += (each for each in pairing.warnings if not (point.crosses_network and NO_EFFECT in each))
+        set_limit(point, self._case, self._hosts, self._study.sweep.link_gbit_s)
+
+    def _so_far(self, blank: SweepPoint, pairing: Pairing) -> SweepPoint:
+        point = copy.deepcopy(blank)
+        self._fill_in(point, pairing)
         point.warnings.append(f"the soak was cut short after {point.seconds:.1f} s of transfers")
-        set_limit(point, self._case, self._hosts)
         self._study.complete(point, self._case)
         return point
 

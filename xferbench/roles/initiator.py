@@ -156,7 +156,9 @@ class _Run:
                 raise
             welcome = ask(client, messages.Hello(sweep.timeout, sweep.target_cpus), messages.Welcome)
             far, far_capacity, addresses = welcome.host, welcome.capacity, (client.local_address, client.peer_address)
-        surroundings = Surroundings("initiator", *addresses, sweep.timeout, sweep.part(BackendOptions), pinned)
+        surroundings = Surroundings(
+            "initiator", *addresses, sweep.timeout, sweep.part(BackendOptions), pinned, near, far
+        )
         campaign = Campaign(self._study, (near, far), self._client, surroundings, watchdog, self._ledger)
         in_containers = near.limits.memory_bytes or far.limits.memory_bytes
         campaign.plan((capacity, far_capacity), self._is_local or (near.machine == far.machine and not in_containers))

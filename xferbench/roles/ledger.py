@@ -34,8 +34,12 @@ class Ledger:
             self.result.hosts = hosts
             for host in hosts:
                 if host.build is not None and host.build.mode != "release":
-                    self.result.warnings.append(DEBUG_WARNING.format(role=host.role, mode=host.build.mode))
-                    self._observer.warn(self.result.warnings[-1])
+                    self.warn(DEBUG_WARNING.format(role=host.role, mode=host.build.mode))
+
+    def warn(self, message: str) -> None:
+        with self._lock:
+            self.result.warnings.append(message)
+            self._observer.warn(message)
 
     def add_libraries(self, libraries: list[dict[str, str]]) -> None:
         for host, versions in zip(self.result.hosts, libraries, strict=False):

@@ -6,14 +6,13 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from xferbench.backends.contract import Backend, Link
+from xferbench.backends.contract import Backend, End, Link
 from xferbench.control import messages as m
 from xferbench.errors import Unavailable
 from xferbench.gpu import driver
 from xferbench.results.model import Mismatch, Placement
 from xferbench.roles.peer import Peer, R, ask, expect
 from xferbench.roles.session import Surroundings
-from xferbench.roles.side import Side
 from xferbench.roles.watchdog import SLOWEST_MEMORY_BYTES_S, Watchdog
 from xferbench.sweep.area import Window
 from xferbench.sweep.case import Case, Lane
@@ -31,12 +30,12 @@ class Pairing:
     ) -> None:
         self.backend = backend
         self.peer = peer
-        self.surroundings = surroundings
+        self.surroundings = self._given_surroundings = surroundings
         self.watchdog = watchdog
-        self.side = Side("initiator")
+        self.side = surroundings.new_side()
         self.links: list[Link] = []
         self.libraries: list[dict[str, str]] = []  # the initiator's and the target's
-        self.target_link_gb_s: float | None = None
+        self.warnings: list[str] = []  # of the last check
         self.pool_position = 0.0  # where rotation stopped, as a fraction, so that the next point starts on cold memory
         self.gpu_allowance_s = _GPU_ALLOWANCE_S if "vram" in (case.initiator_seg, case.target_seg) else 0.0
         self._case = case
@@ -55,9 +54,14 @@ class Pairing:
                 case.traffic,  # type: ignore[arg-type]
             )
             far = structs.replace(near, seg=near.peer_seg, device=flow.target_device, peer_seg=near.seg)
-            self._open_connection(connection, near, far, region_bytes[connection])
+            host, peer_host = self.surroundings.host, self.surroundings.peer_host
+            ends = End(host, near.seg, near.device), End(peer_host or host, far.seg, far.device)
+            near_gpu, far_gpu = (end.gpu.uuid if end.gpu else None for end in ends)
+            self.surroundings.move_home(self.side, connection, near, far_gpu)
+            self._open_connection(near, m.Allocate(connection, far, region_bytes[connection], near_gpu))
 
-    def _open_connection(self, connection: int, near: m.Endpoint, far: m.Endpoint, size_bytes: int) -> None:
+    def _open_connection(self, near: m.Endpoint, request: m.Allocate) -> None:
+        connection, far, size_bytes = request.connection, request.endpoint, request.size_bytes
         backend, setup = self.backend, self.surroundings.setup(near)
         self.watchdog.enter("loading the backend", _LOAD_ALLOWANCE_S)
         versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
@@ -68,11 +72,10 @@ class Pairing:
 
         allowance_s = size_bytes / SLOWEST_MEMORY_BYTES_S + self.gpu_allowance_s
         self.watchdog.enter("allocating", allowance_s)
-        self._on_both_sides(allocate, m.Allocate(connection, far, size_bytes), m.Done)
+        self._on_both_sides(allocate, request, m.Done)
         self.watchdog.enter("connecting", allowance_s)
         self.side.watch_gpu(connection)
         exposed = ask(self.peer, m.Expose(connection), m.Exposed)
-        self.target_link_gb_s = exposed.link_gb_s
         keyed_setup = self.surroundings.setup(near, exposed.key)
         self.links.append(backend.connect(self.side.regions[connection], exposed.offer, keyed_setup))
 
@@ -93,6 +96,7 @@ class Pairing:
         )
         self.watchdog.enter("filling the source", self._memory_allowance_s)
         self._on_both_sides(lambda: self.side.arrange(lanes), m.Arrange(lanes), m.Done)
+        self.surroundings = self._given_surroundings.for_lanes(self.side)
 
     def poison(self, windows: list[Window], byte: int) -> None:
         # One after the other, as each side starts counting its CPU time when it is done.
@@ -109,9 +113,10 @@ class Pairing:
     def check(self, written: list[Window]) -> tuple[Mismatch | None, dict[str, Placement]]:
         self.watchdog.enter("verifying", self._memory_allowance_s)
         near, far = self._on_both_sides(lambda: self.side.check(written), m.Check(written), m.Checked)
-        placement = {"initiator": near.placement}
+        placement, self.warnings = {"initiator": near.placement}, near.warnings
         if not self.backend.own_target_seg:
             placement["target"] = far.placement
+            self.warnings = near.warnings + far.warnings
         return near.mismatch or far.mismatch, placement
 
     def close(self, tell_target: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xferbench import backends
 from xferbench.backends.contract import Backend, Exposure, Setup
@@ -11,6 +11,9 @@ from xferbench.control import messages as m
 from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.results.model import Host
+from xferbench.results.ports import find_port
+from xferbench.roles.affinity import home_of
 from xferbench.roles.side import Side, measure_capacity
 from xferbench.sweep.area import TABLE_BYTES_PER_DESCRIPTOR
 from xferbench.system import network
@@ -30,6 +33,8 @@ class Surroundings:
     timeout_s: float
     options: BackendOptions
     cpus: list[int]  # empty unless pinned
+    host: Host
+    peer_host: Host | None = None  # which the initiator alone knows
 
     def setup(self, endpoint: m.Endpoint, key: bytes = b"") -> Setup:
         return Setup(
@@ -49,6 +54,18 @@ class Surroundings:
     def cpu_of_lane(self, index: int) -> int | None:
         return self.cpus[index % len(self.cpus)] if self.cpus else None
 
+    def new_side(self) -> Side:
+        return Side(self.role, self.host, self.options)
+
+    def move_home(self, side: Side, connection: int, endpoint: m.Endpoint, peer_gpu: str | None) -> None:
+        if not self.cpus and len(self.host.numa_nodes) > 1:
+            home = home_of(self.host, self.setup(endpoint), endpoint.backend, peer_gpu)
+            side.affinity.move(connection, home, endpoint.lanes)
+
+    def for_lanes(self, side: Side) -> "Surroundings":
+        """With a CPU for each of the side's lanes, if their devices lie on different nodes."""
+        return replace(self, cpus=self.cpus or side.affinity.cpus_of(side.lanes))
+
 
 class Session:
     def __init__(
@@ -65,7 +82,7 @@ class Session:
         self._max_memory_bytes = max_memory_bytes
         self._allowed_backends = allowed_backends
         self._in_initiator = in_initiator
-        self._side = Side("target")
+        self._side = surroundings.new_side()
         self._endpoints: dict[int, m.Endpoint] = {}
         self._exposures: dict[int, Exposure] = {}
         self._answers: list[Transfer] = []
@@ -125,6 +142,8 @@ class Session:
         if request.connection in self._endpoints:
             raise RunError("the connection is already allocated")
         self._require_memory(endpoint.seg, endpoint.device, request.size_bytes)
+        if not self._in_initiator:
+            self._surroundings.move_home(self._side, request.connection, endpoint, request.peer_gpu)
         self._side.regions[request.connection] = backend.allocate(
             self._surroundings.setup(endpoint), request.size_bytes
         )
@@ -137,9 +156,10 @@ class Session:
         self._side.watch_gpu(connection)
         setup = self._surroundings.setup(endpoint, os.urandom(_KEY_BYTES))
         self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
-        return m.Exposed(
-            exposure.offer, setup.key, network.link_gb_s(setup.options.data_address or setup.local_address)
-        )
+        # The rate is for initiators of releases that do not read the host's ports.
+        interface = network.interface_of(setup.options.data_address or setup.local_address)
+        port = find_port(self._surroundings.host, interface or "")
+        return m.Exposed(exposure.offer, setup.key, port.gbit_s / 8 if port and port.gbit_s else None)
 
     def _arrange(self, request: m.Arrange) -> None:
         self._drop_answers()
@@ -164,6 +184,7 @@ class Session:
         self._side.check_windows(request.windows)
         if len(self._answers) != len(request.windows) or request.depth > self._depth:
             raise RunError("no such answer was prepared")
+        surroundings = self._surroundings.for_lanes(self._side)
         bursts = [
             Burst(
                 answer,
@@ -171,7 +192,7 @@ class Session:
                 window.first_slot,
                 window.count,
                 request.depth,
-                self._surroundings.cpu_of_lane(n),
+                surroundings.cpu_of_lane(n),
                 rounds=request.rounds,
             )
             for n, (answer, lane, window) in enumerate(

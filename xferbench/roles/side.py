@@ -7,18 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from xferbench.backends.contract import Job
+from xferbench.backends.options import NetworkOptions
+from xferbench.backends.support.data_address import check_choice
 from xferbench.control.messages import Capacity, Checked
 from xferbench.core.pattern import Expectation, WrongByte
 from xferbench.core.transfer import Blocks, Offsets
 from xferbench.errors import RunError
 from xferbench.gpu import management
 from xferbench.memory.region import Region
-from xferbench.results.model import Mismatch, Placement
+from xferbench.results.model import Host, Mismatch, Placement
+from xferbench.roles.affinity import Affinity
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area, Window
-from xferbench.sweep.case import Lane
+from xferbench.sweep.case import Lane, burst_bytes
 from xferbench.system import limits
 from xferbench.system.counters import CounterSource, CounterWatch
+from xferbench.system.traffic import Traffic
 
 
 def measure_capacity(limit_bytes: int | None = None) -> Capacity:
@@ -39,8 +43,10 @@ class _Stream:
 
 
 class Side:
-    def __init__(self, role: str) -> None:
-        self._role = role
+    def __init__(self, role: str, host: Host | None = None, options: NetworkOptions | None = None) -> None:
+        self._role, self._host, self._options = role, host or Host(role=role, pid=0), options or NetworkOptions()
+        self.affinity = Affinity(self._host, role)
+        self._traffic = Traffic()
         self.regions: dict[int, Region] = {}
         self.lanes: list[Lane] = []
         self._blocks: list[list[Blocks]] = []
@@ -79,7 +85,7 @@ class Side:
                 is_source = (op == "write") == (self._role == "initiator")
                 (sources if is_source else self._destinations).append(_Stream(index, lane.connection, area, blocks))
         self._fill(sources)
-        self._counters = CounterWatch(self.counter_sources.values())
+        self._counters = CounterWatch([*self.counter_sources.values(), self._traffic.error_counters])
         self.lanes = lanes
 
     def _fill(self, sources: list[_Stream]) -> None:
@@ -111,6 +117,7 @@ class Side:
             for offset, size_bytes in layout.extents(stream.area, windows[stream.lane_index]):
                 self.regions[stream.connection].poison(offset, size_bytes, byte)
         self._poisoned = (windows, byte)
+        self._traffic.start()
         self._usage_start = (time.process_time(), time.monotonic(), limits.throttled_periods())
 
     def check(self, written: list[Window]) -> Checked:
@@ -118,13 +125,16 @@ class Side:
         self.check_windows(written)
         if self._poisoned is None:
             raise RunError("nothing was poisoned, so there is nothing to check")
-        placement = self._placement()
+        carriers = self._traffic.stop(burst_bytes(self.lanes, [window.count for window in written]))
+        placement = self._placement(carriers)
+        netdevs = {port.name: port.netdev for port in self._host.ports}
+        warnings = check_choice(self._options, self._role, {name: netdevs.get(name) for name in carriers})
         poisoned, byte = self._poisoned
         for stream in self._destinations:
             index = stream.lane_index
             if (mismatch := self._check_stream(stream, poisoned[index], written[index], byte)) is not None:
                 return Checked(mismatch, placement)
-        return Checked(None, placement)
+        return Checked(None, placement, warnings)
 
     def _check_stream(self, stream: _Stream, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
         area, blocks = stream.area, stream.blocks
@@ -137,7 +147,7 @@ class Side:
                 return _locate(wrong, destinations, slots.tolist(), area)
         return None
 
-    def _placement(self) -> Placement:
+    def _placement(self, carriers: list[str]) -> Placement:
         cpu_s, wall_s, throttled_periods = self._usage_start
         cpu_cores = (time.process_time() - cpu_s) / (time.monotonic() - wall_s)
         throttled = ["CPU quota"] if limits.throttled_periods() > throttled_periods else []
@@ -147,12 +157,15 @@ class Side:
         return Placement(
             cpu_cores=round(cpu_cores, 2),
             memory_node=node,
+            interface=",".join(carriers) or None,
+            bound_to=self.affinity.describe(),
             throttled=sorted(set(throttled)),
             counters=self._counters.risen(),
             gpus=[management.describe_state(*each) for each in self._resting_pcie_gb_s.items()],
         )
 
     def close(self) -> None:
+        self.affinity.release()
         self.counter_sources.clear()
         self._resting_pcie_gb_s.clear()
         self.arrange([])

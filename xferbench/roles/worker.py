@@ -29,7 +29,7 @@ def _serve(pipe: socket.socket) -> None:
         return
     options = BackendOptions(**briefing.options)
     surroundings = Surroundings(
-        "target", briefing.local_address, briefing.peer_address, briefing.timeout_s, options, pinned
+        "target", briefing.local_address, briefing.peer_address, briefing.timeout_s, options, pinned, host
     )
     session = Session(surroundings, reply, briefing.max_memory_bytes, briefing.allowed_backends)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xferbench import backends
 from xferbench.backends.options import BackendOptions
 from xferbench.errors import UsageError, unknown_choice
-from xferbench.settings import choice, flag, integer, many, option_name, seconds, setting, size, word
+from xferbench.settings import choice, flag, integer, many, option_name, positive_number, seconds, setting, size, word
 from xferbench.sweep.bounds import LAYOUTS, MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S, TRAFFIC
 from xferbench.units import KIB, MIB, format_size
 
@@ -123,6 +123,13 @@ class Sweep(BackendOptions):
     )
     num_initiator_dev: int = setting(1, integer(1, 64), "N", "Initiator devices that move data at once.")
     num_target_dev: int = setting(1, integer(1, 64), "N", "Target devices.")
+    link_gbit_s: float | None = setting(
+        None,
+        positive_number(100_000),
+        "N",
+        "The rate of each network port that carries data, as the limit. Default: what the ports were built for.",
+        changes="nothing",
+    )
     no_ceiling: bool = setting(
         False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing"
     )

@@ -83,7 +83,3 @@ def rdma_devices() -> list[str]:
 
 def rdma_ports() -> list[str]:
     return sorted(f"{each.parent.parent.name}:{each.name}" for each in ports.SYSFS.glob("class/infiniband/*/ports/*"))
-
-
-def link_gb_s(address: str) -> float | None:
-    return hardware_gb_s().get(interface_of(address) or "")

@@ -11,7 +11,7 @@ import socket
 import struct
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xferbench.system import network, ports
 from xferbench.system.limits import read_text
@@ -39,12 +39,6 @@ _libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
-class Carried:
-    interfaces: list[str] = field(default_factory=list)
-    counters: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class _Connection:
     interface: str | None
     bytes: int = 0
@@ -60,20 +54,27 @@ class Traffic:
         self._interfaces: dict[str, str | None] = {}  # by socket
         self._connections: dict[str, _Connection] = {}
         self._rdma_bytes: dict[str, int] = {}
-        self._rdma_carriers: list[str] | None = None
-        self._errors: dict[tuple[str, str], int] = {}
+        self._rdma_carriers: list[str] = []
+        self._retransmissions = 0  # in the passes that had more than is ordinary
+
+    def error_counters(self) -> dict[str, int]:
+        files = _open_files()
+        interfaces = {each.interface for each in self._read_connections(files).values() if each.interface}
+        # Each RDMA counter is a command to the firmware, so the ports that stayed idle are read no more.
+        rdma_ports = self._rdma_carriers or _rdma_ports_in_reach(files)
+        counters = {RETRANSMISSIONS: self._retransmissions}
+        for port in {*interfaces, *rdma_ports} - {network.LOOPBACK}:
+            counts = _read_counts(port, _RDMA_ERRORS if port in rdma_ports else _ETHERNET_ERRORS)
+            counters |= {f"{port} {file.rpartition('/')[2]}": count for file, count in counts.items()}
+        return counters
 
     def start(self) -> None:
         files = _open_files()
         self._connections = self._read_connections(files)
-        uses_rdma = any(name.startswith("/dev/infiniband/") for name in files)
-        self._rdma_bytes = _rdma_bytes(network.rdma_ports() if uses_rdma else [])
-        interfaces = {each.interface for each in self._connections.values() if each.interface}
-        # Each RDMA counter is a command to the firmware, so the ports that stayed idle are read no more.
-        watched = self._rdma_bytes if self._rdma_carriers is None else self._rdma_carriers
-        self._errors = _read_errors([*interfaces, *watched])
+        self._rdma_bytes = _rdma_bytes(_rdma_ports_in_reach(files))
 
-    def stop(self, payload_bytes: int) -> Carried:
+    def stop(self, payload_bytes: int) -> list[str]:
+        """The ports that carried the bytes since `start`."""
         moved: Counter[str] = Counter()
         segments = retransmissions = 0
         for name, now in self._read_connections(_open_files()).items():
@@ -85,15 +86,10 @@ class Traffic:
         if not (carriers := _carriers(moved, payload_bytes)):
             rdma = Counter(_rdma_bytes(self._rdma_bytes)) - Counter(self._rdma_bytes)
             carriers = self._rdma_carriers = _carriers(rdma, payload_bytes)
-        counters = {
-            f"{port} {name}": count - self._errors[port, name]
-            for (port, name), count in _read_errors(carriers).items()
-            if count > self._errors.get((port, name), count)
-        }
         is_lossy = retransmissions > _ORDINARY_RETRANSMISSIONS + _ORDINARY_RETRANSMITTED_SHARE * segments
         if is_lossy and set(carriers) - {network.LOOPBACK}:
-            counters[RETRANSMISSIONS] = retransmissions
-        return Carried(carriers, counters)
+            self._retransmissions += retransmissions
+        return carriers
 
     def _read_connections(self, files: dict[str, int]) -> dict[str, _Connection]:
         connections = {}
@@ -144,12 +140,8 @@ def _rdma_bytes(names: Iterable[str]) -> dict[str, int]:
     return {name: _RDMA_WORD_BYTES * sum(_read_counts(name, files).values()) for name in names}
 
 
-def _read_errors(names: Iterable[str]) -> dict[tuple[str, str], int]:
-    errors = {}
-    for name in set(names) - {network.LOOPBACK}:
-        counts = _read_counts(name, _RDMA_ERRORS if ":" in name else _ETHERNET_ERRORS)
-        errors |= {(name, file.rpartition("/")[2]): count for file, count in counts.items()}
-    return errors
+def _rdma_ports_in_reach(files: Iterable[str]) -> list[str]:
+    return network.rdma_ports() if any(name.startswith("/dev/infiniband/") for name in files) else []
 
 
 def _read_counts(port: str, files: Iterable[str]) -> dict[str, int]:
