@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pynvml as nvml
 
+from tests.stand_in_ports import NDR, add_rails
 from xferbench.gpu import driver, management
 from xferbench.results.model import Host
-from xferbench.system import pcie
+from xferbench.system import pcie, ports
 
 GT_S = {1: "2.5", 2: "5.0", 3: "8.0", 4: "16.0", 5: "32.0"}
 
@@ -46,6 +47,7 @@ class Machine:
     uplink: tuple = (5, 16)  # the generation and width of each PCIe switch's link to the CPU
     current_uplink: tuple | None = None
     port_vendor: str = "0x8086"
+    rails: tuple = ()  # the rate of each InfiniBand port
 
     def address(self, index):
         return f"0000:{0x18 + 0x10 * index:02x}:00.0"
@@ -53,6 +55,9 @@ class Machine:
     def install(self, monkeypatch, sysfs: Path):
         """Has the code that gathers facts see this machine."""
         self._write_pci_tree(sysfs)
+        if not (sysfs / "class/infiniband").exists():
+            add_rails(sysfs, self.rails)
+        monkeypatch.setattr(ports, "SYSFS", sysfs)
         devices = [self._device(index, card) for index, card in enumerate(self.cards)]
         monkeypatch.setattr(pcie, "DEVICES", sysfs / "bus/pci/devices")
         monkeypatch.setattr(driver, "device_count", lambda: len(devices))
@@ -63,7 +68,8 @@ class Machine:
     def hosts(self, monkeypatch, sysfs: Path):
         self.install(monkeypatch, sysfs)
         return [
-            Host(role=role, pid=1, machine="m", gpus=management.describe_gpus()) for role in ("initiator", "target")
+            Host(role=role, pid=1, machine="m", gpus=management.describe_gpus(), ports=ports.describe_ports())
+            for role in ("initiator", "target")
         ]
 
     def _device(self, index, card):
@@ -163,7 +169,8 @@ def hgx_h100():
         [
             Card("NVIDIA H100 80GB HBM3", 2619000, 5120, 5, switch=n // 2, nvlinks=["switch"] * 18, **links)
             for n in range(8)
-        ]
+        ],
+        rails=(NDR,) * 8,
     )
 
 

@@ -69,7 +69,12 @@ def notes(points: Sequence[SweepPoint]) -> list[str]:
     lines = [f"Limit: {'; '.join(filter(None, parts))}."] if points else []
     if any(map(reference_gb_s, points)):
         lines.append("Reference copy: the same bytes in one piece, by other code. A slow link slows it too.")
-    return lines
+    homes: dict[str, dict[str, None]] = {}
+    for point in points:
+        for role, side in point.placement.items():
+            if side.bound_to:
+                homes.setdefault(role, {})[side.bound_to] = None
+    return lines + [f"NUMA: the {role} kept to {'; '.join(nodes)}." for role, nodes in homes.items()]
 
 
 def _share(share: Share, with_devices: bool) -> str:
