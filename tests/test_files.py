@@ -1,11 +1,13 @@
 import codecs
 import random
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 from xferbench import files
+from xferbench.control.secret import derive_keys
 from xferbench.errors import UsageError
 
 TEXTS = ["", "0", "é", "0 4K\n1 0\n", "5 µs ± 1°\n", "“Zoë” € 5", "x#9$~^&*{}|!ü?", "# coding: latin-1\nü", "\x1b[0mä"]
@@ -42,3 +44,10 @@ def test_writers_with_one_thread_id_do_not_share_a_draft(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "replace", overtaken)
     files.write_atomically(tmp_path / "first", b"1")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"first": b"1", "second": b"2"}
+
+
+def test_a_secret_gives_the_same_keys_in_an_ascii_locale(cli):
+    (cli.folder / "token").write_text("sécret", encoding="utf-8")
+    code = "from xferbench.control.secret import *; print(derive_keys(find_token('token')))"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert cli(program=(sys.executable, "-P", "-c", code), env=ascii_only).stdout.strip() == str(derive_keys("sécret"))

@@ -30,6 +30,10 @@ class Unavailable(RunError):
         self.remedy = remedy
 
 
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, XferbenchError) else f"{type(error).__name__}: {error}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown word: the nearest known one, or nothing."""
     import difflib

@@ -1,12 +1,21 @@
-"""Ctrl-C and SIGTERM as a flag to poll, so that they never land in the middle of a clean-up."""
+"""Ctrl-C, SIGTERM and SIGHUP as a flag to poll, so that they never land in the middle of a clean-up; and Ctrl-Z."""
 
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SUSPENSION_WARNING = "the run was suspended (Ctrl-Z or SIGSTOP), which lowers a figure that was being timed just then"
+_AFTERMATH_S = 5.0  # how long after a suspension a failure is put down to it
+
 _requested = False
+_resumed_s = float("-inf")
+
+
+def _signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
 def _note(*_: object) -> None:
@@ -14,15 +23,32 @@ def _note(*_: object) -> None:
     _requested = True
 
 
+def _note_resumption(*_: object) -> None:
+    global _resumed_s
+    _resumed_s = time.monotonic()
+
+
+def resumed_since(moment_s: float) -> bool:
+    return _resumed_s > moment_s
+
+
+def explain(cause: str) -> str:
+    """The others take a suspended process for frozen and leave, which it would blame on them."""
+    if not resumed_since(time.monotonic() - _AFTERMATH_S) or "was suspended" in cause:
+        return cause
+    return f"this process was suspended (Ctrl-Z or SIGSTOP), and a run waits no longer than --timeout: {cause}"
+
+
 def hold() -> None:
     """From now on a signal only makes `pending` true."""
-    for number in _SIGNALS:
+    for number in _signals():
         signal.signal(number, _note)
+    signal.signal(signal.SIGCONT, _note_resumption)
 
 
 def release() -> None:
     """From now on a signal raises KeyboardInterrupt, as does one that arrived while they were held."""
-    for number in _SIGNALS:
+    for number in _signals():
         signal.signal(number, signal.default_int_handler)
     if take():
         raise KeyboardInterrupt
@@ -30,7 +56,7 @@ def release() -> None:
 
 def reset() -> None:
     """For a forked child: a signal ends it, and one that its parent has noted is forgotten."""
-    for number in _SIGNALS:
+    for number in _signals():
         signal.signal(number, signal.SIG_DFL)
     take()
 
@@ -52,7 +78,7 @@ def held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in (*_signals(), signal.SIGCONT)}
     hold()
     try:
         yield

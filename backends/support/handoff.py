@@ -1,5 +1,6 @@
 """Hands memory from one process to another on the same host, over a Unix socket, which can carry descriptors."""
 
+import errno
 import os
 import socket
 import struct
@@ -104,8 +105,11 @@ def _send(connection: socket.socket, handle: Handle) -> None:
 
 
 def _receive(connection: socket.socket) -> Handle:
-    message, descriptors, _, _ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
+    message, descriptors, flags, _ = socket.recv_fds(connection, _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS)
     handle = Handle({}, descriptors, *_peer_pid_and_uid(connection))
+    if flags & socket.MSG_CTRUNC:  # the kernel drops descriptors that this process has no room for
+        handle.close()
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     try:
         handle.fields = msgspec.json.decode(message, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):

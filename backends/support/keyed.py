@@ -9,12 +9,14 @@ import threading
 import time
 
 from xferbench.errors import RunError
+from xferbench.system import descriptors
 from xferbench.system.sockets import receive_exactly
 
 _CHALLENGE_BYTES = 16
 _PROOF_BYTES = 32
 _NUMBER_BYTES = 2
 _MAX_STRANGERS = 64
+_SPARE_DESCRIPTORS = 6  # for the listener's own use, and for the handles that a connection brings
 
 
 def _proof(key: bytes, challenge: bytes, number: bytes) -> bytes:
@@ -32,6 +34,7 @@ class KeyedListener:
     """Accepts connections 0 to `count - 1` in the background. Strangers are dropped and hold nobody up."""
 
     def __init__(self, listener: socket.socket, key: bytes, count: int) -> None:
+        descriptors.require_spare(count + _SPARE_DESCRIPTORS)
         self._listener = listener
         self._key = key
         self._count = count

@@ -10,10 +10,12 @@ from typing import NoReturn
 
 import click
 
-from xferbench import interrupts
+from xferbench import interrupts, tracebacks
 from xferbench.errors import XferbenchError, unknown_choice
+from xferbench.system import descriptors
 
 INTERRUPTED = 130
+_DESCRIPTORS_TO_START = 24
 
 # Imported when used. A command returns its exit status, or None for 0.
 COMMANDS = {
@@ -73,17 +75,20 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 @click.option("--version", is_flag=True, is_eager=True, expose_value=False, callback=_show_version,
               help="Show the version and the build mode.")  # fmt: skip
 def commands() -> None:
-    """Measure how fast bytes move between two processes, check that they arrived, and show the ceiling."""
+    """Measure how fast bytes move between two processes, check them, and hold the rate to the hardware's limit."""
 
 
 def run_command(arguments: Sequence[str] | None = None) -> int:
     try:
+        descriptors.raise_limit()
+        descriptors.require_spare(_DESCRIPTORS_TO_START)
         return int(commands.main(arguments, prog_name="xferbench", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code
     except XferbenchError as error:
-        click.echo(f"error: {error}", err=True)
+        tracebacks.show(tracebacks.of(error))
+        click.echo(f"error: {descriptors.explain(str(error))}", err=True)
         return error.exit_status
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)

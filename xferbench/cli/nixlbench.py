@@ -2,7 +2,7 @@
 
 import click
 
-from xferbench import interrupts
+from xferbench import interrupts, tracebacks
 from xferbench.cli.main import PollingCommand
 from xferbench.errors import XferbenchError
 from xferbench.nixlbench import arguments
@@ -28,6 +28,7 @@ def nixlbench(words: list[str]) -> int:
         _run(words, console)
         failure = console.failure
     except XferbenchError as error:
+        tracebacks.show(tracebacks.of(error))
         failure = str(error)
     except KeyboardInterrupt:
         failure = "interrupted"
@@ -40,6 +41,8 @@ def _run(words: list[str], console: Console) -> None:
     if (flags := arguments.parse(words, console.warn)) is None:
         console.print("Usage: xferbench nixlbench [FLAGS]", "", f"  {nixlbench.help}", "", arguments.describe_flags())
         return
+    if flags.verbose:
+        tracebacks.enable()
 
     from xferbench.nixlbench import runtimes, table
     from xferbench.nixlbench.plan import Plan

@@ -2,6 +2,7 @@
 
 import click
 
+from xferbench import interrupts
 from xferbench.cli.main import INTERRUPTED, PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
 from xferbench.cli.output import Output, output_options
@@ -46,7 +47,7 @@ def _follow(seat: Seat, token: str | None, options: RankOptions) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     if stop.error:
-        click.echo(printable(f"error: rank {seat.rank} stops: {stop.error}"), err=True)
+        click.echo(printable(f"error: rank {seat.rank} stops: {interrupts.explain(stop.error)}"), err=True)
     return stop.exit_status
 
 

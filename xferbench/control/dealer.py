@@ -10,6 +10,7 @@ from xferbench.control.secret import derive_keys
 
 def connect(dealer: zmq.Socket[bytes], address: Address, token: str | None) -> zmq.Socket[bytes]:
     """Set other options first. Gives a monitor that reports the handshake and the end of the connection."""
+    dealer.rcvhwm = 0  # for the same reason as in Server
     dealer.ipv6 = ":" in address.host
     if token is not None:
         server, own = derive_keys(token)

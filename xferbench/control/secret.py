@@ -30,6 +30,8 @@ def derive_keys(token: str) -> tuple[KeyPair, KeyPair]:
     import zmq
     from zmq.utils import z85
 
-    material = hashlib.pbkdf2_hmac("sha512", os.fsencode(token), b"xferbench control", _STRETCH_ROUNDS)
+    material = hashlib.pbkdf2_hmac(
+        "sha512", token.encode(errors="surrogateescape"), b"xferbench control", _STRETCH_ROUNDS
+    )
     target, initiator = z85.encode(material[:32]), z85.encode(material[32:])
     return KeyPair(zmq.curve_public(target), target), KeyPair(zmq.curve_public(initiator), initiator)

@@ -12,7 +12,6 @@ from xferbench.control.address import Address, plain_ip
 from xferbench.control.secret import derive_keys
 
 _LINGER_MS = 200
-_QUEUED_MESSAGES = 32
 _BYTES_RECEIVED = slice(128, 136)  # in struct tcp_info
 
 
@@ -31,7 +30,7 @@ class Server:
         self._poller = zmq.Poller()
         self._router = router = self._context.socket(zmq.ROUTER)
         router.maxmsgsize = messages.MAX_MESSAGE_BYTES
-        router.rcvhwm = _QUEUED_MESSAGES
+        router.rcvhwm = 0  # no limit: libzmq aborts the process if a peer leaves while its queue is full
         router.router_mandatory = True  # so that a send tells when an initiator has gone
         router.ipv6 = listener.family == socket.AF_INET6
         self._zap = self._context.socket(zmq.REP)

@@ -181,6 +181,7 @@ class OwnFlags(Settings):
     """What nixlbench does not have."""
 
     dry_run: bool = _switch("Print the sweep that the flags mean, and run nothing")
+    verbose: bool = _switch("Show the traceback of an error, such as a plug-in's")
     output: str = setting("", _text, "FILE", "Rank 0 also saves an xferbench result file (-o)")
     timeout: float | None = setting(
         None, settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), "SECONDS", "Longest wait for a process or a transfer"

@@ -62,6 +62,7 @@ def _run_with_others(plan: Plan, console: Console) -> tuple[PairRun | None, str 
             role.run()
         except XferbenchError as error:
             failure = str(error)
-        failure = membership.conclude(failure)
+        if (failure := membership.conclude(failure)) not in (None, INTERRUPTED):
+            failure = interrupts.explain(str(failure))
     role.wait(_UNWIND_S)
     return role.runs[0] if isinstance(role, Initiator) and seat.rank == 0 else None, failure

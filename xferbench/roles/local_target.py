@@ -1,15 +1,19 @@
 """The target that a run starts for itself."""
 
+import contextlib
 import json
 import os
 import socket
 import sys
 
+from xferbench import tracebacks
 from xferbench.backends.options import NetworkOptions
+from xferbench.errors import PeerLost, describe
 from xferbench.roles.worker_pipe import Worker
 from xferbench.system import processes
 
 _VARIABLE = "XFERBENCH_LOCAL_TARGET"
+_MAX_CAUSE_BYTES = 2000
 
 
 class LocalTarget:
@@ -38,18 +42,32 @@ class LocalTarget:
                     __name__, [str(descriptor)], variables, stdin=theirs, pass_fds=[descriptor]
                 )
 
+    def check_started(self) -> None:
+        """Raises if it has ended, which an initiator that waits for it to answer would not learn otherwise."""
+        if (status := self._process.poll()) is not None:
+            cause = f"it {processes.describe_exit(status)}"
+            with contextlib.suppress(OSError):
+                cause = self._lifeline.recv(_MAX_CAUSE_BYTES, socket.MSG_DONTWAIT).decode(errors="replace") or cause
+            raise PeerLost(f"the local target could not start: {cause}")
+
     def close(self, grace_s: float = 0) -> None:
         self._lifeline.close()
         processes.end(self._process, grace_s)
 
 
 def _serve(listener: socket.socket, lifeline: int, token: str, options: NetworkOptions, fork: bool) -> None:
-    # It starts up while this process loads the rest. In our session, it is killed with us even before it has started.
-    worker = Worker(own_session=False, fork=fork)
+    os.environ.pop(tracebacks.VARIABLE, None)  # the initiator shows them, on the same terminal
+    try:
+        # It starts up while this process loads the rest. In our session, it is killed with us even before that.
+        worker = Worker(own_session=False, fork=fork)
 
-    from xferbench.roles.target import Target, TargetSettings
+        from xferbench.roles.target import Target, TargetSettings
 
-    Target(listener, TargetSettings(token, once=True, options=options), worker=worker).serve(lifeline)
+        target = Target(listener, TargetSettings(token, once=True, options=options), worker=worker)
+    except Exception as error:
+        os.write(lifeline, describe(error).encode(errors="replace")[:_MAX_CAUSE_BYTES])
+    else:
+        target.serve(lifeline)
 
 
 if __name__ == "__main__":

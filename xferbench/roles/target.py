@@ -183,6 +183,7 @@ class Target:
 
     def _end_run(self, failure: str | None) -> None:
         assert self._guest is not None
+        failure = failure and interrupts.explain(failure)
         self._log(f"the run for {self._guest.address} " + (f"failed: {failure}" if failure else "is done"))
         self._worker.end(0 if self._guest.is_waiting else _WORKER_GRACE_S)
         self._guest, self.failure = None, failure

@@ -114,6 +114,7 @@ class _Scribe:
     def __init__(self, result: Result[Any], output: Path, observer: Observer, repeats: int) -> None:
         self._result, self._observer, self._repeats = result, observer, repeats
         self._recorder = store.Recorder(result, output)
+        self._started_s = time.monotonic()
         self._hosts: dict[int, Host] = {}
         self._points_type: Any = list.__class_getitem__(POINT_TYPES[result.kind])
 
@@ -147,11 +148,13 @@ class _Scribe:
 
     def conclude(self, ending: XferbenchError | None) -> None:
         result = self._result
+        if interrupts.resumed_since(self._started_s):
+            self.warn(interrupts.SUSPENSION_WARNING)
         failed = [point.reason for point in result.points if point.status == "failed"]
         if isinstance(ending, RankInterrupted):
             result.status = "interrupted"
         elif ending is not None or failed:
-            result.status, result.error = "failed", str(ending or failed[0])
+            result.status, result.error = "failed", interrupts.explain(str(ending or failed[0]))
         elif all(point.status == "skipped" for point in result.points):
             reasons = dict.fromkeys(str(point.reason) for point in result.points)
             result.status, result.error = "failed", f"nothing could run: {'. '.join(reasons)}"

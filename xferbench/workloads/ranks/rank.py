@@ -9,7 +9,7 @@ import threading
 import time
 
 import xferbench
-from xferbench import interrupts
+from xferbench import interrupts, tracebacks
 from xferbench.control.address import Address
 from xferbench.control.messages import Failure
 from xferbench.system import processes
@@ -66,6 +66,7 @@ def _work(link: Link, options: RankOptions) -> None:
             run_cases(group, cases, options)
         link.send(messages.Finished())
     except Exception as error:
+        tracebacks.show(tracebacks.of(error), f"On rank {link.seat.rank}:\n")
         link.send(Failure.of(error))
 
 

@@ -1,0 +1,38 @@
+"""The limit on open files, which every connection and every region counts against."""
+
+import contextlib
+import errno
+import os
+import resource
+
+from xferbench.errors import RunError
+
+_WANTED = 1 << 16
+
+
+def raise_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED)), hard))
+
+
+def require_spare(count: int) -> None:
+    """Ahead of threads and libraries that would hang or abort for want of one."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # /proc is hidden
+        if len(os.listdir("/proc/self/fd")) + count > _limit():
+            raise RunError(_advice())
+
+
+def explain(cause: str) -> str:
+    return f"{cause}: {_advice()}" if os.strerror(errno.EMFILE) in cause and "ulimit -n" not in cause else cause
+
+
+def _limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _advice() -> str:
+    return (
+        f"the limit of {_limit()} open files is too low for this run; "
+        "raise it with ulimit -n, or for a container with --ulimit nofile"
+    )
