@@ -29,7 +29,7 @@ LOADED_LINK = {
     "limit_gb_s": 63, "limit_path": "PCIe 5.0 x16", "limit_kind": "pcie",
 }  # fmt: skip
 SHAPED = {"backend": "tcp", "bandwidth_gb_s": 0.024, "ceiling_is_own": False, "crosses_network": True}
-GIVEN = {"limit_gb_s": 1.25, "limit_path": "10 Gbit/s", "limit_kind": "given"}
+GIVEN = {"limit_gb_s": 12.5, "limit_path": "100 Gbit/s", "limit_kind": "given"}
 
 
 def shown(result, render=format_text):
@@ -121,7 +121,7 @@ def test_advice_across_a_network_can_be_followed_there(fields, has_rdma):
     for host in result.hosts:
         host.cpu_count, host.rdma_devices = 2, ["mlx5_0"] * has_rdma
     (finding,) = (each for code, each in findings(result).items() if code in ("far-below-ceiling", "core-saturated"))
-    assert "of its limit (10 Gbit/s)" in finding.evidence
+    assert "of its limit (100 Gbit/s)" in finding.evidence
     assert not any(word in finding.remedy for word in ("shm", "cuda-ipc", "--num-threads"))
     assert ("RDMA" in finding.remedy) == has_rdma
 
@@ -145,7 +145,7 @@ def test_the_interfaces_are_shown():
 
 def test_a_flapping_link_shows_in_every_format():
     timeline = [Moment(seconds=tenth / 10, gb_s=0.1 if tenth % 200 == 55 else 10) for tenth in range(1, 601)]
-    point = make_point(timeline=timeline, **GIVEN | {"limit_gb_s": 12.5})
+    point = make_point(timeline=timeline, **GIVEN)
     result = make_result([point])
     assert ("9" * 5 + "0" + "9" * 14) * 3 in shown(result)
     page = shown(structs.replace(result, kind="matrix", points=[retyped(point, MatrixPoint)]), format_page)
