@@ -39,6 +39,7 @@ class _IpcLink(Link):
             else:
                 self._remote = self._open(peer, peer_gpu, region.size_bytes)
             self.peer_memory = self._remote
+            self._kernel_absence = engines.kernel_absence(self._gpu)
         except BaseException:
             self.close()
             raise
@@ -74,6 +75,8 @@ class _IpcLink(Link):
             job.engine or "copy", job.op, job.blocks, self._local, self._remote, self._gpu, job.depth
         )
         transfer.path += f", {self._route}"
+        if self._kernel_absence:
+            transfer.warnings.append(self._kernel_absence)
         return transfer
 
     def reregister(self) -> None:

@@ -96,7 +96,7 @@ def test_with_gpus_the_default_is_all_four_pairs(cli, fake_gpu, gpus, target_dev
     outcome = cli("run", ONE_POINT, *SMALL, env=fake_gpu | {"FAKE_GPUS": str(gpus)})
     points = outcome.verified_points()
     assert [point["backend"] for point in points] == ["shm", "cuda-ipc", "cuda-ipc", "cuda-ipc"]
-    assert all(point["ceiling_gb_s"] for point in points)
+    assert all(point["repeats_ceiling_gb_s"] for point in points)
     assert (points[-1]["target_device"], points[-1]["shared_gpu"]) == (target_device, gpus == 1)
     assert route in points[-1]["path"]
     assert all(gpu["uuid"] and gpu["pci_address"] for gpu in outcome.result["hosts"][1]["gpus"])

@@ -24,6 +24,8 @@ Finish = Callable[[], bool]
 
 _TAG = 0
 _GRACE_S = 1  # lets the watchdog, which knows the phase and the point, report a stall first
+# torch would limit a whole transfer's time. The watchdog tells a slow one from a stalled one.
+_TRANSFER_TIMEOUT = timedelta(days=1)
 
 # Left alone, torch's NCCL watchdog aborts the whole process on an error.
 SURVIVE_ERRORS = {
@@ -43,6 +45,7 @@ class Group(abc.ABC):
         self._rank = int(setup.role == "target")
         self._peer = 1 - self._rank
         self._timeout = timedelta(seconds=setup.timeout_s + _GRACE_S)
+        self._patience = self._timeout
         self._group: Any = None
         self.token = [torch.zeros(1, dtype=torch.uint8, device=device)]  # a request or response with no data
 
@@ -59,6 +62,7 @@ class Group(abc.ABC):
         finish = (self.answer if self._rank else self.ask)(self.token, self.token)
         while not finish():
             os.sched_yield()
+        self._patience = _TRANSFER_TIMEOUT
 
     def close(self) -> None:
         group, self._group = self._group, None
@@ -98,7 +102,7 @@ class Gloo(Group):
     def _wait(self, works: list[Any]) -> bool:
         # gloo's sends and receives cannot be polled: they count as complete only once waited for.
         for work in works:
-            work.wait()
+            work.wait(self._patience)
             progress()
         return True
 
@@ -115,7 +119,7 @@ class Nccl(Group):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
-        options._timeout = self._timeout
+        options._timeout = _TRANSFER_TIMEOUT
         with environment.defaults(SURVIVE_ERRORS):
             self._group = nccl(self._store, self._rank, 2, options)
 

@@ -1,6 +1,7 @@
 /* A stand-in for libcuda and libnvrtc, so that machines without a GPU run the VRAM code, for two GPUs too.
  * Like the real thing, its memory faults when the CPU touches it, and its copies happen only when waited for.
- * FAKE_GPUS sets the number of GPUs; FAKE_GPU_NO_PEERS denies peer access. It says nothing about speed. */
+ * FAKE_GPUS sets the number of GPUs; FAKE_GPU_NO_PEERS denies peer access. It says nothing about speed.
+ * FAKE_GPU_EXCLUSIVE names a folder of locks that admit one process to each GPU; FAKE_GPU_OLD_DRIVER loads no kernel. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -8,10 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, ALREADY_REGISTERED = 712 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, ALREADY_REGISTERED = 712 };
 #define MEMORY_BYTES (4ull << 30)
 #define NEEDS_CONTEXT if (!context) return INVALID_CONTEXT
 
@@ -92,7 +94,18 @@ int cuDeviceGetPCIBusId(char *name, int size, int device) { snprintf(name, size,
 int cuDeviceTotalMem_v2(size_t *size, int device) { *size = MEMORY_BYTES; return OK; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = attribute == 38 ? 1 << 20 : attribute == 75 ? 9 : 0; return OK; }
 int cuDeviceCanAccessPeer(int *can, int device, int peer) { *can = !getenv("FAKE_GPU_NO_PEERS"); return OK; }
-int cuDevicePrimaryCtxRetain(intptr_t *made, int device) { *made = device + 1; return OK; }
+int cuDevicePrimaryCtxRetain(intptr_t *made, int device)
+{
+    if (getenv("FAKE_GPU_EXCLUSIVE")) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/gpu%d", getenv("FAKE_GPU_EXCLUSIVE"), device);
+        int descriptor = open(path, O_CREAT | O_RDWR | O_CLOEXEC, 0600);
+        if (flock(descriptor, LOCK_EX | LOCK_NB))
+            return close(descriptor), DEVICE_UNAVAILABLE;
+    }
+    *made = device + 1;
+    return OK;
+}
 int cuCtxSetCurrent(void *current) { context = current; return OK; }
 int cuCtxEnablePeerAccess(void *peer, unsigned flags) { NEEDS_CONTEXT; return OK; }
 int cuCtxSynchronize(void) { NEEDS_CONTEXT; return OK; }
@@ -174,7 +187,7 @@ int cuGraphExecDestroy(queue *executable) { return OK; }
 int cuGraphDestroy(queue *graph) { return cuStreamDestroy_v2(graph); }
 
 /* The only kernel is table_copy. */
-int cuModuleLoadData(void **module, const void *image) { NEEDS_CONTEXT; *module = mappings; return OK; }
+int cuModuleLoadData(void **module, const void *image) { NEEDS_CONTEXT; *module = mappings; return getenv("FAKE_GPU_OLD_DRIVER") ? INVALID_IMAGE : OK; }
 int cuModuleGetFunction(void **kernel, void *module, const char *name) { *kernel = module; return strcmp(name, "table_copy") ? INVALID_VALUE : OK; }
 int cuLaunchKernel(void *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned tx, unsigned ty, unsigned tz, unsigned shared, queue *stream, uint64_t **arguments, void **extra)
 {

@@ -8,6 +8,7 @@ from dataclasses import replace
 from xferbench.analysis.conditions import is_disturbed
 from xferbench.analysis.health import tests_its_link
 from xferbench.analysis.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram, yardstick_of
+from xferbench.gpu.compiler import NO_KERNELS
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
 from xferbench.results.yardsticks import fills_limit, limit_gb_s
@@ -142,7 +143,9 @@ def _seconds(point: SweepPoint) -> float:
 
 def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
     remedy = "use larger blocks or pages, or merge neighbouring ones"
-    if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and not (point.path or "").startswith("kernel"):
+    lacks_kernels = any(warning.startswith(NO_KERNELS) for each in subject.transfers for warning in each.warnings)
+    could_switch = not lacks_kernels and not (point.path or "").startswith("kernel")
+    if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and could_switch:
         remedy += "; --backend cuda-ipc --engine kernel moves a whole batch in one launch"
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)

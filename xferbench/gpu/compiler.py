@@ -11,6 +11,8 @@ from pathlib import Path
 
 from xferbench.errors import RunError, Unavailable
 
+NO_KERNELS = "the kernel engines cannot run"
+
 
 def _library_paths() -> Iterator[str]:
     """torch's CUDA build brings NVRTC as a Python package; a toolkit has it in a library folder."""

@@ -17,6 +17,7 @@ _UNTIMED_EVENT = 2
 _CAPTURE_THIS_THREAD = 1
 _PORTABLE_AND_MAPPED = 3
 _ENABLE_PEER_ACCESS = 1
+_DEVICE_UNAVAILABLE = 46
 IPC_HANDLE_BYTES = 64
 
 # In the order of xb_gpu in core/gpu.h.
@@ -37,6 +38,7 @@ _TIMED_CALLS = (
 
 class GpuError(RunError):
     def __init__(self, doing: str, status: int) -> None:
+        self.status = status
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
         super().__init__(f"{doing} failed: {name.value.decode() if name.value else f'CUDA error {status}'}")
@@ -143,7 +145,15 @@ class Device:
 
     @functools.cached_property
     def context(self) -> int:
-        return _get("cuDevicePrimaryCtxRetain", self._handle)
+        try:
+            return _get("cuDevicePrimaryCtxRetain", self._handle)
+        except GpuError as error:
+            if error.status != _DEVICE_UNAVAILABLE:
+                raise
+            raise Unavailable(
+                f"GPU {self.index} takes no further process, as in compute mode EXCLUSIVE_PROCESS or PROHIBITED",
+                f"use a free GPU for each side, or as root run `nvidia-smi -i {self.uuid} -c DEFAULT`",
+            ) from None
 
     @functools.cached_property
     def scratch_address(self) -> int:
@@ -166,7 +176,7 @@ class Device:
 
     def enable_peer_access(self, other: "Device") -> None:
         if other is not self and self.can_address(other):
-            with contextlib.suppress(GpuError):  # it is on already
+            with contextlib.suppress(GpuError, Unavailable):  # it is on already, or the other GPU is not ours to use
                 self._call("cuCtxEnablePeerAccess", other.context, 0)
 
     def synchronize(self) -> None:

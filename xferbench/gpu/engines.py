@@ -41,7 +41,7 @@ _fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [c_void_p, c_uint
 
 def candidates(device: driver.Device, blocks: Blocks) -> list[str]:
     """The engines worth a trial."""
-    kernel = ["kernel"] if _has_kernel(device) else []
+    kernel = [] if kernel_absence(device) else ["kernel"]
     if kernel and blocks.slots <= _MAX_TRIED_KERNEL_GRAPHS:
         kernel.append("kernel-graph")
     if kernel and blocks.batch > _MAX_DRIVER_BATCH and blocks.block_bytes < MIB:
@@ -139,15 +139,25 @@ def _set_up_kernel_graph(copy: _GpuCopy, device: driver.Device, cleanup: context
 @functools.cache
 def _kernel(device: driver.Device) -> int:
     source = Path(__file__).with_name("table_copy.cu").read_text()
-    return device.load_kernel(compiler.compile_cubin(source, device.architecture), "table_copy")
+    image = compiler.compile_cubin(source, device.architecture)
+    try:
+        return device.load_kernel(image, "table_copy")
+    except driver.GpuError as error:
+        version = driver.cuda_version()
+        raise Unavailable(
+            f"the driver, which is for CUDA {version}, refuses what NVRTC compiled ({error})",
+            f"update the driver, or install the NVRTC of CUDA {version} in place of a newer one",
+        ) from None
 
 
 @functools.cache
-def _has_kernel(device: driver.Device) -> bool:
+def kernel_absence(device: driver.Device) -> str | None:
+    """A warning with the remedy, if the kernel engines cannot run."""
     try:
-        return bool(_kernel(device))
-    except (Unavailable, driver.GpuError):
-        return False
+        _kernel(device)
+    except Unavailable as obstacle:
+        return f"{compiler.NO_KERNELS}: {obstacle}"
+    return None
 
 
 _SETUPS = dict(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 
 from xferbench import backends
@@ -21,6 +22,8 @@ from xferbench.sweep.case import Case, region_sizes
 from xferbench.sweep.study import Hosts, Study
 from xferbench.units import format_size
 
+MAX_TRANSFER_S = 2.0  # a point takes a dozen transfers at least
+
 
 @dataclass
 class _Group:
@@ -31,6 +34,7 @@ class _Group:
     candidates: list[Backend] = field(default_factory=list)
     obstacle: Unavailable | None = None
     notes: list[str] = field(default_factory=list)
+    transfer_s: dict[int, float] = field(default_factory=dict)  # by index: as first measured, or as foreseen
 
 
 class Campaign:
@@ -151,14 +155,35 @@ class Campaign:
                 point.status, point.reason = "skipped", str(obstacle)
             return point
 
+        if (foreseen_s := self._foreseen_s(index, case, group)) > MAX_TRANSFER_S:
+            group.transfer_s[index] = foreseen_s
+            reason = (
+                f"one transfer would take about {foreseen_s:.1f} s, and default sizes stop at {MAX_TRANSFER_S:g} s; "
+                "ask for it with --block-size or --max-block-size"
+            )
+            self._skip(index, self._begin(index, case, pairing.backend), reason, is_last_repeat)
+            return
         reference_case = self._study.reference(case)
         reference = None if reference_case is None else measure(reference_case)
         point = measure(case)
         if point.status == "ok":
             point.warnings += group.notes + self._cache_warnings(case, point)
-            if reference is not None:
+            if point.latency_us is not None:
+                group.transfer_s.setdefault(index, point.latency_us.mean / 1e6)
+            if reference_case is not None and reference is not None:
+                is_beaten = (reference.bandwidth_gb_s or math.inf) < (point.bandwidth_gb_s or 0)
+                if is_beaten and is_last_repeat and self._study.sweep.duration is None:
+                    reference = measure(reference_case)
                 self._study.add_reference(point, reference)
         self._ledger.record(index, point, is_last_repeat)
+
+    def _foreseen_s(self, index: int, case: Case, group: _Group) -> float:
+        """One transfer's time, from that of half the size. 0 for a size that the user asked for."""
+        sweep, position = self._study.sweep, index - group.cases[0][0]
+        if sweep.block_size or sweep.max_block_size or position == 0:
+            return 0.0
+        is_doubled = group.cases[position - 1][1] == replace(case, block_bytes=case.block_bytes // 2)
+        return 2 * group.transfer_s.get(index - 1, 0.0) if is_doubled else 0.0
 
     def _skip(self, index: int, point: SweepPoint, reason: str, is_last_repeat: bool) -> None:
         point.status, point.reason = "skipped", reason

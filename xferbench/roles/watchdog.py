@@ -4,9 +4,12 @@ import time
 
 from xferbench.core.loop import Loop
 from xferbench.errors import RunError
+from xferbench.system.traffic import Traffic
 
 # Lets the control channel speak first: "the target is frozen" says more than "a transfer stalled".
 _GRACE_S = 0.6
+# More than this between two looks is payload. Heartbeats and keep-alives stay far below it.
+_FLOWING_BYTES, _LOOK_INTERVAL_S = 4096, 0.25
 # The slowest that touching memory may be, in a virtual machine under load, without counting as a stall.
 SLOWEST_MEMORY_BYTES_S = 100e6
 
@@ -25,6 +28,8 @@ class Watchdog:
         self._phase = ("starting", 0.0, time.monotonic())
         self._progress = (self.loop.progress(), time.monotonic())
         self._is_stopped = False
+        self._traffic = Traffic()
+        self._last_look = (0, 0.0)  # the bytes that the sockets had moved, and when
 
     def enter(self, phase: str, allowance_s: float = 0.0) -> None:
         """`allowance_s` is time beyond the timeout that the phase may need without showing progress."""
@@ -37,12 +42,20 @@ class Watchdog:
 
     def check(self) -> None:
         now_s, progress = time.monotonic(), self.loop.progress()
-        if progress != self._progress[0]:
+        if progress != self._progress[0] or self._are_bytes_flowing(now_s):
             self._progress = (progress, now_s)
         _, allowance_s, entered_s = self._phase
         limit_s = self._timeout_s + allowance_s
         if now_s - max(entered_s, self._progress[1]) > limit_s + _GRACE_S:
             raise RunError(f"stalled: no progress for {limit_s:.3g} s (see --timeout)")
+
+    def _are_bytes_flowing(self, now_s: float) -> bool:
+        """A library reports only whole transfers, but the kernel sees the bytes of a slow one."""
+        before_bytes, looked_s = self._last_look
+        if now_s - max(looked_s, self._progress[1]) < _LOOK_INTERVAL_S:
+            return False
+        self._last_look = (self._traffic.tcp_bytes(), now_s)
+        return self._last_look[0] - before_bytes > _FLOWING_BYTES
 
     def stop(self) -> None:
         self._is_stopped = True

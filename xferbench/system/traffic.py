@@ -91,6 +91,10 @@ class Traffic:
             self._retransmissions += retransmissions
         return carriers
 
+    def tcp_bytes(self) -> int:
+        """What the open connections have delivered and received so far."""
+        return sum(each.bytes for each in self._read_connections(_open_files()).values())
+
     def _read_connections(self, files: dict[str, int]) -> dict[str, _Connection]:
         connections = {}
         for name, descriptor in files.items():

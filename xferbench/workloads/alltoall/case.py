@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from xferbench.measure.statistics import latency_of
+from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.results.ranks import AllToAllPoint, Phase
 from xferbench.units import gb_per_s
 from xferbench.workloads.alltoall import checks
@@ -66,7 +66,13 @@ class AllToAllCase(Case[AllToAllPoint]):
         counts = token_counts(shape, "uneven")[::-1] if shape.ranks > 1 else [shape.tokens // 2]
         self._changed = Batch(shape, device, [seed, 1], routing, counts, _SKIPPED_IDS)
 
-    def measure_ceiling(self) -> None:
+    def beats_its_ceiling(self, point: AllToAllPoint) -> bool:
+        phases = filter(None, (point.dispatch, point.combine))
+        return any(not each.ceiling_gb_s or (each.alone_gb_s and not each.alone_ceiling_gb_s) for each in phases)
+
+    def measure_ceiling(self, anew: bool = False) -> None:
+        if anew:
+            self._ceilings.clear()
         for phase, row_bytes in self._row_bytes.items():
             with self.setting_up():
                 ceiling = measure_ceiling(self.group, self._timed.traffic, row_bytes, phase == "combine", self._options)
@@ -141,11 +147,13 @@ class AllToAllCase(Case[AllToAllPoint]):
             bandwidth_gb_s=gb_per_s(size_bytes / ranks, seconds),
             off_rank_gb_s=gb_per_s(off_rank_bytes / ranks, seconds),
             repeats_gb_s=[gb_per_s(size_bytes / ranks, median_s(samples)) for samples in repeats],
-            ceiling_gb_s=gb_per_s(size_bytes / ranks, ceiling.seconds),
-            ceiling_path=ceiling.path,
         )
+        phase.ceiling_gb_s = unless_beaten(gb_per_s(size_bytes / ranks, ceiling.seconds), phase.bandwidth_gb_s)
+        phase.ceiling_path = ceiling.path if phase.ceiling_gb_s else None
         if alone_s := self._alone_s[method, name]:
             copies_s = [each.alone_seconds for each in ceilings if each.alone_seconds]
             phase.alone_gb_s = gb_per_s(size_bytes, statistics.median(alone_s))
-            phase.alone_ceiling_gb_s = gb_per_s(size_bytes, statistics.median(copies_s))
+            phase.alone_ceiling_gb_s = unless_beaten(
+                gb_per_s(size_bytes, statistics.median(copies_s)), phase.alone_gb_s
+            )
         return phase

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from xferbench.measure.statistics import latency_of
+from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.results.ranks import GemmScatterPoint
 from xferbench.units import round_up
 from xferbench.workloads.gemm_scatter.methods import Operands, open_method
@@ -86,7 +86,12 @@ class GemmScatterCase(Case[GemmScatterPoint]):
             self._reference = Reference(self._operands.a, b, self._n)
             group.barrier()
 
-    def measure_ceiling(self) -> None:
+    def beats_its_ceiling(self, point: GemmScatterPoint) -> bool:
+        return point.ceiling_tflops is None
+
+    def measure_ceiling(self, anew: bool = False) -> None:
+        if anew:
+            self._ceilings.clear()
         self._ceilings += timing.time_steps(self.group, [self._operands.multiply], self._options)
 
     def measure(self, point: GemmScatterPoint) -> None:
@@ -108,7 +113,7 @@ class GemmScatterCase(Case[GemmScatterPoint]):
         point.tflops = teraflops / median_s(repeats)
         # With nothing sent, the untiled methods are that same multiplication, timed at other moments.
         bare = [self._ceilings, *(samples for method, samples in self._computes.items() if method not in _TILED)]
-        point.ceiling_tflops = teraflops / min(map(median_s, bare))
+        point.ceiling_tflops = unless_beaten(teraflops / min(map(median_s, bare)), point.tflops)
         point.repeats_ms = [median_s(samples) * 1e3 for samples in repeats]
         point.repeats_tflops = [teraflops / median_s(samples) for samples in repeats]
         point.latency_us = latency_of(np.concatenate(repeats))

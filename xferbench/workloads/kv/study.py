@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from xferbench.errors import UsageError
+from xferbench.measure.statistics import unless_beaten
 from xferbench.results.kv import KvPoint
 from xferbench.results.model import SweepPoint
 from xferbench.sweep.bounds import MAX_BATCH, MAX_POINTS
@@ -60,6 +61,7 @@ class KvStudy(DeviceStudy):
 
     def add_reference(self, point: SweepPoint, reference: SweepPoint) -> None:
         assert isinstance(point, KvPoint)
-        point.one_piece_gb_s, point.one_piece_path = reference.bandwidth_gb_s, reference.path
+        point.one_piece_gb_s = unless_beaten(reference.bandwidth_gb_s, point.bandwidth_gb_s)
+        point.one_piece_path = reference.path
         if reference.status == "skipped":
             point.warnings.append(f"not measured in one piece: {reference.reason}")

@@ -44,8 +44,12 @@ class Case(abc.ABC, Generic[P]):
         """Make the inputs and the reference."""
 
     @abc.abstractmethod
-    def measure_ceiling(self) -> None:
-        """One repeat."""
+    def measure_ceiling(self, anew: bool = False) -> None:
+        """One repeat. `anew` forgets the earlier ones."""
+
+    @abc.abstractmethod
+    def beats_its_ceiling(self, point: P) -> bool:
+        """Of a concluded point. All ranks hold the same times, so they agree."""
 
     @abc.abstractmethod
     def measure(self, point: P) -> None:
@@ -112,6 +116,10 @@ def _measure(case: Case[P], options: RankOptions) -> Sequence[P]:
                     _measure_point(case, point)
             _report(group, messages.Advanced())
     timed = [(point, case.conclude(point)) for point in _sound(case)]
+    if any(case.beats_its_ceiling(point) for point, _ in timed):
+        with link.doing(f"measuring the ceiling of {case.name}"):
+            case.measure_ceiling(anew=True)
+        timed = [(point, case.conclude(point)) for point in _sound(case)]
     baseline = min((time for point, time in timed if point.method.startswith("torch")), default=None)
     for point, time in timed:
         point.verified, point.speedup = True, baseline and baseline / time
