@@ -6,6 +6,9 @@ import pytest
 
 from xferbench import Sweep, run
 from xferbench.measure import ceiling
+from xferbench.results.kv import KvPoint
+from xferbench.results.model import SweepPoint
+from xferbench.workloads.kv.study import KvStudy
 
 ONE_POINT = {"op_type": "write", "block_size": "64K", "total_buffer_size": "4M", "measure_time": 0.004}
 
@@ -23,3 +26,11 @@ def test_a_plain_copy_is_its_own_ceiling():
     (point,) = run(Sweep(backend="shm", **ONE_POINT)).points
     assert point.ceiling_is_own
     assert point.ceiling_gb_s >= point.bandwidth_gb_s * 0.999
+
+
+@pytest.mark.parametrize(("one_piece_gb_s", "shown_gb_s"), [(3.0, 3.0), (1.0, None)])
+def test_one_piece_is_shown_only_if_pages_do_not_beat_it(one_piece_gb_s, shown_gb_s):
+    case = {"backend": "shm", "op": "write", "initiator_seg": "dram", "target_seg": "dram", "block_bytes": 1}
+    point = KvPoint(**case, batch=8, model="tiny", tokens=1, page_size=1, kv_dtype="bf16", bandwidth_gb_s=2.0)
+    KvStudy.add_reference(None, point, SweepPoint(**case, batch=1, bandwidth_gb_s=one_piece_gb_s))
+    assert point.one_piece_gb_s == shown_gb_s

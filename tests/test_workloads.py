@@ -40,6 +40,8 @@ def test_alltoall_verifies_on_shapes_that_do_not_divide(cli):
     metadata_bytes = 4 * (3 + 3 + 2 + 2)  # ids, weights, scales, origin
     assert (dispatch["off_rank_bytes"], combine["off_rank_bytes"]) == (9 * (131 + metadata_bytes), 9 * 262)
     assert dispatch["bandwidth_gb_s"] == pytest.approx(18 * 131 / 4 / dispatch["time_us"] / 1e3)
+    for phase in (each[name] for each in points for name in ("dispatch", "combine")):
+        assert phase["ceiling_gb_s"] is None or phase["ceiling_gb_s"] >= 0.999 * phase["bandwidth_gb_s"]
     assert point["total_us"] == pytest.approx(dispatch["time_us"] + combine["time_us"])
     assert (dispatch["latency_us"]["samples"], len(point["repeats_us"])) == (4, 2)
     assert point["speedup"] == pytest.approx(points[points.index(point) - 1]["total_us"] / point["total_us"])

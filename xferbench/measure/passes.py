@@ -22,6 +22,7 @@ _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3
 _ONE_IS_ENOUGH = 20  # times the measuring time
 _HEAD_START_RATIO = 1.03
+_LARGEST_BURST_BYTES, _MAX_SPENDING_S = 16e6, 0.5
 _SOAK_WINDOW_S = 0.1
 _SOAK_WINDOWS_PER_CHECK = 20
 _LATENCY_SAMPLES = (5, 20_000)
@@ -67,6 +68,8 @@ def measure(
         runner.run([schedule.warm_up_count] * lanes)
     if schedule.timed_count is None:
         pace = calibrate(runner, schedule.window_s, warm_up_s=2 * schedule.window_s)
+        if schedule.crosses_network:
+            pace = _past_the_burst(runner, pace, schedule.window_s)
         counts, latency_count = pace.counts(schedule.window_s), _latency_count(pace, schedule.measure_s)
     else:
         if schedule.warm_up_count is None:
@@ -95,6 +98,16 @@ def measure(
     else:
         bandwidth.one_by_one(counts, _MAX_WINDOWS, lambda: _is_enough(tally, schedule.measure_s))
     _latency_pass(runner, latency_count, tally)
+
+
+def _past_the_burst(runner: BackendRunner, pace: Pace, window_s: float) -> Pace:
+    """A shaper lets megabytes through at any speed, more than small transfers move in a whole warm-up."""
+    turn_s = max(pace.turn_s)
+    if turn_s >= window_s:  # these are slowed already
+        return pace
+    bytes_s = sum(lane.bytes_per_turn / each_s for lane, each_s in zip(runner.lanes, pace.turn_s, strict=True))
+    runner.run(pace.counts(min(_LARGEST_BURST_BYTES / bytes_s, _MAX_SPENDING_S)))
+    return calibrate(runner, window_s)
 
 
 def _round_count(window_s: float, limit_s: float) -> int:
