@@ -13,7 +13,7 @@ from xferbench.analysis.verdict import assess
 from xferbench.gpu import management
 from xferbench.measure.limit import set_limit
 from xferbench.memory.dram import DramRegion
-from xferbench.results import store
+from xferbench.results import store, wires
 from xferbench.results.model import Placement
 from xferbench.results.wires import Wire
 from xferbench.roles.side import Side
@@ -39,7 +39,7 @@ def hosts_of(monkeypatch, tmp_path):
     return lambda machine: machine.hosts(monkeypatch, tmp_path)
 
 
-def limited(hosts, segs="vram vram", flows=((0, 1),), network=lambda _: [], **fields):
+def limited(hosts, segs="vram vram", flows=((0, 1),), network=None, **fields):
     near, far = segs.split()
     case = Case(
         backend="cuda-ipc",
@@ -50,7 +50,10 @@ def limited(hosts, segs="vram vram", flows=((0, 1),), network=lambda _: [], **fi
         block_bytes=64 * MIB,
     )
     point = make_point(**case.point_fields() | {"path": "copy", "pool_bytes": 256 * MIB, "ceiling_gb_s": None} | fields)
-    set_limit(point, case, hosts, network)
+    if network:
+        wires.set_limit(point, wires.streams_of(point, hosts, [(*flow, 1) for flow in flows]), network)
+    else:
+        set_limit(point, case, hosts)
     return point
 
 
@@ -155,6 +158,8 @@ def test_each_fault_of_a_gpu_is_named_once(hosts_of, fault, rates, code, evidenc
     hosts = hosts_of(machine)
     machine.cards[0].current_generation = fault.get("current_generation", machine.cards[0].generation)
     found = findings(hosts, sweep(hosts, *rates, placement=after_the_pass()))
+    if rates[:2] == (54, 30):
+        assert "from the" in found.pop("slow-direction").evidence
     assert list(found) == [code] * bool(code)
     assert not code or evidence in found[code].evidence
 

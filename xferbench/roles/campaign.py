@@ -17,6 +17,7 @@ from xferbench.roles.pairing import Pairing
 from xferbench.roles.peer import InProcessPeer, Peer
 from xferbench.roles.session import Surroundings
 from xferbench.roles.watchdog import Watchdog
+from xferbench.settings import option_name
 from xferbench.sweep.capacity import check_fits
 from xferbench.sweep.case import Case, region_sizes
 from xferbench.sweep.study import Hosts, Study
@@ -69,8 +70,16 @@ class Campaign:
                 check_fits(case, group.region_bytes, hosts, capacities, share_dram, study.size_advice)
             except Unavailable as obstacle:
                 group.obstacle = obstacle
+        self._warn_of_idle_options()
         is_hopeless = not any(group.candidates for group in self._groups)
         self._ledger.plan([self._blank_point(case) for case in cases], study.sweep.repeats, is_hopeless)
+
+    def _warn_of_idle_options(self) -> None:
+        used = {group.candidates[0].name for group in self._groups if group.candidates}
+        if used and used <= backends.BUILT_IN.keys():  # a plug-in may read any of them
+            for name in self._study.sweep.changed():
+                if (owner := backends.OPTION_OWNERS.get(name)) and owner not in used:
+                    self._ledger.warn(f"{option_name(name)} has no effect: it is for --backend {owner}")
 
     def run(self) -> None:
         # Whole sweeps in turn, so that a point's repeats see the machine at different times.
