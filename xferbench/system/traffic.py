@@ -130,7 +130,8 @@ def _tcp_info(descriptor: int) -> tuple[int, ...] | None:
 
 def _interface_of(descriptor: int) -> str | None:
     # Told that it does not block, Python leaves the flags of a library's socket as they are.
-    with contextlib.suppress(OSError), socket.fromfd(descriptor, 0, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as copy:
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    with contextlib.suppress(OSError), socket.socket(type=kind, fileno=os.dup(descriptor)) as copy:
         peer = copy.getpeername()[0]
         interface = network.route_interface(peer, copy.getsockname()[0])
         if interface == network.LOOPBACK:
