@@ -63,7 +63,7 @@ def get(name: str) -> "Backend":
     module, _, attribute = place.partition(":")
     try:
         backend: Backend = getattr(importlib.import_module(module), attribute)()
-    except (ImportError, AttributeError) as error:
-        raise UsageError(f"backend {name!r} is installed but does not load: {error}") from error
+    except Exception as error:
+        raise UsageError(f"backend {name!r} is installed but does not load: {type(error).__name__}: {error}") from error
     backend.name = name
     return backend

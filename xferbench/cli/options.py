@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from xferbench import settings
+from xferbench import settings, tracebacks
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import UsageError
 
@@ -32,6 +32,16 @@ def target_option(help_text: str, default: str | None = None) -> Decorator:
     return click.option("--target", metavar="HOST:PORT", multiple=True, callback=only_one, help=help_text)
 
 
+def _be_verbose(_context: click.Context, _option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        tracebacks.enable()
+
+
+_verbose_option = click.option(
+    "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show the traceback behind an error."
+)
+
+
 def format_option(formats: Collection[str]) -> Decorator:
     """The command gets `data_format`."""
     choice, help_text = click.Choice(list(formats), case_sensitive=False), "What to print on standard output."
@@ -39,7 +49,7 @@ def format_option(formats: Collection[str]) -> Decorator:
 
 
 def settings_options(kind: type[settings.Settings], keyword: str, omit: Collection[str] = ()) -> Decorator:
-    """Adds an option for each field of `kind`, and --config. The command gets one instance, as `keyword`."""
+    """Adds an option for each field of `kind`, --config and --verbose. The command gets one instance, as `keyword`."""
     fields = [field for field in dataclasses.fields(kind) if field.name not in omit]
     # A class's own options come first in the help, ahead of those it inherits.
     declared = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
@@ -47,17 +57,40 @@ def settings_options(kind: type[settings.Settings], keyword: str, omit: Collecti
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
-        def gather(config: str | None, **keywords: Any) -> Any:
-            values = settings.read_config(config, (field.name for field in fields)) if config else {}
+        def gather(config: dict[str, Any], **keywords: Any) -> Any:
+            values = dict(config)
             given = {field.name: keywords.pop(field.name) for field in fields}
             values |= {name: value for name, value in given.items() if value not in (None, (), False)}
             return command(**{keyword: kind(**values)}, **keywords)
 
-        config_help = "Read these options from a TOML file. The command line wins."
-        options = [*map(_option, fields), click.option("--config", metavar="FILE.toml", help=config_help)]
+        config_option = click.option(
+            "--config", metavar="FILE.toml", is_eager=True, help="Read options from TOML. The command line wins.",
+            callback=lambda context, _, path: _read_config(context, path, [field.name for field in fields]),
+        )  # fmt: skip
+        options = [*map(_option, fields), config_option, _verbose_option]
         return functools.reduce(lambda function, option: option(function), reversed(options), gather)
 
     return decorate
+
+
+def _read_config(context: click.Context, path: str | None, field_names: list[str]) -> dict[str, Any]:
+    """The values for Settings fields. Those for the command's other options, such as --output, become defaults."""
+    if not path:
+        return {}
+    others = {
+        spelling[2:].replace("-", "_"): each
+        for each in context.command.params
+        for spelling in each.opts
+        if spelling.startswith("--") and each.name not in ("config", *field_names)
+    }
+    values = settings.read_config(path, [*field_names, *others])
+    context.default_map = defaults = {}
+    for key in others.keys() & values.keys():
+        if isinstance(value := values.pop(key), dict):
+            raise UsageError(f"config file {path}: {key} takes a value, not a table")
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        defaults[str(others[key].name)] = [text] if others[key].multiple else text
+    return values
 
 
 def _option(field: "dataclasses.Field[Any]") -> Any:

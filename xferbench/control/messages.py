@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from xferbench.errors import PeerLost, RunError, Unavailable, UsageError, XferbenchError
+from xferbench import tracebacks
+from xferbench.errors import PeerLost, RunError, Unavailable, UsageError, XferbenchError, describe
 from xferbench.results.model import Host, Mismatch, Placement
 from xferbench.sweep.area import Window
 from xferbench.sweep.bounds import MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.sweep.case import ConnectionId, Lane
+from xferbench.system import descriptors
 from xferbench.units import MAX_SIZE_BYTES, MIB
 
 PROTOCOL_VERSION = 1
@@ -148,16 +150,19 @@ class Failure(Message):
     cause: str
     kind: Literal["usage", "unavailable", "failed", "ended"] = "failed"
     remedy: str = ""
+    traceback: str = ""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
+        traceback = tracebacks.of(error)
         if isinstance(error, Unavailable):
-            return cls(error.cause, "unavailable", error.remedy)
-        if isinstance(error, XferbenchError):
-            return cls(str(error), "usage" if isinstance(error, UsageError) else "failed")
-        return cls(f"{type(error).__name__}: {error}")
+            return cls(error.cause, "unavailable", error.remedy, traceback)
+        kind: Literal["usage", "failed"] = "usage" if isinstance(error, UsageError) else "failed"
+        return cls(descriptors.explain(describe(error)), kind, traceback=traceback)
 
     def error(self) -> XferbenchError:
+        """With --verbose, this also shows the traceback."""
+        tracebacks.show(self.traceback, "On the target:\n")
         if self.kind == "unavailable":
             return Unavailable(f"on the target: {self.cause}", self.remedy)
         if self.kind == "failed":

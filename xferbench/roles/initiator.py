@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from xferbench import interrupts
+from xferbench import interrupts, tracebacks
 from xferbench.backends.options import BackendOptions
 from xferbench.control import messages
 from xferbench.control.address import parse_address
 from xferbench.control.client import Client
 from xferbench.control.secret import find_token
-from xferbench.errors import PeerLost, UsageError, XferbenchError
+from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError, describe
 from xferbench.measure.passes import DataError
 from xferbench.results import store
 from xferbench.results.model import Result, SweepPoint
@@ -29,7 +29,7 @@ from xferbench.roles.side import measure_capacity
 from xferbench.roles.watchdog import Stopped, Watchdog
 from xferbench.sweep.options import Sweep
 from xferbench.sweep.study import Study
-from xferbench.system import cpus
+from xferbench.system import cpus, descriptors
 from xferbench.system.host import describe_build, describe_host
 
 _WATCH_INTERVAL_S = 0.05
@@ -70,6 +70,7 @@ def run_study(
     local_target: LocalTarget | None = None,
 ) -> Result[Any]:
     """As `run`, but Ctrl-C gives a result with `status == "interrupted"`. `local_target` is one started early."""
+    descriptors.raise_limit()
     with interrupts.held():
         result = store.start_result(study.kind, study.command(target), describe_build(), label)
         result.seed = study.sweep.seed
@@ -81,7 +82,7 @@ def run_study(
         else:
             local_target = local_target or LocalTarget(study.sweep)
             try:
-                _Run(study, ledger, local_target.address, local_target.token, is_local=True).supervise()
+                _Run(study, ledger, local_target.address, local_target.token, local_target).supervise()
             finally:
                 local_target.close(grace_s=5 if result.status == "ok" else _UNWIND_S)
         return result
@@ -89,15 +90,20 @@ def run_study(
 
 class _Run:
     def __init__(
-        self, study: Study, ledger: Ledger, target: str | None, token: str | None, is_local: bool = False
+        self,
+        study: Study,
+        ledger: Ledger,
+        target: str | None,
+        token: str | None,
+        local_target: LocalTarget | None = None,
     ) -> None:
-        self._study, self._ledger, self._token, self._is_local = study, ledger, token, is_local
+        self._study, self._ledger, self._token, self._local_target = study, ledger, token, local_target
         self._address = parse_address(target) if target is not None and study.sweep.needs_target else None
         self._watchdog = Watchdog(study.sweep.timeout)
         self._client: Client | None = None
 
     def supervise(self) -> None:
-        ledger = self._ledger
+        ledger, started_s = self._ledger, time.monotonic()
         thread = threading.Thread(target=self._measure, name="sweep", daemon=True)
         thread.start()
         try:
@@ -108,6 +114,9 @@ class _Run:
             failure = ledger.failure and ledger.failure[0]
             if isinstance(failure, UsageError) and not ledger.result.points:
                 raise failure
+            self._explain_failure()
+            if interrupts.resumed_since(started_s):
+                ledger.result.warnings.append(interrupts.SUSPENSION_WARNING)
             ledger.conclude(interrupted=interrupts.take())
         finally:
             self._watchdog.stop()
@@ -120,10 +129,20 @@ class _Run:
         try:
             if self._client is not None:
                 self._client.tend()
+            elif self._local_target is not None:
+                self._local_target.check_started()
             self._watchdog.check()
             self._ledger.catch_up()
         except XferbenchError as error:
             self._ledger.note_failure(error, self._watchdog.where)
+
+    def _explain_failure(self) -> None:
+        """Adds what only this process knows: the traceback, a suspension, its limit on open files."""
+        if self._ledger.failure is not None and not isinstance(self._ledger.failure[0], DataError):
+            error, where = self._ledger.failure
+            tracebacks.show(tracebacks.of(error))
+            if (cause := interrupts.explain(descriptors.explain(describe(error)))) != describe(error):
+                self._ledger.failure = (RunError(cause), where)
 
     def _look_for_lost_target(self) -> None:
         """A data connection often breaks a moment before the control channel can tell why."""
@@ -161,6 +180,8 @@ class _Run:
         )
         campaign = Campaign(self._study, (near, far), self._client, surroundings, watchdog, self._ledger)
         in_containers = near.limits.memory_bytes or far.limits.memory_bytes
-        campaign.plan((capacity, far_capacity), self._is_local or (near.machine == far.machine and not in_containers))
+        campaign.plan(
+            (capacity, far_capacity), bool(self._local_target) or (near.machine == far.machine and not in_containers)
+        )
         self._ledger.set_hosts([near] if far is near else [near, far])
         return campaign

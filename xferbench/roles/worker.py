@@ -6,6 +6,7 @@ import socket
 
 import msgspec
 
+from xferbench import tracebacks
 from xferbench.backends.options import BackendOptions
 from xferbench.control import messages
 from xferbench.roles.briefing import Briefing
@@ -42,6 +43,7 @@ def _serve(pipe: socket.socket) -> None:
                 answer = session.handle(request)
             except Exception as error:
                 answer = messages.Failure.of(error)
+                tracebacks.show(answer.traceback)
             reply(answer)
     finally:
         with contextlib.suppress(Exception):
