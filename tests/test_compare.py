@@ -122,6 +122,15 @@ def test_latency_is_judged_too(compare, p50_us, mean_us, status):
     assert (outcome.status, "SLOWER in latency" in outcome.stdout) == (status, bool(status))
 
 
+def test_six_runs_show_a_small_rise_of_latency_through_noisy_rates(compare):
+    for number, wobble in enumerate(WOBBLE[:3]):
+        for side, p50_us in (("old", 100), ("new", 120)):
+            latency = Latency(samples=50, mean=500, p50=p50_us * wobble)
+            save(f"{side}/{number}.json", [repeated([5, 10, 15], latency_us=latency)])
+    assert compare("old new").verdicts == ["slower"]
+    assert compare("old/0.json new/0.json").verdicts == ["unclear"]
+
+
 def test_junit_has_a_test_for_each_point_and_floor_and_keeps_text_as_text(compare):
     text = '</failure> & "a" ]]> \u00b5 \x1b \ufffe'
     save("a.json", [point(block_bytes=size) for size in (1, 2, 3, 4)])

@@ -12,8 +12,6 @@ from xferbench.compare.statistics import Interval
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")
 """Worst first."""
 _ROUTE = ("backend", "initiator_seg", "target_seg", "method")
-# Percentiles and the mean of one pass stray further than rates do, and a clock's tick is much of a short one.
-LATENCY_THRESHOLD_PERCENT = 25.0
 
 
 @dataclass(frozen=True)
@@ -25,14 +23,22 @@ class LatencyChange:
     verdict: str
 
 
-@dataclass
-class Change:
-    base: Case | None
-    new: Case | None
+@dataclass(kw_only=True)
+class Judged:
     verdict: str = "unclear"
     rate_verdict: str | None = None  # what `interval` says
     interval: Interval | None = None  # None if there were too few repeats
     latency: LatencyChange | None = None
+
+    @property
+    def is_slower_in_latency_alone(self) -> bool:
+        return self.verdict == "slower" != self.rate_verdict
+
+
+@dataclass
+class Change(Judged):
+    base: Case | None
+    new: Case | None
     note: str = ""
 
     @property
@@ -49,10 +55,6 @@ class Change:
         return 100 * (_speed_ratio(self.base, self.new) - 1)
 
     @property
-    def is_slower_in_latency_alone(self) -> bool:
-        return self.verdict == "slower" != self.rate_verdict
-
-    @property
     def ceiling_change_percent(self) -> float | None:
         before, after = (
             list(filter(None, map(case.view.headline.ceiling, case.measured))) if case else []
@@ -61,20 +63,18 @@ class Change:
         return 100 * (fmean(after) / fmean(before) - 1) if before and after else None
 
 
-@dataclass(frozen=True)
-class Route:
+@dataclass
+class Route(Judged):
     """The points of one backend between two kinds of memory, taken together."""
 
     cases: list[Case]  # of NEW
-    interval: Interval
-    verdict: str
 
     @property
     def fields(self) -> dict[str, str]:
         return {name: value for name, value in self.cases[0].identity.items() if name in _ROUTE}
 
 
-_Tested = tuple[Change, Case, Case]
+_Pairs = list[tuple[Case, Case]]
 
 
 def repeats_of(case: Case | None) -> int:
@@ -90,66 +90,64 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[
     changes, tested = [], []
     for base, new in pairs:
         if new is not None and new.failure:
-            changes.append(Change(base, new, "failed", note=new.failure))
+            changes.append(Change(base, new, verdict="failed", note=new.failure))
         elif base is not None and base.measured and new is not None and new.measured:
             changes.append(Change(base, new))
             if min(repeats_of(base), repeats_of(new)) >= statistics.FEWEST_REPEATS:
                 tested.append((changes[-1], base, new))
         elif base is not None and base.measured:
-            changes.append(Change(base, new, "missing", note=new.why_unmeasured if new else ""))
+            changes.append(Change(base, new, verdict="missing", note=new.why_unmeasured if new else ""))
         elif new is not None and new.measured:
-            changes.append(Change(base, new, "new", note=f"base {base.why_unmeasured}" if base else ""))
-    _judge_rates(tested, threshold_percent)
-    _judge_latencies(tested, max(threshold_percent, LATENCY_THRESHOLD_PERCENT))
+            changes.append(Change(base, new, verdict="new", note=f"base {base.why_unmeasured}" if base else ""))
+    _judge([(change, [(base, new)]) for change, base, new in tested], threshold_percent)
+    by_route: dict[object, _Pairs] = {}
     for change, base, new in tested:
         change.note = "; ".join(_clues(change, base, new, threshold_percent))
-    return changes, _judge_routes(tested, threshold_percent)
+        by_route.setdefault((_route_key(base), _route_key(new)), []).append((base, new))
+    routes = [(Route([new for _, new in pairs]), pairs) for pairs in by_route.values() if len(pairs) > 1]
+    _judge(routes, threshold_percent)
+    return changes, [route for route, _ in routes]
 
 
-def _judge_rates(tested: Sequence[_Tested], threshold_percent: float) -> None:
-    estimates = [statistics.estimate(base.speeds, new.speeds) for _, base, new in tested]
-    ratios = [_speed_ratio(base, new) for _, base, new in tested]
-    for (change, _, _), interval in zip(tested, statistics.intervals(estimates, ratios), strict=True):
-        change.interval = interval
-        change.verdict = change.rate_verdict = interval.verdict(threshold_percent)
+def _route_key(case: Case) -> tuple[object, ...]:
+    """With the counts of repeats, since points are averaged repeat by repeat."""
+    return (case.kind, case.conditions.key, *map(case.identity.get, _ROUTE), *map(len, case.speeds))
 
 
-def _judge_latencies(tested: Sequence[_Tested], threshold_percent: float) -> None:
-    found, estimates = [], []
-    for change, base, new in tested:
-        statistic = next((name for name in ("p50", "mean") if base.latencies_us(name) and new.latencies_us(name)), None)
-        if statistic and base.from_table == new.from_table:  # nixlbench times other things
-            before, after = (
-                statistics.with_noise_of(case.speeds, [1 / time_us for time_us in case.latencies_us(statistic)])
-                for case in (base, new)
-            )
-            estimates.append(statistics.estimate(before, after))
-            found.append((change, statistic, fmean(base.latencies_us(statistic)), fmean(new.latencies_us(statistic))))
-    intervals = statistics.intervals(estimates, [base_us / new_us for _, _, base_us, new_us in found])
-    for (change, statistic, base_us, new_us), interval in zip(found, intervals, strict=True):
-        change.latency = LatencyChange(statistic, base_us, new_us, interval, interval.verdict(threshold_percent))
-        if change.latency.verdict == "slower":
-            change.verdict = "slower"
-
-
-def _judge_routes(tested: Sequence[_Tested], threshold_percent: float) -> list[Route]:
-    by_route: dict[object, list[tuple[Case, Case]]] = {}
-    for _, base, new in tested:
-        key = tuple(
-            (case.kind, case.conditions.key, *map(case.identity.get, _ROUTE), *map(len, case.speeds))
-            for case in (base, new)
-        )
-        by_route.setdefault(key, []).append((base, new))
-    groups = [pairs for pairs in by_route.values() if len(pairs) > 1]
-    estimates = [
-        statistics.estimate(*(statistics.together([pair[side].speeds for pair in pairs]) for side in (0, 1)))
-        for pairs in groups
+def _judge(subjects: Sequence[tuple[Judged, _Pairs]], threshold_percent: float) -> None:
+    """Fills in each one's intervals and verdict, from the geometric mean of its pairs."""
+    rates = [
+        statistics.estimate(*(statistics.together([case.speeds for case in side]) for side in zip(*pairs, strict=True)))
+        for _, pairs in subjects
     ]
-    ratios = [geometric_mean(_speed_ratio(*pair) for pair in pairs) for pairs in groups]
-    return [
-        Route([new for _, new in pairs], interval, interval.verdict(threshold_percent))
-        for pairs, interval in zip(groups, statistics.intervals(estimates, ratios), strict=True)
-    ]
+    ratios = [geometric_mean(_speed_ratio(*pair) for pair in pairs) for _, pairs in subjects]
+    for (subject, _), interval in zip(subjects, statistics.intervals(rates, ratios), strict=True):
+        subject.interval = interval
+        subject.verdict = subject.rate_verdict = interval.verdict(threshold_percent)
+
+    timed, estimates = [], []
+    for (subject, pairs), rate in zip(subjects, rates, strict=True):
+        if statistic := _common_statistic(pairs):
+            base_us, new_us = (_latencies_us(side, statistic) for side in zip(*pairs, strict=True))
+            estimates.append(statistics.estimate_of_times(base_us, new_us, rate))
+            timed.append((subject, statistic, fmean(base_us), fmean(new_us)))
+    intervals = statistics.intervals(estimates, [before_us / after_us for _, _, before_us, after_us in timed])
+    for (subject, statistic, before_us, after_us), interval in zip(timed, intervals, strict=True):
+        subject.latency = LatencyChange(statistic, before_us, after_us, interval, interval.verdict(threshold_percent))
+        if subject.latency.verdict == "slower":
+            subject.verdict = "slower"
+
+
+def _common_statistic(pairs: _Pairs) -> str | None:
+    if any(base.from_table != new.from_table for base, new in pairs):  # nixlbench times other things
+        return None
+    cases = [case for pair in pairs for case in pair]
+    return next((name for name in ("p50", "mean") if all(case.latencies_us(name) for case in cases)), None)
+
+
+def _latencies_us(cases: Sequence[Case], statistic: str) -> list[float]:
+    """For each run, the geometric mean over the cases."""
+    return list(map(geometric_mean, zip(*(case.latencies_us(statistic) for case in cases), strict=True)))
 
 
 def _clues(change: Change, base: Case, new: Case, threshold_percent: float) -> list[str]:

@@ -81,8 +81,9 @@ def _route_fields(route: Route) -> dict[str, Any]:
         "hostnames": _hostnames(route.cases[0]),
         "points": len(route.cases),
         "verdict": route.verdict,
-        "change_percent": route.interval.change,
+        "change_percent": route.interval and route.interval.change,
         **_interval_fields(route.interval),
+        "latency": route.latency and _latency_fields(route.latency),
     }
 
 

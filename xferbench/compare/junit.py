@@ -49,7 +49,8 @@ def _tests(comparison: Comparison) -> Iterator[_Test]:
         fails = change.verdict in comparison.failing_verdicts
         yield _Test("points", name_case(change.case), outcome(change.verdict, fails), _describe(change))
     for route in comparison.routes:
-        message = f"{route.verdict}: speed {sections.describe_interval(route.interval)}"
+        message = f"{route.verdict}: speed {sections.describe_interval(route.interval)}; "
+        message += f"latency {sections.describe_latency(route)}"
         yield _Test("routes", name_route(route), outcome(route.verdict, route.verdict == "slower"), message)
     for check in comparison.checks:
         unit = check.quantity.unit

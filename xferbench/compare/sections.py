@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.compare.changes import VERDICTS, Change, Route, repeats_of
+from xferbench.compare.changes import VERDICTS, Change, Judged, Route, repeats_of
 from xferbench.compare.floors import Check
 from xferbench.compare.gate import Comparison
 from xferbench.compare.side import Case, Side
@@ -108,16 +108,28 @@ def _shout(verdict: str) -> str:
     return verdict.upper() if verdict in ("failed", "slower", "below", "above", "unmeasured") else verdict
 
 
+def describe_latency(judged: Judged) -> str:
+    """How many times as long it is now, with its interval."""
+    if (latency := judged.latency) is None:
+        return MISSING
+    least, most = (100 / max(100 + percent, 1e-9) for percent in (latency.interval.high, latency.interval.low))
+    return f"{latency.new_us / latency.base_us:.2f}x ({least:.2f} to {most:.2f})"
+
+
+def _verdict(judged: Judged) -> str:
+    return _shout(judged.verdict) + (" in latency" if judged.is_slower_in_latency_alone else "")
+
+
 def _figures(change: Change, unit: str) -> dict[str, str]:
-    percent, latency = change.change_percent, change.latency
+    percent = change.change_percent
     return {
         f"base {unit}": format_number(change.base.figure if change.base else None),
         f"new {unit}": format_number(change.new.figure if change.new else None),
         "speed": MISSING if percent is None else f"{percent:+z.1f}%",
         "interval": describe_interval(change.interval),
-        "latency": MISSING if latency is None else f"{latency.new_us / latency.base_us:.2f}x",
+        "latency": describe_latency(change),
         "repeats": f"{repeats_of(change.base)}/{repeats_of(change.new)}",
-        "verdict": _shout(change.verdict) + (" in latency" if change.is_slower_in_latency_alone else ""),
+        "verdict": _verdict(change),
         "note": change.note,
     }
 
@@ -135,13 +147,16 @@ def _route_section(routes: Sequence[Route], cases: Sequence[Case]) -> Section:
         [
             name_of(route),
             str(len(route.cases)),
-            f"{route.interval.change:+z.1f}%",
+            f"{route.interval.change:+z.1f}%" if route.interval else MISSING,
             describe_interval(route.interval),
-            _shout(route.verdict),
+            describe_latency(route),
+            _verdict(route),
         ]
         for route in routes
     ]
-    sheet = Sheet(("route", "points", "speed", "interval", "verdict"), rows, left=frozenset({"route", "verdict"}))
+    sheet = Sheet(
+        ("route", "points", "speed", "interval", "latency", "verdict"), rows, left=frozenset({"route", "verdict"})
+    )
     return Section("points together", sheet, [VERDICTS.index(route.verdict) for route in routes])
 
 

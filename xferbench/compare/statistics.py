@@ -9,13 +9,17 @@ Runs = Sequence[Sequence[float]]
 """The repeats of each run, as speeds: higher is better."""
 
 FEWEST_REPEATS = 3
-# Each way, for all intervals of one sort together. There are two sorts: single points, and points taken together.
+# Each way, for all intervals of one sort together. The sorts are rates and latencies, of points and of routes.
 ERROR_RATE = 0.025
 # The repeats of a run share a process and a few seconds of the machine's life, so a whole run sits high or low.
 # That shift is taken to have this share of the repeats' standard deviation, unless several runs show more.
 RUN_SHIFT = 0.5
 # One stalled repeat makes any standard deviation huge, so no interval goes further than this past all that was seen.
 _BEYOND_EXTREMES = math.log(1.5)
+_BEYOND_LATENCIES = math.log(5)  # further, since a run gives only one
+_LEAST_RUN_FREEDOM = 4  # six runs in all
+_LONE_LATENCY_ERROR = 0.1
+_TICK_US = 0.01  # the shortest latencies come in steps of the clock, and can repeat exactly
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,17 @@ def _pooled_variance(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
     return squares / max(freedom, 1), freedom
 
 
-def with_noise_of(speeds: Runs, figures: Sequence[float]) -> Runs:
-    """For a figure that each run gives once: repeats around it that vary as the run's speeds did."""
-    middles = (math.exp(fmean(map(math.log, run))) for run in speeds)
-    return [
-        [figure * speed / middle for speed in run] for run, figure, middle in zip(speeds, figures, middles, strict=True)
-    ]
+def estimate_of_times(base_us: Sequence[float], new_us: Sequence[float], rates: Estimate) -> Estimate:
+    """For a latency, which each run gives once. Too few runs cannot show its noise, so it has that of the `rates`."""
+    before, after = ([-math.log(time_us) for time_us in times_us] for times_us in (base_us, new_us))
+    variance, freedom = _pooled_variance([before, after])
+    error = math.sqrt(variance * (1 / len(before) + 1 / len(after)))
+    least_error = _TICK_US / min(fmean(base_us), fmean(new_us))
+    if freedom < _LEAST_RUN_FREEDOM:
+        least_error, freedom = max(least_error, rates.error, _LONE_LATENCY_ERROR), rates.freedom
+    centre = fmean(after) - fmean(before)
+    lowest, highest = min(after) - max(before) - _BEYOND_LATENCIES, max(after) - min(before) + _BEYOND_LATENCIES
+    return Estimate(centre, max(error, least_error), freedom, lowest, highest)
 
 
 def together(points: Sequence[Runs]) -> Runs:
