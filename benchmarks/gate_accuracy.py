@@ -28,10 +28,10 @@ EXTRA_PERCENT = 43  # meant to cost 30% of the bandwidth; the output gives the m
 LINK_MBIT_S = 1000
 _TARGET = "192.0.2.2:5555"
 
-_EVERY_RUN = "--repeats 5 --no-ceiling --total-buffer-size 32M"
+_EVERY_RUN = "--repeats 3 --no-ceiling --total-buffer-size 32M"
 _LARGE = "run --backend wasteful-shm --engine memcpy --block-size 512K,2M --measure-time 15ms"
-_SMALL = "run --backend shm --op-type write --block-size 64,256,1K,4K --measure-time 10ms"
-_TCP = "run --backend tcp --block-size 64K,1M --measure-time 15ms"
+_SMALL = "run --backend shm --op-type write --block-size 64,1K,4K --measure-time 10ms"
+_TCP = "run --backend tcp --op-type write --block-size 64K,1M --measure-time 15ms"
 _LINK = f"initiator --target {_TARGET} --backend tcp --op-type write --block-size 256K --measure-time 50ms"
 
 SCENARIOS = {
@@ -109,7 +109,7 @@ def main() -> None:
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
-@click.option("--runs", type=click.IntRange(1), default=1, show_default=True, help="Of each side, taken in turns.")
+@click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Of each side, taken in turns.")
 def record(folder: Path, rounds: int, runs: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, shaped_link() as measure_at:
         plugin = plugin_environment(Path(scratch))
@@ -127,7 +127,8 @@ def record(folder: Path, rounds: int, runs: int) -> None:
         for number in range(rounds):
             for run in range(runs):
                 for side, measure_side in sides.items():
-                    if not (path := folder / f"{number:02}" / side / f"{run}.json").exists():
+                    path = folder / f"{number:02}" / side / f"{run}.json"
+                    if not path.exists() and not (run and side.startswith("link")):  # a shaped link does not drift
                         measure_side(path)
 
 
@@ -150,10 +151,13 @@ def judge(folder: Path) -> None:
         rounds = [each for each in sorted(folder.iterdir()) if all(any(each.glob(f"{s}/[!.]*")) for s in (base, new))]
         if not rounds:
             raise click.ClickException(f"{folder} holds no round of '{title}'; record first")
-        # The machine drifts more between runs that lie further apart.
-        for away in sorted({0, len(rounds) // 2}):
-            pairs = [(rounds[number - away] / base, each / new) for number, each in enumerate(rounds)]
-            click.echo(f"{title}{f', against the base {away} rounds away' if away else ''}: {summarise(pairs)}")
+        away = len(rounds) // 2  # the machine drifts more between runs that lie further apart
+        ways = {
+            "in turns": [(each / base, each / new) for each in rounds],
+            f"base {away} rounds away": [(rounds[n - away] / base, each / new) for n, each in enumerate(rounds)],
+            "first runs alone": [(each / base / "0.json", each / new / "0.json") for each in rounds],
+        }
+        click.echo("\n".join([title, *(f"  {way}: {summarise(pairs)}" for way, pairs in ways.items())]))
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def test_the_figure_shown_is_the_one_that_the_run_reported(compare):
 
 def test_points_that_are_unclear_alone_fail_the_gate_if_they_fell_together(compare):
     noise = (0.8, 0.9, 1, 1.1, 1.25) * 2
-    for name, rate in (("a.json", 10), ("b.json", 7), ("c.json", 10.1)):
+    for name, rate in (("a.json", 10), ("b.json", 6.7), ("c.json", 10.1)):
         fell = [repeated([rate * each for each in noise[n : n + 5]], block_bytes=n + 1) for n in range(5)]
         save(name, fell + [point(backend="tcp", block_bytes=size) for size in (1, 2)])
     outcome = compare("a.json b.json")

@@ -8,7 +8,7 @@ from xferbench.compare import statistics
 
 
 def judge(pairs):
-    estimates = [statistics.estimate(*pair) for pair in pairs]
+    estimates = [statistics.estimate([pair]) for pair in pairs]
     return statistics.intervals(estimates, [math.exp(each.centre) for each in estimates])
 
 
@@ -54,6 +54,18 @@ def test_a_lone_run_is_no_surer_than_one_of_the_other_sides():
     assert slower_points([(base, base[:1])]) == []
 
 
+def test_a_shift_of_the_whole_run_does_not_average_out_over_the_points():
+    random = np.random.default_rng(4)
+    alarms = 0
+    for _ in range(100):
+        base, new = random.normal(10, 0.5, 2)
+        each = statistics.estimate(
+            [tuple(runs(random, mean, noise=0.1, shift=0) for mean in (base, new)) for _ in range(30)]
+        )
+        alarms += statistics.intervals([each], [new / base])[0].verdict(0) == "slower"
+    assert alarms <= 5
+
+
 def test_figures_that_repeat_exactly_are_judged():
     intervals = judge([([[10.0] * 3], [[rate] * 3]) for rate in (7.0, 10.0, 13.0)])
     assert [each.verdict(5) for each in intervals] == ["slower", "same", "faster"]
@@ -66,7 +78,7 @@ def test_the_change_and_its_margin_never_disagree_with_the_verdict():
     for _ in range(500):
         noise = random.choice([0.005, 0.1, 1])
         base, new = ([list(random.lognormal(random.normal(0, noise * 3), noise, 5))] for _ in range(2))
-        (found,) = statistics.intervals([statistics.estimate(base, new)], [np.mean(new) / np.mean(base)])
+        (found,) = statistics.intervals([statistics.estimate([(base, new)])], [np.mean(new) / np.mean(base)])
         margin = found.margin(5)
         assert found.low <= found.change <= found.high
         assert statistics.Interval(found.change, found.change - margin, found.change + margin).verdict(

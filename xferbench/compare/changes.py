@@ -116,10 +116,7 @@ def _route_key(case: Case) -> tuple[object, ...]:
 
 def _judge(subjects: Sequence[tuple[Judged, _Pairs]], threshold_percent: float) -> None:
     """Fills in each one's intervals and verdict, from the geometric mean of its pairs."""
-    rates = [
-        statistics.estimate(*(statistics.together([case.speeds for case in side]) for side in zip(*pairs, strict=True)))
-        for _, pairs in subjects
-    ]
+    rates = [statistics.estimate([(base.speeds, new.speeds) for base, new in pairs]) for _, pairs in subjects]
     ratios = [geometric_mean(_speed_ratio(*pair) for pair in pairs) for _, pairs in subjects]
     for (subject, _), interval in zip(subjects, statistics.intervals(rates, ratios), strict=True):
         subject.interval = interval

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 Runs = Sequence[Sequence[float]]
 """The repeats of each run, as speeds: higher is better."""
@@ -55,12 +55,16 @@ class Interval:
         return margins[self.verdict(threshold_percent)]
 
 
-def estimate(base: Runs, new: Runs) -> Estimate:
-    """Each side needs FEWEST_REPEATS."""
-    before, after = ([list(map(math.log, run)) for run in runs] for runs in (base, new))
+def estimate(points: Sequence[tuple[Runs, Runs]]) -> Estimate:
+    """For the geometric mean of points, each BASE's and NEW's, that come from the same runs with FEWEST_REPEATS."""
+    logs = [[[list(map(math.log, run)) for run in runs] for runs in point] for point in points]
+    before, after = (_averaged(side) for side in zip(*logs, strict=True))
     means = [list(map(fmean, runs)) for runs in (before, after)]
     repeat_variance, freedom = _pooled_variance([*before, *after])
-    run_variance = repeat_variance * (fmean(1 / len(run) for run in (*before, *after)) + RUN_SHIFT**2)
+    # The repeats' noise averages out over the points. A run's shift does not: it is common to them all.
+    point_variance = median(_pooled_variance([*base, *new])[0] for base, new in logs)
+    shift_variance = RUN_SHIFT**2 * max(point_variance, repeat_variance)
+    run_variance = repeat_variance * fmean(1 / len(run) for run in (*before, *after)) + shift_variance
     seen_variance, run_freedom = _pooled_variance(means)
     if seen_variance > run_variance or not freedom:
         # Satterthwaite's rule, for the part that the repeats explain and the part that only the runs show.
@@ -69,11 +73,16 @@ def estimate(base: Runs, new: Runs) -> Estimate:
         run_variance = seen_variance
     return Estimate(
         centre=fmean(means[1]) - fmean(means[0]),
-        error=math.sqrt(run_variance * (1 / len(base) + 1 / len(new))),
+        error=math.sqrt(run_variance * (1 / len(before) + 1 / len(after))),
         freedom=freedom,
         lowest=min(map(min, after)) - max(map(max, before)) - _BEYOND_EXTREMES,
         highest=max(map(max, after)) - min(map(min, before)) + _BEYOND_EXTREMES,
     )
+
+
+def _averaged(points: Sequence[Runs]) -> Runs:
+    """Over the points, repeat by repeat."""
+    return [list(map(fmean, zip(*run, strict=True))) for run in zip(*points, strict=True)]
 
 
 def _pooled_variance(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
@@ -94,14 +103,6 @@ def estimate_of_times(base_us: Sequence[float], new_us: Sequence[float], rates: 
     centre = fmean(after) - fmean(before)
     lowest, highest = min(after) - max(before) - _BEYOND_LATENCIES, max(after) - min(before) + _BEYOND_LATENCIES
     return Estimate(centre, max(error, least_error), freedom, lowest, highest)
-
-
-def together(points: Sequence[Runs]) -> Runs:
-    """The geometric mean over points that come from the same runs, repeat by repeat."""
-    return [
-        [math.exp(fmean(map(math.log, repeat))) for repeat in zip(*run, strict=True)]
-        for run in zip(*points, strict=True)
-    ]
 
 
 def intervals(estimates: Sequence[Estimate], ratios: Sequence[float]) -> list[Interval]:
