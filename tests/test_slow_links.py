@@ -3,6 +3,7 @@
 import pytest
 
 from xferbench import Sweep, run
+from xferbench.measure.passes import _sustained
 from xferbench.roles import campaign
 
 SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
@@ -45,3 +46,12 @@ def test_default_sizes_stop_where_a_transfer_takes_too_long(monkeypatch):
     assert [point.status for point in points] == ["ok", "skipped", "skipped"]
     assert "one transfer would take" in points[2].reason
     assert [point.status for point in run(Sweep(**common, max_block_size="32M")).points] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "timed"),
+    [([0.1, 0.1, 0.1, 0.5, 1, 1, 1, 1, 1], 5), ([0.1, 4, 0.5, 0.5, 0.5, 0.5], 5), ([0.01] * 9, 0)],
+    ids=["head start", "hiccup paid back", "too short"],
+)
+def test_rounds_that_spend_savings_do_not_count(seconds, timed):
+    assert _sustained(seconds, least_s=1) == timed

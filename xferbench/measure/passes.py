@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from xferbench.core.loop import Timing, by_round, wall_seconds
 from xferbench.errors import RunError
@@ -119,11 +119,13 @@ def _round_count(window_s: float, limit_s: float) -> int:
 def _sustained(seconds: list[float], least_s: float) -> int:
     """How many of the last rounds count: none if they are too short to trust.
 
-    A shaper saves up while the link is idle, and the first rounds spend that.
+    A shaper saves up while the link is idle, and the first rounds spend that. It also saves up during a hiccup, so
+    early rounds do count if they were the slower.
     """
     first = max(1, len(seconds) // 3)
     while len(seconds) - first > 2 and seconds[first] * _HEAD_START_RATIO < median(seconds[first + 1 :]):
         first += 1
+    first = max(range(1, first + 1), key=lambda start: fmean(seconds[start:]))
     return len(seconds) - first if sum(seconds[first:]) >= least_s else 0
 
 
