@@ -157,14 +157,15 @@ def test_latest_answers_from_the_newest_successful_run(show):
 
 
 def test_a_trend_sets_like_beside_like(show):
-    def record(name, day, rate_gb_s, **fields):
+    def record(name, day, rate_gb_s, hostname="node7", **fields):
         result = make_result([make_point(bandwidth_gb_s=rate_gb_s, **fields), make_point(block_bytes=1000 + day)])
-        result.hosts[0].hostname = name
+        result.hosts[0].hostname = hostname
         return save(f"runs/{name}.json", result, day, commit=name) and result
 
     for name, day, rate_gb_s in (("c", 1, 10), ("b", 2, 10), ("a", 9, 5)):
         record(name, day, rate_gb_s)
     record("hot", 3, 99, cache="hot")
+    record("elsewhere", 8, 99, hostname="node8")
     record("shared", 4, 99, shared_gpu=True)
     record("wrong", 5, 99, status="failed")
     other_cpu, debug = record("cpu", 6, 99), record("debug", 7, 99)
