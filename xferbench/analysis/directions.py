@@ -14,7 +14,8 @@ from xferbench.views.text import format_number
 
 _TITLE = "one direction is much slower than the other"
 _ALONE_RATIO = 1.7  # a link at half its rate shows; a healthy one's directions differ by up to a third
-_COMPETING_RATIO = 4  # at once, each direction also carries the other's acknowledgements
+_COMPETING_RATIO = 4
+_TOGETHER_RATIO = 3  # at once, each direction also carries the other's acknowledgements
 _JUDGED_SIZES = 3
 # Smaller and shorter transfers show latency, of which a read has more than a write.
 _TELLING_BYTES, _TELLING_S = 4 * MIB, 1e-3
@@ -37,7 +38,7 @@ class _Rates:
 
 def find_slow_direction(subject: Subject) -> Iterator[Finding]:
     """On a link. Writes and reads that were measured alone are the better evidence, so they come first."""
-    together = [rates for rates in _lopsided(subject) if _has_link(rates.point)]
+    together = list(_uneven_together(subject))
     if not (cases := sorted(_uneven_alone(subject), key=lambda rates: -rates.ratio) or together[-1:]):
         return
     worst = cases[0]
@@ -77,6 +78,22 @@ def _lopsided(subject: Subject) -> list[_Rates]:
         return rates if point.traffic == "bidirectional" and write and read and rates.ratio > _COMPETING_RATIO else None
 
     return list(filter(None, map(rates_of, subject.most_of_a_route(rates_of))))
+
+
+def _uneven_together(subject: Subject) -> Iterator[_Rates]:
+    """At the largest sizes, since a small transfer waits for its answer in the slow direction's queue."""
+    for route in subject.routes.values():
+        judged = []
+        for point in route[-_JUDGED_SIZES:] if route[0].traffic == "bidirectional" and _has_link(route[0]) else ():
+            write, read = (
+                sum(part.active_gb_s or part.bandwidth_gb_s for part in point.shares if part.op == op)
+                for op in ("write", "read")
+            )
+            judged += [_Rates(point, write, read)] if write and read else []
+        if len({rates.slow_op for rates in judged}) == 1:
+            typical = sorted(judged, key=lambda rates: rates.ratio)[len(judged) // 2]
+            if typical.ratio > _TOGETHER_RATIO:
+                yield typical
 
 
 def _uneven_alone(subject: Subject) -> Iterator[_Rates]:

@@ -33,7 +33,7 @@ _RDMA_WORD_BYTES = 4
 _MOST_OF_IT = 0.5
 _LEAST_PART = 1 / 64  # of the bytes, for a port to count as a carrier
 # TCP finds a link's rate by losing packets, most of all while it starts.
-_ORDINARY_RETRANSMITTED_SHARE, _ORDINARY_RETRANSMISSIONS = 0.02, 1000
+_ORDINARY_RETRANSMITTED_SHARE, _ORDINARY_RETRANSMISSIONS = 0.02, 30
 
 _libc = ctypes.CDLL(None)
 
