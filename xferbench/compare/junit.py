@@ -36,7 +36,8 @@ def format_junit(comparison: Comparison) -> str:
         for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             element.set(total, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+    document: bytes = ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True)
+    return document.decode() + "\n"
 
 
 def _tests(comparison: Comparison) -> Iterator[_Test]:
@@ -54,7 +55,7 @@ def _tests(comparison: Comparison) -> Iterator[_Test]:
         yield _Test("routes", name_route(route), outcome(route.verdict, route.verdict == "slower"), message)
     for check in comparison.checks:
         unit = check.quantity.unit
-        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", check.case and name_case(check.case)]))
+        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", name_case(check.case) if check.case else ""]))
         found = f"{check.verdict}: {format_number(check.value)} against {check.bound:g} {unit}"
         message = "; ".join(filter(None, [found, check.note]))
         yield _Test("floors", name, outcome(check.verdict, check.fails), message)
@@ -63,7 +64,7 @@ def _tests(comparison: Comparison) -> Iterator[_Test]:
 
 
 def _describe(change: Change) -> str:
-    before, after = (format_number(case and case.figure) for case in (change.base, change.new))
+    before, after = (format_number(case.figure if case else None) for case in (change.base, change.new))
     figures = f"{change.verdict}: {before} to {after} {change.case.view.headline.unit}"
-    interval = change.interval and f"speed {sections.describe_interval(change.interval)}"
+    interval = f"speed {sections.describe_interval(change.interval)}" if change.interval else ""
     return "; ".join(filter(None, [figures, interval, change.note]))

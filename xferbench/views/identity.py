@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast, get_args
 
 from msgspec import structs
 
@@ -14,12 +14,19 @@ from xferbench.results import nixlbench_table
 from xferbench.results.model import Point, Result
 from xferbench.settings import Settings
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 HOSTS = "hostname"
 # How nixlbench spells what is our default.
 _NIXLBENCH_DEFAULTS = {"device_list": "all", "num_files": "1"}
 
 
-@functools.cache
+def _cached(function: _Function) -> _Function:
+    """mypy does not take a dataclass's class for hashable."""
+    return cast(_Function, functools.cache(function))
+
+
+@_cached
 def point_fields(options: type[Settings], point_type: type[Point]) -> dict[str, str]:
     """For each option whose value a point holds, the field that holds it."""
     plain = {f.name for f in structs.fields(point_type) if {f.type, *get_args(f.type)} & {str, int, float, bool}}
@@ -29,7 +36,6 @@ def point_fields(options: type[Settings], point_type: type[Point]) -> dict[str, 
     return {name: field for name, field in fields.items() if field in plain and _changes(options, name) == "case"}
 
 
-@functools.cache
 def run_options(options: type[Settings], point_type: type[Point], changes: settings.Changes) -> tuple[str, ...]:
     """The other options, which are the same for a whole run and stand in its recorded command."""
     others = (option.name for option in dataclasses.fields(options))
