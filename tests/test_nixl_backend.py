@@ -33,7 +33,7 @@ def test_a_missing_wheel_says_how_to_install_it(monkeypatch):
 
 
 def test_a_list_with_one_device_for_each_gpu_is_shared_out(monkeypatch):
-    monkeypatch.setattr(nixl_agent.driver, "device_count", lambda: 2)
+    monkeypatch.setattr("xferbench.gpu.driver.device_count", lambda: 2)
     dram = setup_for("initiator", device_list=("mlx5_0", "mlx5_1"))
     assert nixl_agent.devices_for(dram) == ("mlx5_0", "mlx5_1")
     assert nixl_agent.devices_for(replace(dram, seg="vram", device=1)) == ("mlx5_1",)
