@@ -34,7 +34,7 @@ test-long: develop
 	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
 
 test-container: install $(VENV)/.tools
-	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container_images.py $(ARGS)
+	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container/images.py $(ARGS)
 
 benchmark: install $(VENV)/.tools
 	benchmarks/install-peers.sh

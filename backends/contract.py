@@ -24,7 +24,7 @@ from xferbench.core.transfer import Blocks, Memory, Transfer
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-from xferbench.results.model import Gpu, Host
+from xferbench.system.facts import Gpu, Host
 
 Offer = dict[str, Any]
 """JSON-safe."""

@@ -13,10 +13,10 @@ from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Setup
 from xferbench.backends.support import keyed, staging
 from xferbench.backends.support.data_address import named_address, require_route
-from xferbench.control.address import Address
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
+from xferbench.system.address import Address
 from xferbench.units import KIB, MIB
 
 _COPY, _ZERO_COPY = "send", "splice"

@@ -13,7 +13,7 @@ from benchmarks import contenders, contests
 from benchmarks.contests import NO_SHAPE, Contest
 from benchmarks.shapes import Contender, Figures, Shape
 from xferbench import files
-from xferbench.system.host import describe_host
+from xferbench.results.host import describe_host
 
 _UNITS = {"gb_s": "GB/s", "latency_us": "us", "turn_us": "us", "turn_ns": "ns", "peak_mib": "MiB"}
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import click
 
-from xferbench.compare import gate
-from xferbench.compare.side import Side
+from xferbench.present.compare import gate
+from xferbench.present.compare.side import Side
 from xferbench.results.collect import collect
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests import namespaces
-from tests.harness import Cli
+from tests.fixtures import namespaces
+from tests.fixtures.harness import Cli
 from xferbench.gpu import driver
+
+pytest_plugins = ["tests.fixtures.comparing"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -50,6 +52,6 @@ def fake_gpu(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plugins():
-    """Environment variables under which a child process finds the backends in tests/plugins."""
+    """Environment variables under which a child process finds the backends in tests/fixtures/plugins."""
     paths = [str(Path(__file__).with_name("plugins")), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths)}

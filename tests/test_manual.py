@@ -1,11 +1,8 @@
 """The manual's links lead somewhere, and its example backend works."""
 
 import re
-from pathlib import Path
 
-from tests.harness import SMALL
-
-ROOT = Path(__file__).parents[1]
+from tests.fixtures.harness import ROOT, SMALL
 
 
 def test_every_link_leads_to_a_file():

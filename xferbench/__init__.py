@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError
+    from xferbench.kinds.alltoall.expert_parallel import ExpertParallel
+    from xferbench.measure.initiator import run
+    from xferbench.ranks.joining import join_ranks
     from xferbench.results.model import Result, SweepPoint
     from xferbench.results.store import load, save
-    from xferbench.roles.initiator import run
     from xferbench.sweep.options import Sweep
-    from xferbench.workloads.alltoall.expert_parallel import ExpertParallel
-    from xferbench.workloads.ranks.joining import join_ranks
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,10 +37,10 @@ _HOMES = {
     "errors": ("RunError", "Unavailable", "UsageError", "XferbenchError"),
     "results.model": ("Result", "SweepPoint"),
     "results.store": ("load", "save"),
-    "roles.initiator": ("run",),
+    "measure.initiator": ("run",),
     "sweep.options": ("Sweep",),
-    "workloads.alltoall.expert_parallel": ("ExpertParallel",),
-    "workloads.ranks.joining": ("join_ranks",),
+    "kinds.alltoall.expert_parallel": ("ExpertParallel",),
+    "ranks.joining": ("join_ranks",),
 }
 
 

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import SMALL
+from tests.fixtures.harness import ROOT, SMALL
 from xferbench import core
 from xferbench.sweep.area import Area
 from xferbench.sweep.layout import blocks_of
 
 FOLDER = Path(__file__).parent
-ROOT = FOLDER.parents[1]
 RELEASE = "bce26d8"
 
 PROGRAM = """

@@ -9,13 +9,13 @@ import click
 from xferbench import files, settings
 from xferbench.cli.options import PATH, format_option
 from xferbench.cli.output import print_text
-from xferbench.compare import gate
-from xferbench.compare.floors import read_floors
-from xferbench.compare.formats import FORMATS, SUFFIXES
-from xferbench.compare.side import Side
 from xferbench.errors import RunError, UsageError
+from xferbench.present.compare import gate
+from xferbench.present.compare.floors import read_floors
+from xferbench.present.compare.formats import FORMATS, SUFFIXES
+from xferbench.present.compare.side import Side
+from xferbench.present.text import printable
 from xferbench.results.collect import collect
-from xferbench.views.text import printable
 
 
 def _percent(value: str) -> float:

@@ -9,10 +9,10 @@ from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
 from xferbench.cli.options import format_option, settings_options, target_option, token_file_option
 from xferbench.cli.output import print_text
-from xferbench.control.address import parse_address
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+from xferbench.system.address import parse_address
 
 
 @click.command()

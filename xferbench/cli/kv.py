@@ -12,11 +12,11 @@ from xferbench.cli.options import settings_options
 from xferbench.cli.output import Output, output_options
 from xferbench.cli.study import check_spared, measure, target_options
 from xferbench.errors import UsageError
-from xferbench.views.text import printable
-from xferbench.workloads.kv.options import NOT_FOR_KV, KvOptions
-from xferbench.workloads.kv.plan import Plan
-from xferbench.workloads.kv.plan_output import format_plans
-from xferbench.workloads.kv.planner import input_paths, make_plans, read_model
+from xferbench.kinds.kv.options import NOT_FOR_KV, KvOptions
+from xferbench.kinds.kv.plan import Plan
+from xferbench.kinds.kv.plan_output import format_plans
+from xferbench.kinds.kv.planner import input_paths, make_plans, read_model
+from xferbench.present.text import printable
 
 
 def _planned(command: Callable[..., int]) -> Callable[..., int]:
@@ -53,6 +53,6 @@ def kv(options: KvOptions, plans: list[Plan], target: str | None, token_file: st
 
     One rank's pages move, scattered on both sides, beside the same bytes in one piece. Lists sweep.
     """
-    from xferbench.workloads.kv.study import KvStudy
+    from xferbench.kinds.kv.study import KvStudy
 
     return measure(KvStudy(options, plans), target, token_file, output)

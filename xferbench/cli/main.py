@@ -55,7 +55,7 @@ class _Commands(click.Group):
 
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from xferbench.system.host import describe_build
+        from xferbench.results.host import describe_build
 
         build = describe_build()
         click.echo(

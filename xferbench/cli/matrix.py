@@ -9,7 +9,7 @@ from xferbench.cli.options import settings_options
 from xferbench.cli.output import Output, output_options
 from xferbench.cli.study import check_spared, measure, target_options
 from xferbench.errors import UsageError
-from xferbench.workloads.matrix.options import NOT_FOR_MATRIX, MatrixOptions
+from xferbench.kinds.matrix.options import NOT_FOR_MATRIX, MatrixOptions
 
 
 @click.command(cls=PollingCommand)
@@ -23,7 +23,7 @@ def matrix(file: str | None, target: str | None, token_file: str | None, options
     FILE is a square table in text or CSV, whose cell (i, j) holds the bytes that rank i sends to rank j, like 4M.
     --plot draws heat maps.
     """
-    from xferbench.workloads.matrix.study import make_study
+    from xferbench.kinds.matrix.study import make_study
 
     if file is not None:
         if options.matrix_file not in (None, file):

@@ -15,16 +15,16 @@ from xferbench import files
 from xferbench.cli.main import INTERRUPTED
 from xferbench.cli.options import PATH, format_option
 from xferbench.errors import RunError, XferbenchError
+from xferbench.present.kinds import view_of
+from xferbench.present.plot_file import can_plot, check_plot_path, save_plot
+from xferbench.present.table import Table
+from xferbench.present.text import printable
 from xferbench.results import store
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
-from xferbench.views.kinds import view_of
-from xferbench.views.plot_file import can_plot, check_plot_path, save_plot
-from xferbench.views.table import Table
-from xferbench.views.text import printable
 
 if TYPE_CHECKING:
-    from xferbench.views.progress import Progress
+    from xferbench.present.progress import Progress
 
 FORMATS = ("table", "json", "csv")
 
@@ -55,7 +55,7 @@ class Output(Observer):
             self._table = Table(result, points, repeats)
             self._print_lines(self._table.start())
         if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-            from xferbench.views.progress import Progress
+            from xferbench.present.progress import Progress
 
             self._progress = Progress(len(points) * repeats, sys.stderr)
             self._draw_progress()
@@ -83,7 +83,7 @@ class Output(Observer):
         elif self._format == "json":
             self._print(store.encode(result))
         else:
-            from xferbench.views.spreadsheet import format_csv
+            from xferbench.present.spreadsheet import format_csv
 
             self._print(format_csv([result]).encode())
         self._give_verdict(result)
@@ -130,7 +130,7 @@ class Output(Observer):
         self._print_lines(self._table.end())
 
     def _give_verdict(self, result: Result[Any]) -> None:
-        from xferbench.analysis.verdict import assess, finding_lines
+        from xferbench.present.verdict.assess import assess, finding_lines
 
         if not any(point.status == "ok" for point in result.points):
             return  # the error says it all

@@ -7,11 +7,11 @@ import click
 
 from xferbench.cli.options import PATH
 from xferbench.errors import UsageError
+from xferbench.present.plot_file import can_plot, check_plot_path, save_plot
+from xferbench.present.text import printable
 from xferbench.results import nixlbench_table
 from xferbench.results.collect import collect
 from xferbench.results.model import Result
-from xferbench.views.plot_file import can_plot, check_plot_path, save_plot
-from xferbench.views.text import printable
 
 
 @click.command()

@@ -6,13 +6,13 @@ from xferbench import interrupts
 from xferbench.cli.main import INTERRUPTED, PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
 from xferbench.cli.output import Output, output_options
+from xferbench.control.launchers import Seat, find_seat
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
-from xferbench.views.text import printable
-from xferbench.workloads.alltoall.options import AllToAll
-from xferbench.workloads.gemm_scatter.options import GemmScatter
-from xferbench.workloads.ranks.launcher import Seat, find_seat
-from xferbench.workloads.ranks.options import RankOptions
+from xferbench.kinds.alltoall.options import AllToAll
+from xferbench.kinds.gemm_scatter.options import GemmScatter
+from xferbench.present.text import printable
+from xferbench.ranks.options import RankOptions
 
 _IRIS_SPELLINGS = {
     "m": ["-m", "--m"],
@@ -24,7 +24,7 @@ _IRIS_SPELLINGS = {
 
 
 def _run(options: RankOptions, token_file: str | None, output: Output) -> int:
-    from xferbench.workloads.ranks.job import local_seats, run_job
+    from xferbench.ranks.job import local_seats, run_job
 
     seat = find_seat(options.rendezvous)
     # A launcher's only process, as in an interactive srun, may start the ranks itself.
@@ -40,7 +40,7 @@ def _run(options: RankOptions, token_file: str | None, output: Output) -> int:
 
 def _follow(seat: Seat, token: str | None, options: RankOptions) -> int:
     """Rank 0 prints and stores the result."""
-    from xferbench.workloads.ranks.rank import take_part
+    from xferbench.ranks.rank import take_part
 
     try:
         stop = take_part(seat, token, options)

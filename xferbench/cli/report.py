@@ -9,11 +9,11 @@ from xferbench import files, settings
 from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text
 from xferbench.errors import RunError, UsageError
-from xferbench.report.content import Report, report_all, report_latest
-from xferbench.report.runs import Run
+from xferbench.present.report.content import Report, report_all, report_latest
+from xferbench.present.report.runs import Run
+from xferbench.present.text import printable
 from xferbench.results.collect import collect
 from xferbench.results.kinds import POINT_TYPES
-from xferbench.views.text import printable
 
 _FORMATS = ("table", "html", "markdown", "csv", "json")
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table"}
@@ -51,21 +51,21 @@ def report(
 
 def _format(content: Report, data_format: str) -> str:
     if data_format == "html":
-        from xferbench.report.page import format_page
+        from xferbench.present.report.page import format_page
 
         return format_page(content)
     if data_format == "markdown":
-        from xferbench.report.markdown import format_markdown
+        from xferbench.present.report.markdown import format_markdown
 
         return format_markdown(content)
     if data_format == "csv":
-        from xferbench.views.spreadsheet import format_csv
+        from xferbench.present.spreadsheet import format_csv
 
         return format_csv([run.result for run in reversed(content.runs)])
     if data_format == "json":
         return (
             msgspec.json.format(msgspec.json.encode([run.digest() for run in content.runs]).decode(), indent=1) + "\n"
         )
-    from xferbench.report.text import format_text
+    from xferbench.present.report.text import format_text
 
     return format_text(content)

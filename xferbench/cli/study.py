@@ -27,8 +27,8 @@ def check_spared(output: Path | None, inputs: Iterable[str | None]) -> None:
 
 
 def measure(study: "Study", target: str | None, token_file: str | None, output: Output) -> int:
-    from xferbench.roles.initiator import run_study
-    from xferbench.roles.local_target import LocalTarget
+    from xferbench.measure.initiator import run_study
+    from xferbench.measure.local_target import LocalTarget
 
     token = None if target is None else find_token(token_file)
     # Forked after those imports, which are most of the time to start.

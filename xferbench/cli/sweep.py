@@ -6,8 +6,8 @@ from xferbench.cli.main import PollingCommand
 from xferbench.cli.options import settings_options, target_option, token_file_option
 from xferbench.cli.output import Output, output_options
 from xferbench.cli.study import measure
-from xferbench.control.address import DEFAULT_ADDRESS
 from xferbench.sweep.options import Sweep
+from xferbench.system.address import DEFAULT_ADDRESS
 
 
 @click.command(cls=PollingCommand)

@@ -6,10 +6,10 @@ from xferbench import backends, interrupts, settings
 from xferbench.backends.options import NetworkOptions
 from xferbench.cli.main import INTERRUPTED, PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
-from xferbench.control import address
 from xferbench.control.secret import TOKEN_VARIABLE, find_token
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+from xferbench.system import address
 
 
 def _log(message: str) -> None:
@@ -48,7 +48,7 @@ def target(
     options: NetworkOptions,
 ) -> int:
     """Serve initiators, one after another."""
-    from xferbench.roles.target import Target, TargetSettings
+    from xferbench.measure.target import Target, TargetSettings
 
     wanted, token = address.parse_address(listen), find_token(token_file)
     if token is None and not no_auth and not all(address.is_loopback(each.host) for _, each in address.resolve(wanted)):

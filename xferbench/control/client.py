@@ -10,11 +10,11 @@ from collections.abc import Callable
 import zmq
 
 from xferbench.control import messages
-from xferbench.control.address import Address, plain_ip, resolve
 from xferbench.control.dealer import connect, receive_event
 from xferbench.control.messages import Failure, Message, Ping, Reply
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError
+from xferbench.system.address import Address, plain_ip, resolve
 
 _RETRY_S = 0.05
 _CONNECT_S = 3.0

@@ -4,8 +4,8 @@ import sys
 
 import zmq
 
-from xferbench.control.address import Address
 from xferbench.control.secret import derive_keys
+from xferbench.system.address import Address
 
 
 def connect(dealer: zmq.Socket[bytes], address: Address, token: str | None) -> zmq.Socket[bytes]:

@@ -7,11 +7,12 @@ from msgspec import Meta, Struct
 
 from xferbench import tracebacks
 from xferbench.errors import PeerLost, RunError, Unavailable, UsageError, XferbenchError, describe
-from xferbench.results.model import Host, Mismatch, Placement
+from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
 from xferbench.sweep.bounds import MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.sweep.case import ConnectionId, Lane
 from xferbench.system import descriptors
+from xferbench.system.facts import Host
 from xferbench.units import MAX_SIZE_BYTES, MIB
 
 PROTOCOL_VERSION = 1

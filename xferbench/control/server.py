@@ -8,8 +8,8 @@ import zmq
 from zmq.utils import z85
 
 from xferbench.control import messages
-from xferbench.control.address import Address, plain_ip
 from xferbench.control.secret import derive_keys
+from xferbench.system.address import Address, plain_ip
 
 _LINGER_MS = 200
 _BYTES_RECEIVED = slice(128, 136)  # in struct tcp_info

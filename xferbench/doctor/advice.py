@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from xferbench.analysis.conditions import debug_build
-from xferbench.analysis.gpu_links import PCIE_REMEDY, links_down, links_down_finding
-from xferbench.analysis.subject import Finding
-from xferbench.analysis.topology import PEER_REMEDY
-from xferbench.results.model import Host
+from xferbench.present.verdict.conditions import debug_build
+from xferbench.present.verdict.gpu_links import PCIE_REMEDY, links_down, links_down_finding
+from xferbench.present.verdict.subject import Finding
+from xferbench.present.verdict.topology import PEER_REMEDY
+from xferbench.system.facts import Host
 from xferbench.units import GIB, format_size
 
 _FEWEST_CORES = 2  # one for each side

@@ -12,13 +12,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from xferbench.analysis.subject import Finding
 from xferbench.backends.options import BackendOptions
 from xferbench.doctor.advice import advise
 from xferbench.doctor.trial import Trial
 from xferbench.errors import RunError
-from xferbench.results.model import Host, SweepPoint
+from xferbench.present.verdict.subject import Finding
+from xferbench.results.model import SweepPoint
 from xferbench.system import network
+from xferbench.system.facts import Host
 
 SEGS = ("dram", "vram")
 _MAX_AT_ONCE = 4
@@ -145,7 +146,7 @@ class Doctor:
         """Each trial loaded other libraries."""
         hosts = max(self._seen_hosts, key=len, default=[])
         if not hosts:
-            from xferbench.system.host import describe_host
+            from xferbench.results.host import describe_host
 
             return [describe_host("initiator")]
         for seen in self._seen_hosts:

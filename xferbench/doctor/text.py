@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from xferbench.analysis.verdict import finding_lines
 from xferbench.doctor.checkup import Checkup, Probe
-from xferbench.views.hardware import describe_machines
-from xferbench.views.sheet import Sheet
-from xferbench.views.text import format_number, printable
+from xferbench.present.hardware import describe_machines
+from xferbench.present.sheet import Sheet
+from xferbench.present.text import format_number, printable
+from xferbench.present.verdict.assess import finding_lines
 
 _CELLS = {"ok": "ok", "unverified": "runs", "unavailable": "no", "failed": "FAILED"}
 _LEGEND = "ok: wrote and read, verified. runs: moves no data, so nothing is verified. no: cannot run here."

@@ -61,7 +61,7 @@ class Trial:
 
 
 def _main() -> int:
-    from xferbench.roles.initiator import run
+    from xferbench.measure.initiator import run
     from xferbench.sweep.options import Sweep
 
     processes.die_with_parent()

@@ -7,9 +7,8 @@ import re
 from typing import Any
 
 from xferbench.gpu import driver
-from xferbench.results.model import Gpu, GpuLink, GpuState
-from xferbench.results.wires import NVSWITCH
 from xferbench.system import pcie
+from xferbench.system.facts import NVSWITCH, Gpu, GpuLink, GpuState
 
 # NVML's clock event bits that mean a slowdown rather than an idle or deliberately set clock.
 _THROTTLE_REASONS = {

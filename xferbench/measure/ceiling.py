@@ -12,14 +12,14 @@ from xferbench.core.transfer import Memory, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import driver, engines
 from xferbench.measure.pace import brief_rate_gb_s
+from xferbench.measure.pairing import Pairing
 from xferbench.measure.runner import Runner
+from xferbench.measure.watchdog import SLOWEST_MEMORY_BYTES_S
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
 from xferbench.results.model import SweepPoint
 from xferbench.results.ports import hardware_under, interfaces_of
-from xferbench.roles.pairing import Pairing
-from xferbench.roles.watchdog import SLOWEST_MEMORY_BYTES_S
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area
 from xferbench.sweep.case import Case, Lane

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.measure import network
 from xferbench.results import wires
-from xferbench.results.model import Host, SweepPoint
+from xferbench.results.model import SweepPoint
 from xferbench.sweep.case import Case
+from xferbench.system.facts import Host
 
 
 def set_limit(point: SweepPoint, case: Case, hosts: Sequence[Host], link_gbit_s: float | None = None) -> None:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from xferbench.results.model import Host, SweepPoint
+from xferbench.results.model import SweepPoint
 from xferbench.results.ports import find_port, hardware_under, interfaces_of
 from xferbench.results.wires import Stream, Terminal, Wire
+from xferbench.system.facts import Host
 from xferbench.system.network import LOOPBACK
 
 _NAMED_RDMA_PORT = re.compile(r"/([\w.-]+:\d+)")  # as in UCX's "rc_mlx5/mlx5_0:1"

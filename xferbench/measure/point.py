@@ -12,12 +12,12 @@ from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
 from xferbench.measure.limit import set_limit
 from xferbench.measure.network import settle_route
+from xferbench.measure.pairing import Pairing
 from xferbench.measure.runner import BackendRunner
 from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
 from xferbench.measure.trial import Trial, try_engines
 from xferbench.results.model import SweepPoint
-from xferbench.roles.pairing import Pairing
 from xferbench.sweep.case import Case, Lane
 from xferbench.sweep.study import Hosts, Study
 

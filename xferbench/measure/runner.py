@@ -12,8 +12,8 @@ from xferbench.control import messages as m
 from xferbench.core.loop import Burst, Timing
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError
-from xferbench.roles.pairing import Pairing
-from xferbench.roles.peer import ask, expect
+from xferbench.measure.pairing import Pairing
+from xferbench.measure.peer import ask, expect
 from xferbench.sweep.area import Window
 from xferbench.sweep.case import Lane
 

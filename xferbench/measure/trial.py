@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from xferbench.errors import Unavailable
 from xferbench.measure.pace import brief_rate_gb_s
+from xferbench.measure.pairing import Pairing
 from xferbench.measure.runner import BackendRunner
-from xferbench.roles.pairing import Pairing
 from xferbench.sweep.case import Case
 
 # Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.

@@ -5,7 +5,7 @@ import contextlib
 import click
 
 from xferbench.nixlbench.arguments import with_underscores
-from xferbench.views.text import printable
+from xferbench.present.text import printable
 
 
 class Console:

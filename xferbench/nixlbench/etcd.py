@@ -8,8 +8,8 @@ import re
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from xferbench.control.address import plain_ip
 from xferbench.errors import RunError, UsageError
+from xferbench.system.address import plain_ip
 from xferbench.units import MIB
 
 LEASE_S = 10

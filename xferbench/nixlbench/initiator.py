@@ -7,6 +7,7 @@ import threading
 
 from xferbench.control.messages import PING_INTERVAL_S
 from xferbench.errors import RunError, XferbenchError
+from xferbench.measure.initiator import run_study
 from xferbench.nixlbench import table
 from xferbench.nixlbench.console import Console
 from xferbench.nixlbench.hub import Seat, Step
@@ -15,7 +16,6 @@ from xferbench.nixlbench.plan import Pair, Plan
 from xferbench.nixlbench.study import Figures, PairStudy
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.observer import Observer
-from xferbench.roles.initiator import run_study
 
 _SHARED_GPU_WARNING = "devices share a GPU, so the figures are that card's memory, not a link"
 _NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; give --link_gbit_s"

@@ -8,13 +8,13 @@ from typing import Any
 
 from xferbench import interrupts
 from xferbench.control import messages as m
-from xferbench.control.address import Address, is_loopback, listen
 from xferbench.control.client import Client
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError, XferbenchError
 from xferbench.nixlbench import hub
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.runtimes import Runtime, TryAgain, open_runtime
+from xferbench.system.address import Address, is_loopback, listen
 
 INTERRUPTED = "interrupted"
 """The failure of a process that got SIGINT or SIGTERM."""

@@ -5,10 +5,10 @@ import contextlib
 import socket
 import time
 
-from xferbench.control.address import Address, is_loopback, listen, parse_address
 from xferbench.errors import RunError, UsageError
 from xferbench.nixlbench import etcd
 from xferbench.nixlbench.flags import Flags
+from xferbench.system.address import Address, is_loopback, listen, parse_address
 
 _POLL_INTERVAL_S = 0.3
 

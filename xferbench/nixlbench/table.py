@@ -6,8 +6,8 @@ import math
 from xferbench.nixlbench.flags import PosixFlags, StorageFlags, TrafficFlags, WorkerFlags
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.study import Figures
+from xferbench.present.text import printable
 from xferbench.results.model import Latency, SweepPoint
-from xferbench.views.text import printable
 
 _RULE_WIDTH = 160
 _LABEL_WIDTH = 60

@@ -7,9 +7,9 @@ from xferbench import interrupts
 from xferbench.backends.options import NetworkOptions
 from xferbench.control.messages import PING_INTERVAL_S
 from xferbench.errors import RunError
+from xferbench.measure.target import Target, TargetSettings
 from xferbench.nixlbench.meeting import INTERRUPTED, Membership
 from xferbench.nixlbench.plan import Plan
-from xferbench.roles.target import Target, TargetSettings
 
 _START_ALLOWANCE_S = 60.0
 

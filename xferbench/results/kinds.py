@@ -1,7 +1,7 @@
 """The point type of each kind of result."""
 
-from xferbench.results.kv import KvPoint
-from xferbench.results.matrix import MatrixPoint
+from xferbench.kinds.kv.point import KvPoint
+from xferbench.kinds.matrix.point import MatrixPoint
 from xferbench.results.model import Point, SweepPoint
 from xferbench.results.ranks import AllToAllPoint, GemmScatterPoint
 

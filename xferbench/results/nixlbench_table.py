@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xferbench.errors import UsageError
-from xferbench.results.model import Build, Latency, Result, SweepPoint
+from xferbench.results.model import Latency, Result, SweepPoint
+from xferbench.system.facts import Build
 
 TOOL = "nixlbench"
 UNKNOWN = "unknown"

@@ -1,6 +1,7 @@
 """From the interface that a point names to the hardware ports under it."""
 
-from xferbench.results.model import Host, Placement, Port
+from xferbench.results.model import Placement
+from xferbench.system.facts import Host, Port
 
 
 def interfaces_of(placement: Placement | None) -> list[str]:

@@ -11,8 +11,9 @@ import msgspec
 from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results.kinds import POINT_TYPES
-from xferbench.results.model import FORMAT_VERSION, Build, Result, SweepPoint
+from xferbench.results.model import FORMAT_VERSION, Result, SweepPoint
 from xferbench.results.wires import recorded_streams, set_limit
+from xferbench.system.facts import Build
 from xferbench.units import MIB
 
 MAX_RESULT_BYTES = 512 * MIB

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from xferbench.results.model import Gpu, Host, SweepPoint
+from xferbench.results.model import SweepPoint
+from xferbench.system.facts import NVSWITCH, Gpu, Host
 
 # One lane, one direction: the signalling rate less the line code (8b/10b, then 128b/130b, then 242B/256B flits).
 PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
-NVSWITCH = "switch"
 GPU_KINDS = ("pcie", "nvlink", "c2c", "vram")
 
 _LEAVES_THE_GPUS = re.compile(r"staged|staging|emulation|pageable|\btcp\b|(?i:gloo)|\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")

@@ -7,10 +7,11 @@ from xferbench import backends
 from xferbench.backends.contract import Backend, End, Route
 from xferbench.backends.options import BackendOptions
 from xferbench.errors import Unavailable, UsageError
-from xferbench.results.model import Host, SweepPoint
+from xferbench.results.model import SweepPoint
 from xferbench.sweep.bounds import MAX_POINTS
 from xferbench.sweep.case import Case, Flow, Lane, Pool, lay_out
 from xferbench.sweep.options import Sweep
+from xferbench.system.facts import Host
 from xferbench.units import MIB
 
 Hosts = tuple[Host, Host]

@@ -6,7 +6,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from xferbench.results.model import Limits
+from xferbench.system.facts import Limits
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from xferbench.results.model import PcieBridge
+from xferbench.system.facts import PcieBridge
 from xferbench.system.limits import read_text
 
 DEVICES = Path("/sys/bus/pci/devices")

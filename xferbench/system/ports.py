@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from xferbench.results.model import Port
 from xferbench.system import ethtool
+from xferbench.system.facts import Port
 from xferbench.system.limits import read_text
 
 SYSFS = Path("/sys")

@@ -1,0 +1,50 @@
+"""The default sweep on a real GPU, alone and beside a process that loads its PCIe link."""
+
+import sys
+
+import pytest
+
+import xferbench
+from xferbench.present.verdict.assess import assess
+from xferbench.results.model import SweepPoint
+
+pytestmark = pytest.mark.gpu
+
+LOAD = """
+import sys
+from xferbench.gpu import driver
+gpu, size = driver.device(0), 256 << 20
+vram, dram = gpu.allocate(size), gpu.allocate_pinned(size)
+print("loading", file=sys.stderr, flush=True)
+while True:
+    gpu.copy(dram, vram, size)
+    gpu.copy(vram, dram, size)
+"""
+
+
+def default_run(cli):
+    outcome = cli("run")
+    outcome.verified_points()
+    result = xferbench.load(outcome.output)
+    return outcome, result, {finding.code: finding for finding in assess(result).findings}
+
+
+def large_vram_points(result) -> list[SweepPoint]:
+    return [p for p in result.points if "vram" in (p.initiator_seg, p.target_seg) and p.block_bytes == 64 << 20]
+
+
+def test_each_vram_route_stands_against_its_limit_and_nothing_is_blamed(cli):
+    outcome, result, found = default_run(cli)
+    points = large_vram_points(result)
+    assert len(points) == 6
+    for point in points:
+        assert 0 < point.bandwidth_gb_s < point.limit_gb_s
+        assert point.limit_path in outcome.stdout
+    assert found.keys() <= {"shared-gpu"}
+
+
+def test_another_process_on_the_link_is_named(cli):
+    cli.start(program=(sys.executable, "-c", LOAD)).wait_for_stderr("loading")
+    _, _, found = default_run(cli)
+    assert "over its PCIe link while xferbench rested" in found["other-process"].evidence
+    assert not found.keys() & {"slow-link", "pcie-link", "far-below-ceiling"}

@@ -1,0 +1,36 @@
+"""A reference that is slower than its point is timed again, and is no ceiling if it stays slower."""
+
+import itertools
+
+import pytest
+
+from xferbench import Sweep, run
+from xferbench.kinds.kv.point import KvPoint
+from xferbench.kinds.kv.study import KvStudy
+from xferbench.measure import ceiling
+from xferbench.results.model import SweepPoint
+
+ONE_POINT = {"op_type": "write", "block_size": "64K", "total_buffer_size": "4M", "measure_time": 0.004}
+
+
+@pytest.mark.parametrize(("slow_timings", "expected_gb_s"), [(1, 1e6), (2, None)])
+def test_a_beaten_copy_gets_a_second_chance(monkeypatch, slow_timings, expected_gb_s):
+    monkeypatch.setattr(ceiling.cpu_copy, "candidates", lambda _: ["memcpy"])
+    rates_gb_s = itertools.chain([1e-9] * slow_timings, itertools.repeat(1e6))
+    monkeypatch.setattr(ceiling, "brief_rate_gb_s", lambda *_: next(rates_gb_s))
+    (point,) = run(Sweep(backend="tcp", **ONE_POINT)).points
+    assert (point.ceiling_gb_s, point.ceiling_is_own) == (expected_gb_s, False)
+
+
+def test_a_plain_copy_is_its_own_ceiling():
+    (point,) = run(Sweep(backend="shm", **ONE_POINT)).points
+    assert point.ceiling_is_own
+    assert point.ceiling_gb_s >= point.bandwidth_gb_s * 0.999
+
+
+@pytest.mark.parametrize(("one_piece_gb_s", "shown_gb_s"), [(3.0, 3.0), (1.0, None)])
+def test_one_piece_is_shown_only_if_pages_do_not_beat_it(one_piece_gb_s, shown_gb_s):
+    case = {"backend": "shm", "op": "write", "initiator_seg": "dram", "target_seg": "dram", "block_bytes": 1}
+    point = KvPoint(**case, batch=8, model="tiny", tokens=1, page_size=1, kv_dtype="bf16", bandwidth_gb_s=2.0)
+    KvStudy.add_reference(None, point, SweepPoint(**case, batch=1, bandwidth_gb_s=one_piece_gb_s))
+    assert point.one_piece_gb_s == shown_gb_s

@@ -1,0 +1,57 @@
+"""Links that are shaped, between two network namespaces. Load only slows a run, so the rates are upper bounds."""
+
+import pytest
+
+from xferbench import Sweep, run
+from xferbench.measure import campaign
+from xferbench.measure.passes import _sustained
+
+SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
+WRITE = "--op-type write --target-seg-type dram"
+
+
+def initiator_over(cli, hosts, shaper):
+    for host in hosts:
+        host.run("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", *shaper.split(), "latency", "50ms")
+    near, far = hosts
+    cli.target(listen=f"{far.ip}:5555", prefix=far.prefix, env=SECRET)
+    return lambda *options: cli.start(f"initiator --target {far.ip}:5555", *options, prefix=near.prefix, env=SECRET)
+
+
+@pytest.mark.netns
+def test_no_point_claims_what_a_shaper_saved_up(cli, two_hosts):
+    start = initiator_over(cli, two_hosts, "rate 100mbit burst 1m")
+    sweep = "--backend tcp --target-seg-type dram --total-buffer-size 16M"
+    points = start(sweep, "--block-size 16K,256K").finish().verified_points()
+    for options in ("--num-threads 2 --pipeline-depth 3", "--duration 0.5"):
+        points += start(sweep, WRITE, "--block-size 16K", options).finish().verified_points()
+    assert max(point["bandwidth_gb_s"] for point in points) <= 0.0125
+
+
+@pytest.mark.netns
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["torch", "nixl"])
+def test_a_transfer_that_outlasts_the_timeout_is_not_stalled(cli, two_hosts, backend):
+    start = initiator_over(cli, two_hosts, "rate 10mbit burst 32k")
+    shape = "--block-size 5M --total-buffer-size 5M --num-iter 1 --warmup-iter 0"
+    (point,) = start("--backend", backend, WRITE, shape, "--timeout 2").finish().verified_points()
+    assert point["seconds"] > 4
+
+
+def test_default_sizes_stop_where_a_transfer_takes_too_long(monkeypatch):
+    monkeypatch.setattr(campaign, "MAX_TRANSFER_S", 0)
+    common = {"backend": "null", "initiator_seg_type": "dram", "target_seg_type": "dram", "measure_time": 0.002}
+    common |= {"op_type": "write", "cache": "hot", "start_block_size": "16M", "repeats": 2}
+    points = run(Sweep(**common)).points
+    assert [point.status for point in points] == ["ok", "skipped", "skipped"]
+    assert "one transfer would take" in points[2].reason
+    assert [point.status for point in run(Sweep(**common, max_block_size="32M")).points] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "timed"),
+    [([0.1, 0.1, 0.1, 0.5, 1, 1, 1, 1, 1], 5), ([0.1, 4, 0.5, 0.5, 0.5, 0.5], 5), ([0.01] * 9, 0)],
+    ids=["head start", "hiccup paid back", "too short"],
+)
+def test_rounds_that_spend_savings_do_not_count(seconds, timed):
+    assert _sustained(seconds, least_s=1) == timed

@@ -1,0 +1,121 @@
+import matplotlib.figure
+import pytest
+
+from tests.fixtures.plotting import run_plot
+from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
+from xferbench.errors import UsageError
+from xferbench.present.plot import render_plot
+from xferbench.present.series import arrange
+from xferbench.results import store
+from xferbench.results.model import Moment
+
+
+@pytest.fixture
+def canvas_of(monkeypatch):
+    """Renders results, and gives the matplotlib figure that was saved."""
+    saved, save = [], matplotlib.figure.Figure.savefig
+
+    def keep(canvas, *arguments, **options):
+        saved.append(canvas)
+        save(canvas, *arguments, **options)
+
+    def render(*results):
+        render_plot(results, "svg")
+        return saved[-1]
+
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", keep)
+    return render
+
+
+def saved(path, points, **fields):
+    store.save(make_result(points, **fields), path)
+    return path
+
+
+def test_a_gpu_sweep_has_distinct_lines_references_bands_and_a_caption(canvas_of):
+    points = list(gpu_sweep())
+    canvas = canvas_of(make_result(points))
+    bandwidth, latency = canvas.axes
+    lines = [line for line in bandwidth.lines if line.get_linestyle() == "-"]
+    assert len({(line.get_color(), line.get_marker()) for line in lines}) == 8
+    assert (len(bandwidth.lines), len(bandwidth.collections), len(latency.lines)) == (16, 8, 8)
+    assert list(lines[0].get_xdata()) == SIZES
+    assert list(lines[0].get_ydata()) == [point.bandwidth_gb_s for point in points[:15]]
+    assert (bandwidth.get_xscale(), bandwidth.get_yscale()) == ("log", "log")
+    assert [label.get_text() for label in bandwidth.get_xticklabels()][::7] == ["4 KiB", "64 MiB"]
+    caption = canvas.texts[-1].get_text()
+    assert all(fact in caption for fact in ("H100", "release build", "share one GPU"))
+
+
+def test_one_point_is_a_labelled_bar(canvas_of):
+    (bandwidth,) = canvas_of(make_result([make_point(latency_us=None, limit_gb_s=20)])).axes
+    assert [bar.get_width() for bar in bandwidth.patches] == [10.0]
+    assert [text.get_text() for text in bandwidth.texts] == ["10.0 of 20.0 (50%)"]
+
+
+def test_the_limit_is_drawn_and_the_points_own_ceiling_is_not(canvas_of):
+    limit = {"limit_gb_s": 63, "limit_path": "PCIe 5.0 x16", "ceiling_is_own": True}
+    canvas = canvas_of(make_result(make_point(block_bytes=size, **limit) for size in SIZES[:2]))
+    assert [list(line.get_ydata()) for line in canvas.axes[0].lines] == [[10, 10], [63, 63]]
+    assert "63.0 GB/s is PCIe 5.0 x16" in canvas.texts[-1].get_text()
+
+
+@pytest.mark.parametrize("status", ["ok", "failed"])
+def test_a_soak_is_drawn_over_time_under_its_limit(canvas_of, status):
+    timeline = [Moment(seconds=second, gb_s=gb_s) for second, gb_s in ((1, 11), (4, 0.1), (5, 12))]
+    panel = canvas_of(make_result([make_point(timeline=timeline, limit_gb_s=12.5, status=status)])).axes[0]
+    rates, edges_s, _ = panel.patches[0].get_data()
+    assert (list(rates), list(edges_s)) == ([11, 0.1, 12], [0, 1, 4, 5])
+    assert panel.lines[0].get_ydata()[0] == 12.5 < panel.get_ylim()[1]
+
+
+def test_users_text_stays_text(canvas_of):
+    labels = ["_a $\\nonsense{$", "<script>--&\x00\u6771"]
+    canvas = canvas_of(*(make_result([make_point(), make_point(batch=2)], label=label) for label in labels))
+    assert [text.get_text() for text in canvas.legends[0].texts] == [
+        labels[0],
+        "<script>--&\\x00\u6771",
+        "reference copy",
+    ]
+
+
+def test_the_axis_is_block_size_unless_only_batch_varies():
+    both = arrange([make_result(make_point(block_bytes=size, batch=n) for size in (8, 4) for n in (1, 2))])
+    assert (both.axis.title, [series.name for series in both.series]) == ("block", ["batch 1", "batch 2"])
+    assert [point.block_bytes for point in both.series[0].points] == [4, 8]
+    assert arrange([make_result(make_point(batch=n) for n in (1, 2))]).axis.title == "batch"
+
+
+def test_results_of_one_name_are_told_apart():
+    chart = arrange([make_result([make_point()], label="same")] * 2)
+    assert [series.name for series in chart.series] == ["same (1)", "same (2)"]
+
+
+def test_failed_points_are_counted_but_not_drawn():
+    points = [make_point(verified=False), make_point(batch=2, status="failed")]
+    chart = arrange([make_result(points, status="failed")])
+    assert [series.points for series in chart.series] == [points[:1]]
+    assert chart.caption[0].endswith("run failed; 1 point failed; 1 point not verified")
+
+
+@pytest.mark.parametrize(("name", "start"), [("p.PNG", b"\x89PNG"), ("p.svg", b"<?xml"), ("new/p.pdf", b"%PDF")])
+def test_the_suffix_picks_the_format(tmp_path, capsys, name, start):
+    run_plot(saved(tmp_path / "a.json", [make_point()]), saved(tmp_path / "b.json", []), "-o", tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+    assert "b.json has no measured point" in capsys.readouterr().err
+
+
+def test_an_input_is_never_overwritten(tmp_path):
+    source = saved(tmp_path / "r.json", [make_point()])
+    (tmp_path / "link.png").symlink_to(source)
+    for output in (source, tmp_path / "link.png"):
+        with pytest.raises(UsageError, match="would overwrite"):
+            run_plot(source, "-o", output)
+    assert len(store.load(source).points) == 1
+
+
+def test_nothing_to_plot_says_why(tmp_path):
+    source = saved(tmp_path / "r.json", [make_point(status="skipped", reason="no GPU")])
+    with pytest.raises(UsageError, match=r"nothing to plot: .*r\.json has no measured point \(no GPU\)"):
+        run_plot(source, "-o", tmp_path / "p.png")
+    assert not (tmp_path / "p.png").exists()

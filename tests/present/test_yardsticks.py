@@ -1,0 +1,155 @@
+"""What people see a rate held against, and what they are told to do about a gap."""
+
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+
+import xferbench
+from tests.fixtures.findings import findings, line, placed, retyped
+from tests.fixtures.harness import ROOT
+from tests.fixtures.samples import SIZES, make_point, make_result
+from xferbench.kinds.kv.point import KvPoint
+from xferbench.kinds.matrix.point import MatrixPoint
+from xferbench.present.report.content import report_all
+from xferbench.present.report.markdown import format_markdown
+from xferbench.present.report.page import format_page
+from xferbench.present.report.runs import Run
+from xferbench.present.report.text import format_text
+from xferbench.present.spreadsheet import format_csv
+from xferbench.present.table import format_table
+from xferbench.present.verdict.assess import assess
+from xferbench.results.model import Moment, Placement
+from xferbench.results.yardsticks import reference_gb_s
+
+STORED = ROOT / "tests/released/results"
+LOADED_LINK = {
+    "backend": "cuda-ipc", "target_seg": "vram", "bandwidth_gb_s": 44, "ceiling_gb_s": 44.9, "ceiling_is_own": True,
+    "limit_gb_s": 63, "limit_path": "PCIe 5.0 x16", "limit_kind": "pcie",
+}  # fmt: skip
+SHAPED = {"backend": "tcp", "bandwidth_gb_s": 0.024, "ceiling_is_own": False, "crosses_network": True}
+GIVEN = {"limit_gb_s": 12.5, "limit_path": "100 Gbit/s", "limit_kind": "given"}
+
+
+def shown(result, render=format_text):
+    return render(report_all([Run(Path("run.json"), result)], []))
+
+
+@pytest.mark.parametrize("render", [format_text, format_markdown])
+@pytest.mark.parametrize(
+    ("kind", "point_type", "fields"),
+    [
+        ("sweep", type(make_point()), {}),
+        ("kv", KvPoint, {"model": "m", "tokens": 1, "kv_dtype": "bf16", "page_size": 1, "ms_per_request": 1}),
+        ("matrix", MatrixPoint, {}),
+    ],
+)
+def test_a_loaded_link_is_shown_against_its_limit_and_not_against_itself(kind, point_type, fields, render):
+    point = retyped(make_point(block_bytes=SIZES[-1], **LOADED_LINK), point_type, **fields)
+    text = shown(make_result([point], kind=kind), render)
+    assert "70%" in text.partition("Verdict")[2][:500] and "63.0 GB/s is PCIe 5.0 x16" in text
+    assert "98%" not in text and "44.9" not in text and "ceiling" not in text
+
+
+@pytest.mark.parametrize(
+    ("points", "words"),
+    [
+        (line(**LOADED_LINK), "1 route judged against the limit"),
+        (line(SIZES[:3], **LOADED_LINK), "1 route not expected to fill the limit"),
+        (line(**LOADED_LINK | {"backend": "tcp"}), "1 route not expected to fill the limit"),
+        (line(**LOADED_LINK | {"bandwidth_gb_s": 90}), "1 route above the limit and so not judged"),
+        (line(ceiling_is_own=True), "1 route not judged (no limit is known for dram/dram)"),
+        (line(ceiling_is_own=False), "1 route compared with a reference copy alone (no limit is known for dram/dram)"),
+    ],
+)
+def test_the_verdict_says_what_it_could_judge(points, words):
+    verdict = assess(make_result(points))
+    assert verdict.summary.endswith(f"; {words}")
+    assert verdict.is_judged == ("judged against" in words)
+
+
+@pytest.mark.parametrize("fields", [{"ceiling_is_own": True}, {"ceiling_gb_s": 0.224}, {"crosses_network": True}])
+def test_without_a_yardstick_there_is_no_percentage(fields):
+    assert "%" not in shown(make_result(line(**fields)))
+
+
+def test_a_rate_above_its_limit_has_no_share():
+    text = shown(make_result(line(**LOADED_LINK | {"bandwidth_gb_s": 90})))
+    assert "143%" not in text and " above " in format_table(make_result(line(limit_gb_s=5)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "reference"),
+    [
+        ({"path": "nt, avx2", "ceiling_path": "CPU copy: nt-x4"}, None),  # it had the same engines to choose from
+        ({"path": "nt, avx2", "ceiling_path": "CPU copy: nt", "engine": "nt"}, None),
+        ({"path": "memcpy", "ceiling_path": "CPU copy: nt", "engine": "memcpy"}, 12.5),
+        ({"backend": "cuda-ipc", "path": "kernel, one GPU", "ceiling_path": "GPU copy: graph", "batch": 64}, 12.5),
+        ({"backend": "tcp", "ceiling_path": "CPU copy: nt"}, 12.5),
+        ({"backend": "tcp", "ceiling_path": "line rate"}, None),
+    ],
+)
+def test_an_old_files_ceiling_is_a_reference_only_if_other_code_made_it(fields, reference):
+    assert reference_gb_s(make_point(**fields)) == reference
+
+
+def test_an_old_files_line_rate_is_its_limit():
+    (row,) = assess(make_result(line(backend="tcp", ceiling_path="line rate"))).headlines.rows
+    assert row[1:3] == ["80%", "line rate"]
+
+
+def test_beaten_references_of_the_rank_workloads_are_not_shown():
+    alltoall, gemm = (xferbench.load(STORED / f"format-1-{kind}.json") for kind in ("alltoall", "gemm-scatter"))
+    assert "of reference copy" in shown(alltoall) and "of reference GEMM" in shown(gemm)
+    for phase in (phase for point in alltoall.points for phase in (point.dispatch, point.combine)):
+        phase.ceiling_gb_s, phase.alone_ceiling_gb_s = phase.bandwidth_gb_s / 1.76, 0.001
+    for point in gemm.points:
+        point.ceiling_tflops = point.tflops / 1.76
+    text = shown(alltoall) + shown(gemm)
+    assert "176%" not in text and "of reference" not in text and "of the reference" not in text
+
+
+def test_a_network_is_not_held_to_a_memory_copy():
+    assert findings(make_result(line(**SHAPED))) == {}
+
+
+@pytest.mark.parametrize("fields", [{}, {"placement": placed(0.5, 0.99)}, {"target_seg": "vram"}])
+@pytest.mark.parametrize("has_rdma", [False, True])
+def test_advice_across_a_network_can_be_followed_there(fields, has_rdma):
+    result = make_result(line(**SHAPED | GIVEN | fields))
+    for host in result.hosts:
+        host.cpu_count, host.rdma_devices = 2, ["mlx5_0"] * has_rdma
+    (finding,) = (each for code, each in findings(result).items() if code in ("far-below-ceiling", "core-saturated"))
+    assert "of its limit (100 Gbit/s)" in finding.evidence
+    assert not any(word in finding.remedy for word in ("shm", "cuda-ipc", "--num-threads"))
+    assert ("RDMA" in finding.remedy) == has_rdma
+
+
+def test_a_backend_that_was_skipped_is_not_advised():
+    slow = line(**SHAPED | {"crosses_network": False})
+    assert "--backend shm" in findings(make_result(slow))["far-below-ceiling"].remedy
+    assert "shm" not in findings(make_result(slow + line(status="skipped")))["far-below-ceiling"].remedy
+
+
+def test_one_hiccup_among_points_that_beat_their_reference_is_no_gap():
+    points = line(SIZES[-3:], ceiling_is_own=False)
+    points[0].ceiling_gb_s, points[1].bandwidth_gb_s = None, 1
+    assert findings(make_result(points)) == {}
+
+
+def test_the_interfaces_are_shown():
+    placement = {"initiator": Placement(interface="eth0"), "target": Placement(interface="ens5")}
+    assert "send, via eth0 to ens5" in format_table(make_result([make_point(path="send", placement=placement)]))
+
+
+def test_a_flapping_link_shows_in_every_format():
+    timeline = [Moment(seconds=tenth / 10, gb_s=0.1 if tenth % 200 == 55 else 10) for tenth in range(1, 601)]
+    point = make_point(timeline=timeline, **GIVEN)
+    result = make_result([point])
+    assert ("9" * 5 + "0" + "9" * 14) * 3 in shown(result)
+    page = shown(structs.replace(result, kind="matrix", points=[retyped(point, MatrixPoint)]), format_page)
+    assert "data:image/png" in page and "share of the limit" in page
+    (row,) = csv.DictReader(io.StringIO(format_csv([result])))
+    assert row["timeline.gb_s"].count("0.1") == 3 and len(row) < 100

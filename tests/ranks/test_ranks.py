@@ -1,0 +1,176 @@
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from tests.fixtures.harness import wait_until
+from xferbench import load
+from xferbench.control.launchers import Seat, find_seat
+from xferbench.control.server import Server
+from xferbench.errors import PeerLost, UsageError, XferbenchError
+from xferbench.ranks import hub as hub_module
+from xferbench.ranks import messages
+from xferbench.ranks.hub import Hub
+from xferbench.ranks.link import Link
+from xferbench.ranks.sharing import SharedBarrier
+from xferbench.system.address import Address, listen
+
+LONG_JOB = "alltoall --device cpu --method eager --hidden 8 --num-iter 20 --tokens " + ",".join(
+    map(str, range(1, 1000))
+)
+SLURM = {"SLURM_PROCID": "9", "SLURM_STEP_NUM_TASKS": "16", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_NODES": "2"}
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "node1", "MASTER_PORT": "1234"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "seat"),
+    [
+        ({}, None),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),  # a batch script
+        (TORCHRUN, Seat(3, 4, 1, Address("node1", 1235))),
+        (SLURM | TORCHRUN, Seat(3, 4, 1, Address("node1", 1235))),
+        (
+            SLURM | {"SLURM_STEP_NODELIST": "gpu[07,09-12],x", "SLURM_JOB_ID": "2"},
+            Seat(9, 16, 1, Address("gpu07", 29533)),
+        ),
+        (OPEN_MPI, Seat(1, 2, 1, Address("127.0.0.1", 29501))),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MASTER_ADDR": "node1"}, Seat(1, 2, 1, Address("node1", 29501))),
+    ],
+)
+def test_launchers_are_understood(variables, seat):
+    assert find_seat(None, variables) == seat
+
+
+def test_a_launcher_that_says_too_little_or_nonsense_is_refused():
+    several_hosts = OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+    with pytest.raises(UsageError, match="give --rendezvous"):
+        find_seat(None, several_hosts)
+    assert find_seat("node2:77", several_hosts).address == ("node2", 77)
+    with pytest.raises(UsageError, match="RANK: must be from 0 to 3, not 4"):
+        find_seat(None, TORCHRUN | {"RANK": "4"})
+
+
+class Job:
+    """A hub and its links, in threads of this process."""
+
+    def __init__(self, size, timeout_s=20, token=None):
+        self.size, self.error, self.links = size, None, []
+        self.hub = Hub(Address("127.0.0.1", 0), token, size, timeout_s, may_idle=False)
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def _serve(self):
+        try:
+            while not self._closing:
+                self.hub.serve()
+        except XferbenchError as error:
+            self.error = error
+        self.hub.close(1, str(self.error))
+
+    def join(self, rank, token=None, job="same"):
+        self.links.append(Link(Seat(rank, self.size, rank, self.hub.address), token, 20, [job]))
+        return self.links[-1]
+
+    def close(self):
+        self._closing = True
+        self._thread.join()
+        for link in self.links:
+            link.close()
+
+
+def test_only_ranks_with_the_secret_are_admitted():
+    with contextlib.closing(Job(1, token="right")) as job:
+        for token in ("wrong", None):
+            assert "XFERBENCH_TOKEN" in job.join(0, token).await_stop().error
+        assert job.join(0, "right").receive(messages.Welcome).own_ip == "127.0.0.1"
+        assert "already rank 0" in job.join(0, "right").await_stop().error
+
+
+@pytest.mark.netns
+def test_listening_beyond_loopback_without_a_secret_warns(cli, two_hosts):
+    variables = TORCHRUN | {"RANK": "0", "MASTER_ADDR": two_hosts[0].ip}
+    running = cli.start("alltoall", env=variables, prefix=two_hosts[0].prefix)
+    assert running.wait_for_stderr(r"warning: rank 0 listens on (\S+) without a secret")[1] == f"{two_hosts[0].ip}:1235"
+
+
+def test_ranks_with_other_options_are_refused():
+    with contextlib.closing(Job(2)) as job:
+        job.join(0)
+        assert "need the same release and options" in job.join(1, job="other").await_stop().error
+        assert isinstance(job.error, UsageError)
+
+
+def test_a_rank_that_never_comes_is_named(monkeypatch):
+    monkeypatch.setattr(hub_module, "JOIN_ALLOWANCE_S", 0)
+    with contextlib.closing(Job(3, timeout_s=1)) as job, pytest.raises(PeerLost, match="ranks 0, 2 did not reach"):
+        job.join(1).receive(messages.Welcome)
+
+
+@pytest.mark.parametrize("may_spin", [False, True])
+def test_the_barrier_holds_all_ranks_and_names_the_one_that_stalls(may_spin):
+    turns, arrived, marks_ns, errors = 50, [0] * 3, [[], [], []], []
+
+    def take_turns(link):
+        rank = link.seat.rank
+        link.receive(messages.Welcome)
+        with contextlib.closing(SharedBarrier(link, may_spin)) as barrier, link.doing("taking turns"):
+            for turn in range(1, turns + 1):
+                arrived[rank] = turn
+                marks_ns[rank].append((barrier.wait(), min(arrived) >= turn))
+            if rank == 1:
+                return link.await_stop()
+            try:
+                barrier.wait()
+            except PeerLost as error:
+                errors.append(str(error))
+
+    with contextlib.closing(Job(3, timeout_s=1)) as job:
+        threads = [threading.Thread(target=take_turns, args=(job.join(rank),)) for rank in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert marks_ns[0] == marks_ns[1] == marks_ns[2] == sorted(marks_ns[0])
+    assert [all_had_arrived for _, all_had_arrived in marks_ns[0]] == [True] * turns
+    assert errors == ["rank 1 stalled while taking turns: no progress for 1 s (see --timeout)"] * 2
+
+
+def under_way(running):
+    """Each rank's process id, once a point is stored."""
+    wait_until(lambda: running.output.exists() and '"verified": true' in running.output.read_text(), "a point", 90)
+    return [host.pid for host in load(running.output).hosts]
+
+
+@pytest.mark.parametrize(
+    ("victim", "signal_number", "status", "words"),
+    [
+        (1, signal.SIGKILL, 1, "rank 1 was killed by signal 9"),
+        (1, signal.SIGSTOP, 1, "rank 1 was silent for 2 s"),
+        (None, signal.SIGINT, 130, "interrupted"),
+    ],
+)
+def test_a_job_ends_in_good_order(cli, victim, signal_number, status, words):
+    running = cli.start(LONG_JOB, "--ranks 2 --timeout 2")
+    pids = under_way(running)
+    os.kill(running.process.pid if victim is None else pids[victim], signal_number)
+    signalled_s = time.monotonic()
+    outcome = running.finish()
+    assert time.monotonic() - signalled_s < 10
+    assert (outcome.status, outcome.result["status"]) == (status, "failed" if status == 1 else "interrupted")
+    assert words in outcome.stderr
+    assert outcome.points[0]["verified"]
+    assert not cli.survivors()
+
+
+def test_ranks_notice_that_rank_0_has_died():
+    server = Server(listen(Address("127.0.0.1", 0)), None)
+    with contextlib.closing(Link(Seat(1, 2, 1, server.address), None, 20, [])) as link:
+        wait_until(lambda: server.wait([], 0.05)[0], "the rank to join")
+        server.close()
+        with pytest.raises(PeerLost, match=f"rank 0 at {server.address} died"):
+            link.receive(messages.Welcome)

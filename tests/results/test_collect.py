@@ -1,0 +1,30 @@
+import pytest
+
+from tests.fixtures.samples import make_point, make_result
+from xferbench.errors import UsageError
+from xferbench.results import store
+from xferbench.results.collect import collect
+
+RESULT = store.encode(make_result([make_point()]))
+
+
+def test_a_folder_gives_each_result_once_and_passes_over_other_files(tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
+    foreign = {"list.json": b"[1]", "lines.json": b"{}\n{}", "._b.json": b"\0", "plot.png": b"\0", "program": b"\0"}
+    for name, content in ({"b.json": RESULT, "deep/A.JSON": RESULT} | foreign).items():
+        (tmp_path / name).write_bytes(content)
+    found = collect([tmp_path, tmp_path / "deep/../b.json"], tables=True)
+    assert [path.name for path, _ in found] == ["b.json", "A.JSON"]
+    with pytest.raises(UsageError, match="not an xferbench result"):
+        collect([tmp_path / "list.json"])
+
+
+@pytest.mark.parametrize("content", [b"", RESULT[:7], RESULT[:-9], b"\0" * 99, RESULT.replace(b'"batch"', b'"b"')])
+def test_a_damaged_result_in_a_folder_is_not_passed_over(tmp_path, content):
+    (tmp_path / "good.json").write_bytes(RESULT)
+    (tmp_path / "bad.json").write_bytes(content)
+    with pytest.raises(UsageError, match=r"bad\.json"):
+        collect([tmp_path])
+    damaged = []
+    assert (len(collect([tmp_path], damaged.append)), len(damaged)) == (1, 1)

@@ -1,0 +1,161 @@
+"""Ports, their limits and their findings, on stand-in sysfs trees."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from tests.fixtures.library_pairs import setup_for
+from tests.fixtures.samples import make_point, make_result
+from tests.fixtures.stand_in_ports import EDR, NDR, add_interface, add_rails, add_rdma, card, write
+from xferbench.kinds.sweep import view as sweep
+from xferbench.measure.affinity import Affinity, Home, home_of
+from xferbench.measure.limit import set_limit
+from xferbench.measure.network import settle_route
+from xferbench.present.verdict.assess import assess
+from xferbench.results.model import Placement
+from xferbench.sweep.area import Area
+from xferbench.sweep.case import Case, Flow, Lane
+from xferbench.system import ethtool, ports, traffic
+from xferbench.system.counters import CounterWatch
+from xferbench.system.facts import Gpu, Host
+from xferbench.units import MIB
+
+
+@pytest.fixture
+def sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(ports, "SYSFS", tmp_path)
+    monkeypatch.setattr(ethtool, "fastest_mode_gbit_s", {"eth0": 400, "eth1": 400}.get)
+    return tmp_path
+
+
+def across(interface, gb_s, read_gb_s=None, threads=1, given=None, **fields):
+    """A write and a read between two machines that both have the stand-in ports."""
+    result = make_result([])
+    for host, name in zip(result.hosts, ("node1", "node2"), strict=True):
+        host.machine, host.hostname, host.ports = name, name, ports.describe_ports()
+    for op, rate in (("write", gb_s), ("read", read_gb_s or gb_s)):
+        shape = {"backend": "nixl", "op": op, "block_bytes": 64 * MIB, "threads": threads}
+        point = make_point(**shape, **fields)
+        point.bandwidth_gb_s, point.ceiling_gb_s = rate, None
+        point.placement = {role: Placement(interface=interface) for role in ("initiator", "target")}
+        settle_route(point, result.hosts)
+        set_limit(
+            point, Case(**shape, initiator_seg="dram", target_seg="dram", flows=(Flow(0, 0),)), result.hosts, given
+        )
+        result.points.append(point)
+    return result
+
+
+def limit(result):
+    return result.points[0].limit_gb_s, result.points[0].limit_path
+
+
+def findings(result):
+    return {finding.code: finding for finding in assess(result).findings}
+
+
+def test_healthy_rails_raise_nothing(sysfs):
+    add_rails(sysfs)
+    add_rdma(sysfs, "mlx5_8", "200 Gb/sec (4X HDR)", card(sysfs, 1, 0), board="a storage card")
+    add_rdma(sysfs, "mlx5_9", "10 Gb/sec (4X SDR)", card(sysfs, 2, 0), state="1: DOWN")
+    add_interface(sysfs, "eth0", 1000, card(sysfs, 3, 0))
+    result = across("mlx5_5:1", 48, 45)
+    assert (limit(result), findings(result)) == ((50, "400 Gbit/s InfiniBand"), {})
+    port = next(port for port in result.hosts[0].ports if port.name == "mlx5_5:1")
+    assert (port.state, port.numa_node, port.pci_address) == ("up", 1, "0000:e5:00.0")
+    two = across(None, 95, path="NIXL UCX, rc_mlx5/mlx5_0:1 + rc_mlx5/mlx5_1:1, zero-copy")
+    assert limit(two) == (100, "2 x 400 Gbit/s InfiniBand")
+
+
+@pytest.mark.parametrize("used", ["mlx5_3:1", "mlx5_0:1"])
+def test_an_infiniband_port_that_lags_its_siblings_is_named(sysfs, used):
+    add_rails(sysfs, [NDR] * 3 + [EDR] + [NDR] * 4)
+    result = across(used, 12)
+    assert limit(result)[0] == 50
+    assert "mlx5_3:1 on node2 runs at 100 Gbit/s, and was built for 400" in findings(result)["port-rate"].evidence
+
+
+def test_an_infiniband_port_on_one_lane_is_named_without_siblings(sysfs):
+    add_rails(sysfs, ["100 Gb/sec (1X NDR)"])
+    assert "`ibstat mlx5_0 1`" in findings(across("mlx5_0:1", 12))["port-rate"].remedy
+
+
+@pytest.mark.parametrize(("used", "name"), [("eth0", "Ethernet"), ("eth0.7", "Ethernet"), ("mlx5_0:1", "RoCE")])
+def test_an_ethernet_port_below_its_fastest_mode_is_named(sysfs, used, name):
+    add_interface(sysfs, "eth0", 100_000, device := card(sysfs, 1, 0))
+    add_interface(sysfs, "eth0.7", 100_000, lower=["eth0"])
+    add_rdma(sysfs, "mlx5_0", EDR, device, netdev="eth0")
+    result = across(used, 12)
+    assert limit(result) == (50, f"400 Gbit/s {name}")
+    assert "`ethtool eth0`" in findings(result)["port-rate"].remedy
+    assert findings(across(used, 12, given=100)) == {}
+
+
+def test_a_bond_gives_each_connection_one_port(sysfs):
+    for k in (0, 1):
+        add_interface(sysfs, f"eth{k}", 400_000, card(sysfs, k, 0))
+    bond = add_interface(sysfs, "bond0", 800_000, lower=["eth0", "eth1"])
+    assert [limit(across("bond0", 1, threads=threads))[0] for threads in (1, 4)] == [50, 100]
+    write(sysfs / "class/net/eth1", operstate="down", speed=-1)
+    assert "eth1 on node1 is down" in findings(across("bond0", 1))["port-rate"].evidence
+    write(bond / "bonding", active_slave="eth0")
+    assert limit(across("bond0", 1, threads=4))[0] == 50
+
+
+@pytest.mark.parametrize("used", ["eth0", "veth0", "rxe0:1"])
+def test_virtual_ports_have_no_rate(sysfs, used):
+    add_interface(sysfs, "eth0", 10_000, card(sysfs, 1, -1, "vmxnet3"))
+    add_interface(sysfs, "veth0", 10_000)
+    add_rdma(sysfs, "rxe0", "10 Gb/sec (1X FDR10)", netdev="veth0")
+    assert limit(across(used, 1)) == (None, None)
+
+
+def test_the_table_names_the_node_that_a_side_kept_to():
+    point = make_point(placement={"target": Placement(bound_to="node 1 (GPU 4)")})
+    assert sweep.notes([point])[-1] == "NUMA: the target kept to node 1 (GPU 4)."
+
+
+def test_a_direction_at_half_its_rate_is_named(sysfs):
+    add_rails(sysfs)
+    evidence = findings(across("mlx5_0:1", 48, 24))["slow-direction"].evidence
+    assert evidence.startswith("from the target (node2, mlx5_0:1) to the initiator (node1, mlx5_0:1), data moves at 24")
+
+
+def test_rdma_carriers_and_their_errors_come_from_the_ports_counters(sysfs, monkeypatch):
+    rails = add_rails(sysfs)
+    monkeypatch.setattr(traffic, "_open_files", lambda: {"/dev/infiniband/uverbs0": 9})
+    watch = traffic.Traffic()
+    errors = CounterWatch([watch.error_counters])
+    watch.start()
+    write(rails[2] / "counters", port_xmit_data=MIB // 4, symbol_error=7, port_xmit_wait=900)
+    write(rails[5] / "counters", port_rcv_data=72, symbol_error=3)
+    assert (watch.stop(MIB), errors.risen()) == (["mlx5_2:1"], {"mlx5_2:1 symbol_error": 7})
+
+
+def test_a_side_belongs_with_its_gpu_or_else_its_nic(sysfs):
+    add_rails(sysfs)
+    gpus = [Gpu(index=k, name="H100", uuid=f"GPU-{k}", numa_node=k) for k in (0, 1)]
+    host = Host(role="target", pid=1, gpus=gpus, ports=ports.describe_ports(), rdma_devices=["mlx5_0"])
+    dram = setup_for("target")
+    assert home_of(host, replace(dram, seg="vram", device=1), "nixl", "GPU-0") == Home(1, "GPU 1")
+    assert home_of(host, dram, "cuda-ipc", "GPU-1") == Home(1, "GPU 1")
+    assert home_of(host, setup_for("target", device_list="mlx5_6"), "nixl", "GPU-far") == Home(1, "mlx5_6")
+    assert home_of(host, setup_for("target", device_list="mlx5_0,mlx5_6"), "nixl", None) is None
+
+
+def test_a_side_keeps_to_the_allowed_cpus_of_its_node_until_released(monkeypatch):
+    allowed, moves = {1, 2, 3, 4, 5, 8}, []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: moves.append(sorted(cpus)))
+    affinity = Affinity(Host(role="target", pid=1, numa_nodes={0: [0, 1, 2, 3], 1: [4, 5, 6], 2: [8, 9]}), "target")
+    for connection, node in enumerate((1, 0, 2)):
+        affinity.move(connection, Home(node, f"GPU {connection}"), lanes=1)
+    assert moves == [[4, 5], [1, 2, 3], sorted(allowed)]  # one CPU is too few for two sides
+    assert affinity.describe() == "node 0 (GPU 1), node 1 (GPU 0)"
+    assert affinity.cpus_of([Lane(connection, 0, "write", Area(64, 1, "contiguous")) for connection in (0, 1)]) == [
+        5,
+        3,
+    ]
+    affinity.release()
+    assert (moves[3:], affinity.describe()) == ([sorted(allowed)], None)

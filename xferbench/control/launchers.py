@@ -1,0 +1,88 @@
+"""What torchrun, srun or mpirun says about this process."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xferbench.errors import UsageError
+from xferbench.ranks.options import MAX_RANKS
+from xferbench.settings import integer
+from xferbench.system.address import Address, parse_address
+
+LOOPBACK = "127.0.0.1"
+_FIRST_PORT = 29501
+_SLURM_PORTS = 2000
+
+# The variables for the rank, the size, the rank on this host and the ranks on this host. torchrun is first, as the
+# others may have started it. SLURM_NTASKS would not do: a batch script has it without being a rank.
+_LAUNCHERS = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "mpirun": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+}
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    size: int
+    local_rank: int  # picks the GPU
+    address: Address  # of the hub, which is beside rank 0
+
+    @property
+    def listen_address(self) -> Address:
+        """A host's own name often resolves to loopback on that host alone, so a name means every interface."""
+        try:
+            ipaddress.ip_address(self.address.host)
+        except ValueError:
+            return self.address._replace(host=LOOPBACK if self.address.host == "localhost" else "0.0.0.0")
+        return self.address
+
+
+def find_seat(rendezvous: str | None = None, variables: Mapping[str, str] = os.environ) -> Seat | None:
+    """None without a launcher."""
+    launcher = next((name for name, names in _LAUNCHERS.items() if all(map(variables.get, names[:2]))), None)
+    if launcher is None:
+        return None
+    rank_name, size_name, local_rank_name, local_size_name = _LAUNCHERS[launcher]
+    size = _number(variables, size_name, 1, MAX_RANKS)
+    rank = _number(variables, rank_name, 0, size - 1)
+    local_rank = _number(variables, local_rank_name, 0, size - 1, default=rank)
+    if rendezvous is not None:
+        if (address := parse_address(rendezvous)).port == 0:
+            raise UsageError("--rendezvous needs a port that the other ranks can know, not 0")
+    elif size == 1:
+        address = Address(LOOPBACK, 0)
+    elif launcher == "srun":
+        address = _address(variables, launcher, variables.get("SLURM_STEP_NUM_NODES") == "1")
+    else:
+        address = _address(variables, launcher, variables.get(local_size_name) == str(size))
+    return Seat(rank, size, local_rank, address)
+
+
+def _address(variables: Mapping[str, str], launcher: str, one_host: bool) -> Address:
+    host = LOOPBACK if one_host else variables.get("MASTER_ADDR")
+    if not host and launcher == "srun":
+        host = _first_host(variables.get("SLURM_STEP_NODELIST", ""))
+    if not host:
+        raise UsageError(f"{launcher} does not say where rank 0 runs; give --rendezvous HOST:PORT, or set MASTER_ADDR")
+    if variables.get("MASTER_PORT"):
+        return Address(host, _number(variables, "MASTER_PORT", 1, 65534) + 1)  # torchrun itself holds MASTER_PORT
+    # Jobs that share a node get different ports.
+    job, step = (_number(variables, name, 0, 1 << 32, default=0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return Address(host, _FIRST_PORT + (16 * job + step) % _SLURM_PORTS)
+
+
+def _first_host(node_list: str) -> str:
+    """`gpu[07-09,12],login1` gives `gpu07`."""
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _number(variables: Mapping[str, str], name: str, lowest: int, highest: int, default: int = 0) -> int:
+    try:
+        return integer(lowest, highest)(variables[name]) if variables.get(name) else default
+    except UsageError as error:
+        raise UsageError(f"the launcher's {name}: {error}") from None

@@ -1,0 +1,92 @@
+"""Dispatch that writes straight into peers' heaps, and combine that reads straight from them.
+
+Each sender has a segment of its own in every receiver's buffers, so no rank needs another's counts.
+"""
+
+import torch
+from torch import Tensor
+
+from xferbench.kinds.alltoall.exchange import Exchange, Received, Shape, poison
+from xferbench.ranks.group import Group
+from xferbench.ranks.heap import Buffer, Heap
+from xferbench.ranks.timing import Step, as_graph, first_run
+
+_CACHED_BYTES = 1 << 19
+
+
+class _HeapExchange(Exchange):
+    def __init__(self, group: Group, shape: Shape) -> None:
+        super().__init__(group, shape)
+        counts = Buffer((shape.ranks,), torch.int32)
+        self.heap = Heap(group, shape.arrivals() | {"outputs": shape.outputs(), "counts": counts})
+        self.outputs = self.heap.own("outputs")
+        self._starts = torch.arange(shape.ranks, dtype=torch.int32, device=group.device) * shape.tokens
+
+    def received(self) -> Received:
+        own = self.heap.own
+        return Received.of(self.shape, own("tokens"), own("metadata"), self._starts, own("counts"))
+
+    def poison_dispatch(self) -> None:
+        poison(*map(self.heap.own, ("tokens", "metadata", "outputs", "counts")))
+
+    def close(self) -> None:
+        self.heap.close()
+
+
+class CpuExchange(_HeapExchange):
+    def __init__(self, group: Group, shape: Shape) -> None:
+        super().__init__(group, shape)
+        self.path = f"torch ops, {self.heap.route}"
+        self._start = group.rank * shape.tokens
+
+    def dispatch(self) -> None:
+        self._goes = self.destinations()
+        rows = {"tokens": self.inputs["tokens"], "metadata": self.metadata()}
+        for peer in self.group.peers():
+            sent = self._goes[peer].nonzero()[:, 0]
+            for name, source in rows.items():
+                segment = self.heap.everywhere(name)[peer].narrow(0, self._start, len(sent))
+                torch.index_select(source, 0, sent, out=segment)
+            self.heap.everywhere("counts")[peer][self.group.rank] = len(sent)
+
+    def combine(self) -> None:
+        """A few tokens at a time, so that their sums stay in the cache."""
+        step = max(1, _CACHED_BYTES // (4 * self.shape.hidden))
+        starts = [self._start] * self.shape.ranks
+        for first in range(0, self.count, step):
+            goes = self._goes[:, first : first + step]
+            sums = torch.zeros(goes.shape[1], self.shape.hidden)
+            for peer, outputs in enumerate(self.heap.everywhere("outputs")):
+                sent = goes[peer].nonzero()[:, 0]
+                sums.index_add_(0, sent, outputs.narrow(0, starts[peer], len(sent)).float())
+                starts[peer] += len(sent)
+            self.combined[first : first + len(sums)] = sums
+
+
+class GpuExchange(_HeapExchange):
+    """The token count, the slots and the received counts live on the GPU, so one graph serves every batch."""
+
+    def __init__(self, group: Group, shape: Shape, graphs: bool) -> None:
+        from xferbench.kinds.alltoall.kernels import Kernels
+
+        super().__init__(group, shape)
+        self.path = f"Triton kernels{' in graphs' * graphs}, {self.heap.route}"
+        self._kernels = kernels = Kernels(shape, group.rank, self.inputs, self.heap, self.combined)
+        steps: list[Step] = [kernels.dispatch, kernels.combine]
+        for step in steps:
+            first_run(group, step)
+        self._dispatch, self._combine = [as_graph(step) if graphs else step for step in steps]
+
+    def load(self, tokens: Tensor, ids: Tensor, weights: Tensor, scales: Tensor | None) -> None:
+        super().load(tokens, ids, weights, scales)
+        self._kernels.count.fill_(self.count)
+
+    def dispatch(self) -> None:
+        self._dispatch()
+
+    def combine(self) -> None:
+        self._combine()
+
+    def poison_dispatch(self) -> None:
+        super().poison_dispatch()
+        poison(self._kernels.slots)

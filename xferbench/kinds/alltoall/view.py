@@ -1,0 +1,84 @@
+"""How an all-to-all is shown."""
+
+from collections.abc import Callable
+
+from xferbench.kinds import rank_view as ranks
+from xferbench.kinds.alltoall.options import AllToAll
+from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.view import Column, Figure, Option, View
+from xferbench.results.ranks import AllToAllPoint, Phase
+from xferbench.results.yardsticks import unbeaten
+
+_PHASES = ("dispatch", "combine")
+
+
+def _reference_gb_s(phase: Phase | None) -> float | None:
+    return unbeaten(phase.ceiling_gb_s, phase.bandwidth_gb_s) if phase else None
+
+
+def _phase_columns(name: str) -> tuple[Column[AllToAllPoint], ...]:
+    def cell(text: Callable[[Phase], str]) -> Callable[[AllToAllPoint], str]:
+        return lambda point: text(phase) if (phase := getattr(point, name)) else MISSING
+
+    return (
+        Column(f"{name} us", cell(lambda phase: format_number(phase.time_us))),
+        Column("GB/s", cell(lambda phase: format_number(phase.bandwidth_gb_s)), 6),
+        Column("off-rank", cell(lambda phase: format_number(phase.off_rank_gb_s))),
+        Column("of copy", cell(lambda phase: format_share(phase.bandwidth_gb_s, _reference_gb_s(phase)))),
+    )
+
+
+def _phase_figure(name: str) -> Figure[AllToAllPoint]:
+    return Figure(
+        f"{name.capitalize()}, per rank",
+        "GB/s",
+        lambda p: getattr(getattr(p, name), "bandwidth_gb_s", None),
+        repeats=lambda p: getattr(getattr(p, name), "repeats_gb_s", ()),
+        reference=lambda p: _reference_gb_s(getattr(p, name)),
+        ceiling=lambda p: getattr(getattr(p, name), "ceiling_gb_s", None),
+    )
+
+
+def _range(point: AllToAllPoint) -> str:
+    times = point.repeats_us
+    return format_share(max(times) - min(times), point.total_us) if len(times) > 1 else MISSING
+
+
+def _alone(phase: Phase) -> str:
+    copy_gb_s = unbeaten(phase.alone_ceiling_gb_s, phase.alone_gb_s)
+    share = f", {format_share(phase.alone_gb_s, copy_gb_s)} of the reference copy" if copy_gb_s else ""
+    return f"{format_number(phase.alone_gb_s)} GB/s{share}"
+
+
+def _details(point: AllToAllPoint) -> list[str]:
+    alone = [f"{name} {_alone(phase)}" for name in _PHASES if (phase := getattr(point, name)) and phase.alone_gb_s]
+    return [f"kernels alone: {'; '.join(alone)}"] if alone else []
+
+
+VIEW: View[AllToAllPoint] = View(
+    settings=AllToAll,
+    options=(
+        ranks.DEVICE,
+        Option("dtype", lambda p: p.dtype),
+        Option("routing", lambda p: p.routing, "{} routing"),
+        Option("balance", lambda p: p.balance, "{} ranks", usual="even"),
+        Option("tokens", lambda p: str(p.tokens), "tokens {}", always_column=True, number=lambda p: p.tokens),
+        ranks.RANKS,
+        Option("hidden", lambda p: str(p.hidden), "hidden {}", number=lambda p: p.hidden),
+        Option("experts", lambda p: str(p.experts), "experts {}"),
+        Option("top-k", lambda p: str(p.top_k), "top-{}"),
+        ranks.METHOD,
+    ),
+    columns=(
+        *(column for name in _PHASES for column in _phase_columns(name)),
+        Column("range", _range, needs_repeats=True),
+        *ranks.LAST_COLUMNS,
+    ),
+    figures=(
+        Figure(
+            "Dispatch plus combine", "µs", lambda p: p.total_us, higher_is_better=False, repeats=lambda p: p.repeats_us
+        ),
+        *map(_phase_figure, _PHASES),
+    ),
+    details=_details,
+)

@@ -1,0 +1,52 @@
+"""How a GEMM with all-scatter is shown."""
+
+from xferbench.kinds import rank_view as ranks
+from xferbench.kinds.gemm_scatter.options import GemmScatter
+from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.view import Column, Figure, Option, View
+from xferbench.results.ranks import GemmScatterPoint
+from xferbench.results.yardsticks import unbeaten
+
+
+def _reference_tflops(point: GemmScatterPoint) -> float | None:
+    return unbeaten(point.ceiling_tflops, point.tflops)
+
+
+def _range(point: GemmScatterPoint) -> str:
+    rates = point.repeats_tflops
+    return format_share(max(rates) - min(rates), point.tflops) if len(rates) > 1 else MISSING
+
+
+VIEW: View[GemmScatterPoint] = View(
+    settings=GemmScatter,
+    options=(
+        ranks.DEVICE,
+        Option("datatype", lambda p: p.datatype),
+        ranks.RANKS,
+        Option("M", lambda p: str(p.m), "M {}", number=lambda p: p.m),
+        Option("N", lambda p: str(p.n), "N {}", number=lambda p: p.n),
+        Option("K", lambda p: str(p.k), "K {}", number=lambda p: p.k),
+        ranks.METHOD,
+    ),
+    columns=(
+        Column("TFLOPS", lambda p: format_number(p.tflops), 7),
+        Column("range", _range, needs_repeats=True),
+        Column("reference", lambda p: format_number(_reference_tflops(p))),
+        Column("total ms", lambda p: format_number(p.total_ms)),
+        Column("gemm ms", lambda p: format_number(p.gemm_ms)),
+        Column("comm", lambda p: format_share(p.communication_ms, p.total_ms)),
+        *ranks.LAST_COLUMNS,
+    ),
+    figures=(
+        Figure(
+            "All ranks together",
+            "TFLOPS",
+            lambda p: p.tflops,
+            repeats=lambda p: p.repeats_tflops,
+            reference=_reference_tflops,
+            reference_title="reference GEMM",
+            ceiling=lambda p: p.ceiling_tflops,
+        ),
+        Figure("Time", "ms", lambda p: p.total_ms, higher_is_better=False, repeats=lambda p: p.repeats_ms),
+    ),
+)

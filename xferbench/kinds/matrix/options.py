@@ -1,0 +1,36 @@
+"""The options of `xferbench matrix`."""
+
+from dataclasses import dataclass
+
+from xferbench.errors import UsageError
+from xferbench.kinds.device_options import DeviceOptions
+from xferbench.settings import choice, integer, many, option_name, setting, size, text
+
+NOT_FOR_MATRIX = (
+    "start_block_size", "max_block_size", "start_batch_size", "max_batch_size",
+    "initiator_device", "target_device", "scheme", "num_initiator_dev", "num_target_dev",
+)  # fmt: skip
+_SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixOptions(DeviceOptions):
+    matrix_file: str | None = setting(
+        None, text, "FILE", "The traffic matrix; the same as the argument FILE.", held_in="matrix_digest"
+    )
+    devices: int | None = setting(
+        None,
+        integer(1, 64),
+        "N",
+        "Devices on each side. Default: every GPU; for DRAM, 2 regions (1 beside VRAM).",
+        held_in="initiator_device",
+    )
+    block_size: tuple[int, ...] = setting((), many(size), "SIZE,...", "What a pair moves. Default: 64MiB.")
+    op_type: tuple[str, ...] = setting(
+        ("write",), many(choice("operation", "write", "read")), "OP,...", "write (default), read."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.matrix_file and (name := next((name for name in _SET_BY_THE_FILE if name in self.changed()), None)):
+            raise UsageError(f"{option_name(name)} does not go with a matrix file, which says who sends how much")

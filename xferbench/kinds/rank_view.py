@@ -1,0 +1,23 @@
+"""What the views of the multi-rank workloads share."""
+
+from typing import Any
+
+from xferbench.present.text import MISSING, format_number
+from xferbench.present.view import Column, Option
+from xferbench.results.ranks import RanksPoint
+
+
+def _speedup(point: RanksPoint) -> str:
+    return MISSING if point.speedup is None else f"{point.speedup:.2f}x"
+
+
+METHOD: Option[Any] = Option("method", lambda p: p.method, always_column=True)
+DEVICE: Option[Any] = Option("device", lambda p: p.device)
+RANKS: Option[Any] = Option("ranks", lambda p: str(p.ranks), "ranks {}", number=lambda p: p.ranks)
+
+LAST_COLUMNS: tuple[Column[Any], ...] = (
+    Column("vs torch", _speedup),
+    Column("barrier us", lambda p: format_number(p.barrier_us)),
+    Column("verified", lambda p: "yes" if p.verified else "no", left=True),
+    Column("path", lambda p: p.path or MISSING, left=True),
+)

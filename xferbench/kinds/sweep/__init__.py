@@ -1,0 +1,1 @@
+"""The sweep over block sizes, as a kind of run."""

@@ -1,0 +1,70 @@
+"""Keeps a side that the user has not pinned on the NUMA node of its GPU or NIC."""
+
+import os
+from dataclasses import dataclass
+
+from xferbench.backends.contract import Setup
+from xferbench.backends.support.data_address import devices_for
+from xferbench.results.ports import hardware_under
+from xferbench.sweep.case import Lane
+from xferbench.system import network
+from xferbench.system.facts import Host
+
+_SOCKET_BACKENDS = ("tcp", "torch")
+
+
+@dataclass(frozen=True)
+class Home:
+    node: int
+    device: str
+
+
+def home_of(host: Host, setup: Setup, backend: str, peer_gpu: str | None) -> Home | None:
+    """By the side's own GPU, else by the peer's if that is in this machine, else by the NIC where that is certain."""
+    gpus = host.gpus[setup.device : setup.device + 1] if setup.seg == "vram" else []
+    if gpu := next(iter(gpus or [each for each in host.gpus if each.uuid == peer_gpu]), None):
+        return None if gpu.numa_node is None else Home(gpu.numa_node, f"GPU {gpu.index}")
+    names = list(devices_for(setup))
+    if not names and (backend in _SOCKET_BACKENDS or not host.rdma_devices):
+        named = setup.options.data_address and network.interface_of(setup.options.data_address)
+        names = [named or network.route_interface(setup.peer_address) or ""]
+    nodes = {port.numa_node for name in names for port in hardware_under(host, name)}
+    return Home(node, ",".join(names)) if len(nodes) == 1 and (node := nodes.pop()) is not None else None
+
+
+class Affinity:
+    """For the thread that allocates and measures. Threads that it starts afterwards inherit its CPUs."""
+
+    def __init__(self, host: Host, role: str) -> None:
+        self._role = role
+        self._allowed = os.sched_getaffinity(0)
+        self._cpus = {node: sorted(self._allowed.intersection(cpus)) for node, cpus in host.numa_nodes.items()}
+        self._homes: dict[int, Home] = {}  # by connection
+
+    def move(self, connection: int, home: Home | None, lanes: int) -> None:
+        """Before a connection's memory is first touched. Both sides' threads may spin, so they need room for that."""
+        sharing = 1 + sum(home is not None and each.node == home.node for each in self._homes.values())
+        if home and len(self._cpus.get(home.node, ())) >= 2 * lanes * sharing:
+            self._homes[connection] = home
+            os.sched_setaffinity(0, self._cpus[home.node])
+        elif self._homes:
+            os.sched_setaffinity(0, self._allowed)
+
+    def cpus_of(self, lanes: list[Lane]) -> list[int]:
+        """A CPU for each lane if their nodes differ, else none. The two roles count from opposite ends of a node."""
+        homes = [self._homes[lane.connection] for lane in lanes if lane.connection in self._homes]
+        if len(homes) < len(lanes) or len({home.node for home in homes}) < 2:
+            return []
+        free = {node: iter(cpus if self._role == "initiator" else cpus[::-1]) for node, cpus in self._cpus.items()}
+        return [next(free[home.node], self._cpus[home.node][0]) for home in homes]
+
+    def describe(self) -> str | None:
+        devices: dict[int, dict[str, None]] = {}
+        for home in self._homes.values():
+            devices.setdefault(home.node, {})[home.device] = None
+        return ", ".join(f"node {node} ({', '.join(names)})" for node, names in sorted(devices.items())) or None
+
+    def release(self) -> None:
+        if self._homes:
+            os.sched_setaffinity(0, self._allowed)
+        self._homes.clear()

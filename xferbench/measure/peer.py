@@ -1,0 +1,45 @@
+"""The far side as the initiator sees it: a target process, or a session inside this one."""
+
+import collections
+from typing import Protocol, TypeVar
+
+from xferbench.control import messages as m
+from xferbench.errors import RunError
+from xferbench.measure.session import Session, Surroundings
+
+R = TypeVar("R", bound=m.Message)
+
+
+class Peer(Protocol):
+    def send(self, message: m.Message) -> None: ...
+
+    def receive(self) -> m.Reply: ...
+
+
+class InProcessPeer:
+    """The far end of a backend that needs no target, such as a file."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._replies: collections.deque[m.Reply] = collections.deque()
+        self._session = Session(surroundings, self._replies.append, in_initiator=True)
+
+    def send(self, message: m.Message) -> None:
+        assert isinstance(message, m.Work)
+        self._replies.append(self._session.handle(message))
+
+    def receive(self) -> m.Reply:
+        return self._replies.popleft()
+
+
+def expect(peer: Peer, kind: type[R]) -> R:
+    reply = peer.receive()
+    if isinstance(reply, m.Failure):
+        raise reply.error()
+    if not isinstance(reply, kind):
+        raise RunError(f"the target sent {type(reply).__name__} where {kind.__name__} was due")
+    return reply
+
+
+def ask(peer: Peer, request: m.Message, kind: type[R]) -> R:
+    peer.send(request)
+    return expect(peer, kind)

@@ -1,0 +1,214 @@
+"""The target's work for one initiator. Every request is checked as if it came from a stranger."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from xferbench import backends
+from xferbench.backends.contract import Backend, Exposure, Setup
+from xferbench.backends.options import BackendOptions
+from xferbench.control import messages as m
+from xferbench.core.loop import Burst, Loop
+from xferbench.core.transfer import Transfer
+from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.measure.affinity import home_of
+from xferbench.measure.side import Side, measure_capacity
+from xferbench.results.host import loaded_libraries
+from xferbench.results.ports import find_port
+from xferbench.sweep.area import TABLE_BYTES_PER_DESCRIPTOR
+from xferbench.system import network
+from xferbench.system.facts import Host
+from xferbench.units import format_size
+
+_KEY_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What is the same for all of one side's connections."""
+
+    role: str
+    local_address: str
+    peer_address: str
+    timeout_s: float
+    options: BackendOptions
+    cpus: list[int]  # empty unless pinned
+    host: Host
+    peer_host: Host | None = None  # which the initiator alone knows
+
+    def setup(self, endpoint: m.Endpoint, key: bytes = b"") -> Setup:
+        return Setup(
+            self.role,
+            endpoint.seg,
+            endpoint.device,
+            endpoint.peer_seg,
+            endpoint.lanes,
+            endpoint.traffic,
+            self.local_address,
+            self.peer_address,
+            key,
+            self.timeout_s,
+            self.options,
+        )
+
+    def cpu_of_lane(self, index: int) -> int | None:
+        return self.cpus[index % len(self.cpus)] if self.cpus else None
+
+    def new_side(self) -> Side:
+        return Side(self.role, self.host, self.options)
+
+    def move_home(self, side: Side, connection: int, endpoint: m.Endpoint, peer_gpu: str | None) -> None:
+        if not self.cpus and len(self.host.numa_nodes) > 1:
+            home = home_of(self.host, self.setup(endpoint), endpoint.backend, peer_gpu)
+            side.affinity.move(connection, home, endpoint.lanes)
+
+    def for_lanes(self, side: Side) -> "Surroundings":
+        """With a CPU for each of the side's lanes, if their devices lie on different nodes."""
+        return replace(self, cpus=self.cpus or side.affinity.cpus_of(side.lanes))
+
+
+class Session:
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        notify: Callable[[m.Reply], None],
+        max_memory_bytes: int | None = None,
+        allowed_backends: tuple[str, ...] = (),
+        in_initiator: bool = False,
+    ) -> None:
+        """`notify` sends a reply ahead of the final one. `in_initiator` serves a backend that has no target process."""
+        self._surroundings = surroundings
+        self._notify = notify
+        self._max_memory_bytes = max_memory_bytes
+        self._allowed_backends = allowed_backends
+        self._in_initiator = in_initiator
+        self._side = surroundings.new_side()
+        self._endpoints: dict[int, m.Endpoint] = {}
+        self._exposures: dict[int, Exposure] = {}
+        self._answers: list[Transfer] = []
+        self._depth = 0
+
+    def handle(self, request: m.Work) -> m.Reply:
+        match request:
+            case m.Load(endpoint):
+                versions = self._backend(endpoint).load(self._surroundings.setup(endpoint))
+                return m.Loaded(loaded_libraries() | versions)
+            case m.Allocate():
+                self._allocate(request)
+            case m.Expose(connection):
+                return self._expose(connection)
+            case m.Arrange():
+                self._arrange(request)
+            case m.Prepare():
+                return self._prepare(request)
+            case m.Poison(windows, byte):
+                self._side.poison(windows, byte)
+            case m.Answer():
+                return self._answer(request)
+            case m.Check(windows):
+                return self._side.check(windows)
+            case m.Close():
+                self.close()
+        return m.Done()
+
+    def _backend(self, endpoint: m.Endpoint) -> Backend:
+        if self._allowed_backends and endpoint.backend not in self._allowed_backends:
+            raise Unavailable(f"{endpoint.backend} is not allowed", f"use {', '.join(self._allowed_backends)}")
+        try:
+            backend = backends.get(endpoint.backend)
+        except UsageError as error:
+            raise Unavailable(str(error), "install the same backends on both sides") from None
+        if not self._in_initiator and (backend.own_target_seg or "file" in (endpoint.seg, endpoint.peer_seg)):
+            raise RunError("a target never touches files; that backend runs in the initiator alone")
+        if endpoint.traffic == "ping-pong" and not backend.ping_pong:
+            raise Unavailable(f"{backend.name} has no ping-pong")
+        return backend
+
+    def _require_memory(self, seg: str, device: int, size_bytes: int) -> None:
+        total_bytes = size_bytes + sum(region.size_bytes for region in self._side.regions.values())
+        if self._max_memory_bytes is not None and total_bytes > self._max_memory_bytes:
+            raise UsageError(
+                f"the run needs {format_size(total_bytes, exact=False)} on the target, "
+                f"over its --max-memory of {format_size(self._max_memory_bytes)}"
+            )
+        capacity = measure_capacity()
+        if seg == "vram" and device >= len(capacity.vram_bytes):
+            raise Unavailable(f"there is no GPU {device}")
+        if seg != "file" and size_bytes > (capacity.vram_bytes[device] if seg == "vram" else capacity.dram_bytes):
+            raise RunError(f"{format_size(size_bytes, exact=False)} of {seg.upper()} is not free")
+
+    def _allocate(self, request: m.Allocate) -> None:
+        endpoint, backend = request.endpoint, self._backend(request.endpoint)
+        if request.connection in self._endpoints:
+            raise RunError("the connection is already allocated")
+        self._require_memory(endpoint.seg, endpoint.device, request.size_bytes)
+        if not self._in_initiator:
+            self._surroundings.move_home(self._side, request.connection, endpoint, request.peer_gpu)
+        self._side.regions[request.connection] = backend.allocate(
+            self._surroundings.setup(endpoint), request.size_bytes
+        )
+        self._endpoints[request.connection] = endpoint
+
+    def _expose(self, connection: int) -> m.Exposed:
+        if connection not in self._endpoints or connection in self._exposures:
+            raise RunError("the connection is not waiting to be exposed")
+        endpoint = self._endpoints[connection]
+        self._side.watch_gpu(connection)
+        setup = self._surroundings.setup(endpoint, os.urandom(_KEY_BYTES))
+        self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
+        # The rate is for initiators of releases that do not read the host's ports.
+        interface = network.interface_of(setup.options.data_address or setup.local_address)
+        port = find_port(self._surroundings.host, interface or "")
+        return m.Exposed(exposure.offer, setup.key, port.gbit_s / 8 if port and port.gbit_s else None)
+
+    def _arrange(self, request: m.Arrange) -> None:
+        self._drop_answers()
+        for lane in request.lanes:
+            if lane.connection not in self._exposures or lane.number >= self._endpoints[lane.connection].lanes:
+                raise RunError("a lane belongs to no open connection")
+        descriptors = sum(area.descriptors for lane in request.lanes for area in lane.areas)
+        self._require_memory("dram", 0, descriptors * TABLE_BYTES_PER_DESCRIPTOR)
+        self._side.arrange(request.lanes)
+
+    def _prepare(self, request: m.Prepare) -> m.Prepared:
+        self._drop_answers()
+        for lane, job in zip(self._side.lanes, self._side.jobs(request.engine, request.depth), strict=True):
+            if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
+                raise Unavailable(f"there is no engine {job.engine!r}")
+            if (answer := self._exposures[lane.connection].answer(job)) is not None:
+                self._answers.append(answer)
+        self._depth = request.depth
+        return m.Prepared(answers=bool(self._answers), knows_rounds=True)
+
+    def _answer(self, request: m.Answer) -> m.Answered:
+        self._side.check_windows(request.windows)
+        if len(self._answers) != len(request.windows) or request.depth > self._depth:
+            raise RunError("no such answer was prepared")
+        surroundings = self._surroundings.for_lanes(self._side)
+        bursts = [
+            Burst(
+                answer,
+                lane.area.slots,
+                window.first_slot,
+                window.count,
+                request.depth,
+                surroundings.cpu_of_lane(n),
+                rounds=request.rounds,
+            )
+            for n, (answer, lane, window) in enumerate(
+                zip(self._answers, self._side.lanes, request.windows, strict=True)
+            )
+        ]
+        timings = Loop().run(bursts, when_ready=lambda: self._notify(m.Started()))
+        return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
+
+    def _drop_answers(self) -> None:
+        while self._answers:
+            self._answers.pop().close()
+
+    def close(self) -> None:
+        self._drop_answers()
+        while self._exposures:
+            self._exposures.popitem()[1].close()
+        self._endpoints.clear()
+        self._side.close()

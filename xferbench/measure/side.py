@@ -1,0 +1,189 @@
+"""What both roles do with their own regions: fill the sources, poison the destinations, and check them."""
+
+import functools
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from xferbench.backends.contract import Job
+from xferbench.backends.options import NetworkOptions
+from xferbench.backends.support.data_address import check_choice
+from xferbench.control.messages import Capacity, Checked
+from xferbench.core.pattern import Expectation, WrongByte
+from xferbench.core.transfer import Blocks, Offsets
+from xferbench.errors import RunError
+from xferbench.gpu import management
+from xferbench.measure.affinity import Affinity
+from xferbench.memory.region import Region
+from xferbench.results.model import Mismatch, Placement
+from xferbench.sweep import layout
+from xferbench.sweep.area import Area, Window
+from xferbench.sweep.case import Lane, burst_bytes
+from xferbench.system import limits
+from xferbench.system.counters import CounterSource, CounterWatch
+from xferbench.system.facts import Host
+from xferbench.system.traffic import Traffic
+
+
+def measure_capacity(limit_bytes: int | None = None) -> Capacity:
+    return Capacity(limits.free_dram_bytes(), management.free_vram_bytes(), limit_bytes)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    lane_index: int
+    connection: int
+    area: Area
+    blocks: Blocks
+
+    @property
+    def seed(self) -> int:
+        """Differs between connections, so that data from the wrong device fails too."""
+        return (self.area.seed * 0x2545F4914F6CDD1D + (self.connection << 50)) % (1 << 64)
+
+
+class Side:
+    def __init__(self, role: str, host: Host | None = None, options: NetworkOptions | None = None) -> None:
+        self._role, self._host, self._options = role, host or Host(role=role, pid=0), options or NetworkOptions()
+        self.affinity = Affinity(self._host, role)
+        self._traffic = Traffic()
+        self.regions: dict[int, Region] = {}
+        self.lanes: list[Lane] = []
+        self._blocks: list[list[Blocks]] = []
+        self._destinations: list[_Stream] = []
+        self._filled: dict[tuple[int, int, int], int] = {}  # (connection, offset, seed) -> end
+        self._poisoned: tuple[list[Window], int] | None = None
+        self._usage_start = (0.0, 0.0, 0)
+        self.counter_sources: dict[str, CounterSource] = {}  # by device
+        self._counters = CounterWatch()
+        self._resting_pcie_gb_s: dict[int, float | None] = {}  # by GPU
+
+    def watch_gpu(self, connection: int) -> None:
+        """Call it while both sides rest, so that whatever crosses the GPU's link is another process's."""
+        region = self.regions[connection]
+        if region.seg == "vram" and region.device not in self._resting_pcie_gb_s:
+            self._resting_pcie_gb_s[region.device] = management.pcie_traffic_gb_s(region.device)
+            self.counter_sources[f"GPU {region.device}"] = functools.partial(management.error_counters, region.device)
+
+    def arrange(self, lanes: list[Lane]) -> None:
+        self.lanes, self._blocks, self._destinations, self._poisoned = [], [], [], None
+        for lane in lanes:
+            region = self.regions.get(lane.connection)
+            if region is None or any(area.end > region.size_bytes for area in lane.areas):
+                raise RunError("a lane lies outside the allocated regions")
+            if lane.reply is not None and (lane.op != "write" or lane.reply.slots != lane.area.slots):
+                raise RunError("a lane's reply does not match it")
+        spans: dict[int, dict[int, range]] = {}
+        for lane in lanes:
+            spans.setdefault(lane.connection, {})[lane.number] = range(lane.area.offset, lane.areas[-1].end)
+        for connection, lane_spans in spans.items():
+            self.regions[connection].assign_lanes(lane_spans)
+        sources: list[_Stream] = []
+        for index, lane in enumerate(lanes):
+            self._blocks.append([layout.blocks_of(area, self._role) for area in lane.areas])
+            for area, blocks, op in zip(lane.areas, self._blocks[-1], (lane.op, "read"), strict=False):
+                is_source = (op == "write") == (self._role == "initiator")
+                (sources if is_source else self._destinations).append(_Stream(index, lane.connection, area, blocks))
+        self._fill(sources)
+        self._counters = CounterWatch([*self.counter_sources.values(), self._traffic.error_counters])
+        self.lanes = lanes
+
+    def _fill(self, sources: list[_Stream]) -> None:
+        # Most points of a sweep send from the same area as the one before, which still holds its pattern.
+        filled = {}
+        for stream in sources:
+            area, key = stream.area, (stream.connection, stream.area.offset, stream.seed)
+            if self._filled.get(key, 0) < area.end:
+                self.regions[stream.connection].fill(area.offset, area.end - area.offset, stream.seed)
+            filled[key] = area.end
+        self._filled = filled
+
+    def jobs(self, engine: str | None, depth: int) -> list[Job]:
+        return [
+            Job(lane.op, blocks[0], depth, lane.number, engine, None if lane.reply is None else blocks[1])
+            for lane, blocks in zip(self.lanes, self._blocks, strict=True)
+        ]
+
+    def check_windows(self, windows: list[Window]) -> None:
+        if not self.lanes or len(windows) != len(self.lanes):
+            raise RunError("the windows do not match the lanes")
+        if any(window.first_slot >= lane.area.slots for window, lane in zip(windows, self.lanes, strict=True)):
+            raise RunError("a window starts outside its lane")
+
+    def poison(self, windows: list[Window], byte: int) -> None:
+        """Poison all that the windows' transfers may write, and start counting CPU time."""
+        self.check_windows(windows)
+        for stream in self._destinations:
+            for offset, size_bytes in layout.extents(stream.area, windows[stream.lane_index]):
+                self.regions[stream.connection].poison(offset, size_bytes, byte)
+        self._poisoned = (windows, byte)
+        self._traffic.start()
+        self._usage_start = (time.process_time(), time.monotonic(), limits.throttled_periods())
+
+    def check(self, written: list[Window]) -> Checked:
+        """Within what was poisoned, the written blocks must hold the source's pattern, and the rest poison."""
+        self.check_windows(written)
+        if self._poisoned is None:
+            raise RunError("nothing was poisoned, so there is nothing to check")
+        carriers = self._traffic.stop(burst_bytes(self.lanes, [window.count for window in written]))
+        placement = self._placement(carriers)
+        netdevs = {port.name: port.netdev for port in self._host.ports}
+        warnings = check_choice(self._options, self._role, {name: netdevs.get(name) for name in carriers})
+        poisoned, byte = self._poisoned
+        for stream in self._destinations:
+            index = stream.lane_index
+            if (mismatch := self._check_stream(stream, poisoned[index], written[index], byte)) is not None:
+                return Checked(mismatch, placement)
+        return Checked(None, placement, warnings)
+
+    def _check_stream(self, stream: _Stream, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
+        area, blocks = stream.area, stream.blocks
+        slots = np.concatenate([np.arange(each.start, each.stop) for each in written.slot_ranges(area.slots)])
+        destinations, sources = blocks.local[slots].ravel(), blocks.remote[slots].ravel()
+        order = destinations.argsort() if area.layout == "scattered" else slice(None)
+        expectation = Expectation(destinations[order], sources[order], area.block_bytes, stream.seed, byte)
+        for offset, size_bytes in layout.extents(area, poisoned):
+            if (wrong := self.regions[stream.connection].check(offset, size_bytes, expectation)) is not None:
+                return _locate(wrong, destinations, slots.tolist(), area)
+        return None
+
+    def _placement(self, carriers: list[str]) -> Placement:
+        cpu_s, wall_s, throttled_periods = self._usage_start
+        cpu_cores = (time.process_time() - cpu_s) / (time.monotonic() - wall_s)
+        throttled = ["CPU quota"] if limits.throttled_periods() > throttled_periods else []
+        for device in {region.device for region in self.regions.values() if region.seg == "vram"}:
+            throttled += management.throttle_reasons(device)
+        node = self.regions[self.lanes[0].connection].numa_node()
+        return Placement(
+            cpu_cores=round(cpu_cores, 2),
+            memory_node=node,
+            interface=",".join(carriers) or None,
+            bound_to=self.affinity.describe(),
+            throttled=sorted(set(throttled)),
+            counters=self._counters.risen(),
+            gpus=[management.describe_state(*each) for each in self._resting_pcie_gb_s.items()],
+        )
+
+    def close(self) -> None:
+        self.affinity.release()
+        self.counter_sources.clear()
+        self._resting_pcie_gb_s.clear()
+        self.arrange([])
+        while self.regions:
+            self.regions.popitem()[1].close()
+
+
+def _locate(wrong: WrongByte, destinations: Offsets, slots: list[int], area: Area) -> Mismatch:
+    """Names the block that holds the wrong byte, or else the nearest one."""
+    past_start = wrong.offset - destinations.astype(np.int64)
+    nearest = int(np.maximum(-past_start, past_start - area.block_bytes + 1).argmin())
+    offset = int(past_start[nearest])
+    return Mismatch(
+        block=nearest % area.batch,
+        offset=offset,
+        expected=wrong.expected,
+        found=wrong.found,
+        slot=slots[nearest // area.batch],
+        stray=not 0 <= offset < area.block_bytes,
+    )

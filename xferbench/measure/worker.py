@@ -1,0 +1,61 @@
+"""The worker process: one session's requests, one at a time, from the pipe to its target."""
+
+import contextlib
+import os
+import socket
+
+import msgspec
+
+from xferbench import tracebacks
+from xferbench.backends.options import BackendOptions
+from xferbench.control import messages
+from xferbench.measure.briefing import Briefing
+from xferbench.measure.session import Session, Surroundings
+from xferbench.measure.side import measure_capacity
+from xferbench.measure.worker_pipe import receive_frame, send_frame
+from xferbench.results.host import describe_host
+from xferbench.system import cpus, processes
+
+
+def _serve(pipe: socket.socket) -> None:
+    def reply(message: messages.Reply) -> None:
+        send_frame(pipe, messages.encode(message))
+
+    host = describe_host("target")  # slow with GPUs, so done while nobody waits
+    briefing = msgspec.msgpack.decode(receive_frame(pipe), type=Briefing)
+    try:
+        pinned = cpus.pin(briefing.cpus, "target")
+    except Exception as error:
+        reply(messages.Failure.of(error))
+        return
+    options = BackendOptions(**briefing.options)
+    surroundings = Surroundings(
+        "target", briefing.local_address, briefing.peer_address, briefing.timeout_s, options, pinned, host
+    )
+    session = Session(surroundings, reply, briefing.max_memory_bytes, briefing.allowed_backends)
+    host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
+    reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
+    try:
+        while True:
+            request = messages.decode_request(receive_frame(pipe))
+            assert isinstance(request, messages.Work)
+            try:
+                answer = session.handle(request)
+            except Exception as error:
+                answer = messages.Failure.of(error)
+                tracebacks.show(answer.traceback)
+            reply(answer)
+    finally:
+        with contextlib.suppress(Exception):
+            session.close()
+
+
+def work(pipe: socket.socket) -> None:
+    processes.die_with_parent()
+    with contextlib.suppress(ConnectionError):  # the target closed the pipe
+        _serve(pipe)
+
+
+if __name__ == "__main__":
+    work(socket.socket(fileno=0))
+    os._exit(0)

@@ -1,0 +1,137 @@
+"""A comparison as a table for the terminal, as Markdown, JSON or JUnit XML."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from xferbench.present import markdown
+from xferbench.present.compare import sections
+from xferbench.present.compare.changes import Change, LatencyChange, Route, repeats_of
+from xferbench.present.compare.floors import Check
+from xferbench.present.compare.gate import Comparison
+from xferbench.present.compare.junit import format_junit
+from xferbench.present.compare.side import Case, Side
+from xferbench.present.compare.statistics import Interval
+from xferbench.present.text import printable
+
+# GitHub refuses a job summary over 1 MiB.
+_MAX_MARKDOWN_ROWS = 500
+
+
+def format_table(comparison: Comparison) -> str:
+    lines = sections.describe_sides(comparison)
+    for section in sections.sections(comparison):
+        lines += ["", section.title, *section.sheet.lines()]
+    lines += ["", *sections.tallies(comparison), sections.outcome(comparison), ""]
+    return "\n".join(map(printable, lines))
+
+
+def format_markdown(comparison: Comparison) -> str:
+    lines = [f"## xferbench compare: {sections.outcome(comparison)}", ""]
+    lines += [f"- Failure: {markdown.escape(failure)}" for failure in comparison.failures]
+    warnings = [f"Warning: {warning}" for warning in comparison.warnings]
+    lines += [
+        f"- {markdown.escape(line)}"
+        for line in (*sections.tallies(comparison), *sections.describe_sides(comparison), *warnings)
+    ]
+    for section in sections.sections(comparison):
+        sheet = section.sheet
+        worst_first = [row for _, row in sorted(zip(section.ranks, sheet.rows, strict=True), key=lambda each: each[0])]
+        lines += ["", f"### {markdown.escape(section.title)}", ""]
+        lines += markdown.table(replace(sheet, rows=worst_first[:_MAX_MARKDOWN_ROWS]))
+        if worst_first[_MAX_MARKDOWN_ROWS:]:
+            lines += ["", f"These are the worst {_MAX_MARKDOWN_ROWS} of {len(worst_first)} rows; JSON has them all."]
+    return "\n".join([*lines, ""])
+
+
+def format_json(comparison: Comparison) -> str:
+    # No key is named "format": by that, a result file is told from others in its folder.
+    document = {
+        "comparison_format": 1,
+        "passed": not comparison.failures,
+        "failures": comparison.failures,
+        "warnings": comparison.warnings,
+        "threshold_percent": comparison.threshold_percent,
+        "base_files": _files(comparison.base),
+        "new_files": _files(comparison.new),
+        "points": [_change_fields(change, comparison.threshold_percent) for change in comparison.changes],
+        "routes": list(map(_route_fields, comparison.routes)),
+        "floors": list(map(_check_fields, comparison.checks)),
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def _files(side: Side | None) -> list[str]:
+    return list(dict.fromkeys(str(path) for path, _ in side.runs)) if side else []
+
+
+def _interval_fields(interval: Interval | None) -> dict[str, Any]:
+    return {"low_percent": interval and interval.low, "high_percent": interval and interval.high}
+
+
+def _hostnames(case: Case | None) -> list[str]:
+    return list(case.conditions.hostnames) if case else []
+
+
+def _route_fields(route: Route) -> dict[str, Any]:
+    return {
+        "kind": route.cases[0].kind,
+        "route": route.fields,
+        "hostnames": _hostnames(route.cases[0]),
+        "points": len(route.cases),
+        "verdict": route.verdict,
+        "change_percent": route.interval and route.interval.change,
+        **_interval_fields(route.interval),
+        "latency": route.latency and _latency_fields(route.latency),
+    }
+
+
+def _latency_fields(latency: LatencyChange) -> dict[str, Any]:
+    figures = {"statistic": latency.statistic, "base_us": latency.base_us, "new_us": latency.new_us}
+    return figures | {"verdict": latency.verdict} | _interval_fields(latency.interval)
+
+
+def _change_fields(change: Change, threshold_percent: float) -> dict[str, Any]:
+    return {
+        "kind": change.case.kind,
+        "base_case": change.base.identity if change.base else None,
+        "new_case": change.new.identity if change.new else None,
+        "verdict": change.verdict,
+        "unit": change.case.view.headline.unit,
+        "base": change.base and change.base.figure,
+        "new": change.new and change.new.figure,
+        "change_percent": change.change_percent,
+        "margin_percent": change.interval and change.interval.margin(threshold_percent),
+        **_interval_fields(change.interval),
+        "latency": change.latency and _latency_fields(change.latency),
+        "base_hostnames": _hostnames(change.base),
+        "new_hostnames": _hostnames(change.new),
+        "base_repeats": repeats_of(change.base),
+        "new_repeats": repeats_of(change.new),
+        "note": change.note or None,
+    }
+
+
+def _check_fields(check: Check) -> dict[str, Any]:
+    return {
+        "floor": check.floor.name,
+        "kind": check.case.kind if check.case else None,
+        "case": check.case.identity if check.case else None,
+        "verdict": check.verdict,
+        "hostnames": _hostnames(check.case),
+        "unit": check.quantity.unit,
+        "least": None if check.quantity.is_most else check.bound,
+        "most": check.bound if check.quantity.is_most else None,
+        "found": check.value,
+        "note": check.note or None,
+    }
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {
+    "table": format_table,
+    "json": format_json,
+    "markdown": format_markdown,
+    "junit": format_junit,
+}
+SUFFIXES = {".txt": "table", ".json": "json", ".md": "markdown", ".xml": "junit"}

@@ -1,0 +1,139 @@
+"""A whole comparison: the changes, the floors, what to beware of, and whether the gate passes."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from xferbench.present.compare import setups
+from xferbench.present.compare.changes import Change, Route, find_changes
+from xferbench.present.compare.floors import Check, Floor, check_floors
+from xferbench.present.compare.matching import match
+from xferbench.present.compare.side import Side
+from xferbench.present.compare.statistics import FEWEST_REPEATS
+from xferbench.present.identity import describe
+from xferbench.present.text import counted
+from xferbench.results import nixlbench_table
+
+_TABLE_WARNING = (
+    "a nixlbench table is one unverified repeat from a hot cache, on hardware that it does not name; "
+    f"for a fair verdict, save {FEWEST_REPEATS} or more from the same machine, and give xferbench --cache hot"
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: Side | None
+    new: Side
+    threshold_percent: float
+    changes: list[Change]
+    routes: list[Route]
+    checks: list[Check]
+    warnings: list[str]
+    failures: list[str]  # why the gate does not pass
+    failing_verdicts: tuple[str, ...]
+
+
+def compare(
+    base: Side | None,
+    new: Side,
+    floors: Sequence[Floor] = (),
+    threshold_percent: float = 5.0,
+    ignore: Collection[str] = (),
+    fail_on: Collection[str] = (),
+) -> Comparison:
+    """`fail_on` names verdicts that fail the gate besides slower and failed."""
+    pairs = match(base.cases, new.cases, ignore) if base else [(None, case) for case in new.cases if case.failure]
+    changes, routes = find_changes(pairs, threshold_percent)
+    checks = check_floors(floors, new.cases)
+    verdicts = Counter(change.verdict for change in changes)
+    failing = ("failed", "slower", *fail_on)
+    failures = [f"{counted(verdicts[verdict], 'point')} {verdict}" for verdict in failing if verdicts[verdict]]
+    if not verdicts["slower"] and (slower := [route for route in routes if route.verdict == "slower"]):
+        failures.append(f"{sum(len(route.cases) for route in slower)} points slower together")
+    if base and verdicts.keys() <= {"missing", "new"}:
+        failures.append(f"nothing matches: {_why_nothing_matches(base, new)}")
+    failures += _floor_failures(checks)
+    for path, result in new.runs:
+        if result.status != "ok" and not any(point.status == "failed" for point in result.points):
+            state = "failed" if result.status == "failed" else "did not finish"
+            failures.append(f"the run in {path} {state}" + (f": {result.error}" if result.error else ""))
+    if not base and not failures and not any(check.value is not None for check in checks):
+        failures.append("nothing matches: no floor selects a measured point")
+    warnings = [*setups.differences(base, new), *_run_warnings(base, new), *_change_warnings(changes)]
+    warnings += [*_place_warnings(changes), *_drift_warnings(changes, threshold_percent)]
+    return Comparison(base, new, threshold_percent, changes, routes, checks, warnings, failures, failing)
+
+
+def _why_nothing_matches(base: Side, new: Side) -> str:
+    base_cases, new_cases = ([case for case in side.cases if case.measured] for side in (base, new))
+    if not base_cases or not new_cases:
+        return f"{'NEW' if base_cases else 'BASE'} has no measured point"
+    base_kinds, new_kinds = (sorted({case.kind for case in cases}) for cases in (base_cases, new_cases))
+    if not set(base_kinds) & set(new_kinds):
+        return f"BASE holds {', '.join(base_kinds)} and NEW holds {', '.join(new_kinds)}"
+    other = next(case for case in new_cases if case.kind in base_kinds).identity
+    identities = [case.identity for case in base_cases if case.identity.keys() == other.keys()]
+    fields = min(([name for name in other if other[name] != each[name]] for each in identities), key=len)
+    return f"the nearest points differ in {', '.join(fields)}; --ignore {','.join(fields)} matches them even so"
+
+
+def _floor_failures(checks: Sequence[Check]) -> Iterator[str]:
+    for verdict, phrase in (("below", "not reached"), ("above", "exceeded"), ("unmeasured", "not measured")):
+        if names := {check.floor.name for check in checks if check.verdict == verdict}:
+            yield f"{counted(len(names), 'floor')} {phrase}"
+
+
+def _run_warnings(base: Side | None, new: Side) -> Iterator[str]:
+    sides = {name: side for name, side in (("BASE", base), ("NEW", new)) if side}
+    tables = [run for side in sides.values() for run in side.runs if nixlbench_table.is_table(run[1])]
+    if tables:
+        yield _TABLE_WARNING
+        yield from (f"{path}: {warning}" for path, table in tables for warning in table.warnings)
+    for name, side in sides.items():
+        own = [case for case in side.cases if not case.from_table]
+        if unverified := sum(not all(point.verified for point in case.measured) for case in own):
+            yield f"{name} has {counted(unverified, 'point')} whose data was not verified"
+    for path, result in base.runs if base else ():
+        if result.status != "ok":
+            yield f"the base run in {path} did not end well; only its good points count"
+
+
+def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
+    unclear = [change for change in changes if change.verdict == "unclear"]
+    if few := sum(change.interval is None for change in unclear):
+        yield (
+            f"{counted(few, 'point')} cannot be judged: that takes {FEWEST_REPEATS} repeats on each side; "
+            "measure with --repeats 5, or give folders of several runs"
+        )
+    if noisy := len(unclear) - few:
+        yield (
+            f"{counted(noisy, 'point')} too noisy or too near the threshold to call; "
+            "folders of several runs, or more --repeats, narrow the interval"
+        )
+    pairs = [
+        (c.base.measured[0], c.new.measured[0]) for c in changes if c.base and c.new and c.change_percent is not None
+    ]
+    if moved := sum(base.shared_gpu != new.shared_gpu for base, new in pairs):
+        yield f"for {counted(moved, 'point')} the processes shared a GPU on one side only"
+
+
+def _place_warnings(changes: Sequence[Change]) -> Iterator[str]:
+    pairs = [(c.base, c.new) for c in changes if c.base and c.new and not (c.base.from_table or c.new.from_table)]
+    moves = Counter(
+        (describe(name, before or "unset"), describe(name, after or "unset"))
+        for base, new in pairs
+        for name, after in new.conditions.place.items()
+        if (before := base.conditions.place[name]) != after
+    )
+    for (before, after), count in moves.items():
+        yield f"{counted(count, 'point')} measured elsewhere: {before} in BASE, {after} in NEW"
+
+
+def _drift_warnings(changes: Sequence[Change], threshold_percent: float) -> Iterator[str]:
+    percents = [percent for change in changes if (percent := change.ceiling_change_percent) is not None]
+    if percents and (fall_percent := -median(percents)) > 2 * threshold_percent:
+        yield (
+            f"the reference copies fell by {fall_percent:.0f}% at the median: if the machine is busier now, "
+            "measure BASE and NEW in turns, several runs of each"
+        )

@@ -1,0 +1,70 @@
+"""A comparison as JUnit XML: a test case for each point, route and floor check, and one for the gate itself."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from xferbench.present.compare import sections
+from xferbench.present.compare.changes import Change
+from xferbench.present.compare.gate import Comparison
+from xferbench.present.text import format_number, printable
+
+
+class _Test(NamedTuple):
+    suite: str
+    name: str
+    outcome: str | None  # "failure", "skipped", or None if it passed
+    message: str
+
+
+def format_junit(comparison: Comparison) -> str:
+    root = ElementTree.Element("testsuites", name="xferbench compare")
+    suites: dict[str, ElementTree.Element] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for test in _tests(comparison):
+        if test.suite not in suites:
+            suites[test.suite] = ElementTree.SubElement(root, "testsuite", name=test.suite)
+        seen[test.suite, test.name] += 1  # viewers merge tests of one name
+        name = test.name if (count := seen[test.suite, test.name]) == 1 else f"{test.name} ({count})"
+        case = ElementTree.SubElement(
+            suites[test.suite], "testcase", classname=f"xferbench.{test.suite}", name=printable(name)
+        )
+        attributes = {"message": printable(test.message)} if test.outcome else {}
+        ElementTree.SubElement(case, test.outcome or "system-out", attributes).text = printable(test.message)
+    for element in (root, *suites.values()):
+        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            element.set(total, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True)
+    return document.decode() + "\n"
+
+
+def _tests(comparison: Comparison) -> Iterator[_Test]:
+    def outcome(verdict: str, fails: bool) -> str | None:
+        return "failure" if fails else "skipped" if verdict in ("unclear", "missing", "new", "skipped") else None
+
+    cases = [*comparison.new.cases, *(change.case for change in comparison.changes)]
+    name_case, name_route = sections.case_namer(cases), sections.route_namer(cases)
+    for change in comparison.changes:
+        fails = change.verdict in comparison.failing_verdicts
+        yield _Test("points", name_case(change.case), outcome(change.verdict, fails), _describe(change))
+    for route in comparison.routes:
+        message = f"{route.verdict}: speed {sections.describe_interval(route.interval)}; "
+        message += f"latency {sections.describe_latency(route)}"
+        yield _Test("routes", name_route(route), outcome(route.verdict, route.verdict == "slower"), message)
+    for check in comparison.checks:
+        unit = check.quantity.unit
+        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", name_case(check.case) if check.case else ""]))
+        found = f"{check.verdict}: {format_number(check.value)} against {check.bound:g} {unit}"
+        message = "; ".join(filter(None, [found, check.note]))
+        yield _Test("floors", name, outcome(check.verdict, check.fails), message)
+    remarks = [*comparison.failures, *(f"warning: {warning}" for warning in comparison.warnings)]
+    yield _Test("gate", "gate", "failure" if comparison.failures else None, "; ".join(remarks))
+
+
+def _describe(change: Change) -> str:
+    before, after = (format_number(case.figure if case else None) for case in (change.base, change.new))
+    figures = f"{change.verdict}: {before} to {after} {change.case.view.headline.unit}"
+    interval = f"speed {sections.describe_interval(change.interval)}" if change.interval else ""
+    return "; ".join(filter(None, [figures, interval, change.note]))

@@ -1,0 +1,85 @@
+"""Which case of the base stands against which new one."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+from xferbench.errors import unknown_choice
+from xferbench.present.compare.side import Case
+from xferbench.present.identity import point_fields
+from xferbench.present.kinds import view_of
+from xferbench.results import nixlbench_table
+from xferbench.results.kinds import POINT_TYPES
+from xferbench.settings import word
+
+Pair = tuple[Case | None, Case | None]
+
+# nixlbench has other backends and does not print its devices. Its cache is always hot, which the output then shows.
+_NOT_IN_TABLES = ("backend", "engine", "cache", "initiator_device", "target_device")
+_ONLY_IN_BANNERS = ("op", "initiator_seg", "target_seg", "scheme", "threads", "depth", "renew")
+
+
+def field_name(name: str) -> str:
+    """A point's field, from its own name or from that of the option that sets it."""
+    name = word(name).lstrip("-").replace("-", "_")
+    # Their values are not the field's.
+    if name.startswith(("start_", "max_")) or name in ("recreate_xfer", "reregister_mem"):
+        return name
+    return point_fields(view_of("sweep").settings, POINT_TYPES["sweep"]).get(name, name)
+
+
+def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = ()) -> list[Pair]:
+    """In the order of `new`; None stands for a missing partner."""
+    fields = dict.fromkeys(name for case in (*base, *new) for name in (*case.identity, *case.conditions.place))
+    ignored = frozenset(map(field_name, ignore))
+    if unknown := sorted(ignored - set(fields)):
+        raise unknown_choice("field to ignore", unknown[0], fields)
+    unstated_in_base = sorted(dict.fromkeys(map(_unstated, base)), key=len)
+
+    @functools.cache
+    def base_by_key(without: frozenset[str]) -> dict[tuple[object, ...], list[Case]]:
+        index: dict[tuple[object, ...], list[Case]] = {}
+        for case in base:
+            index.setdefault(_key(case, without), []).append(case)
+        return index
+
+    def alike(case: Case) -> list[Case]:
+        for loose in (frozenset[str](), ignored):
+            if found := base_by_key(loose).get(_key(case, loose)):
+                return found
+        found = []
+        for unstated in unstated_in_base:
+            loose = ignored | unstated | _unstated(case)
+            found += [other for other in base_by_key(loose).get(_key(case, loose), []) if _unstated(other) == unstated]
+        return found
+
+    candidates = {case: alike(case) for case in new}
+    at_home = {case: [c for c in found if _place(c) == _place(case)] for case, found in candidates.items()}
+    taken = {partner for partners in at_home.values() for partner in partners}
+    pairs: list[Pair] = []
+    for case, found in candidates.items():
+        partners = at_home[case] or _newest_place([each for each in found if each not in taken] or found)
+        pairs += [(partner, case) for partner in partners] or [(None, case)]
+    accounted_for = {partner for partner, _ in pairs}
+    if len(set(map(_place, new))) == 1:  # one runner does not miss what the others measured; a fleet misses a host
+        accounted_for.update(*candidates.values())
+    return pairs + [(case, None) for case in base if case not in accounted_for]
+
+
+def _newest_place(cases: list[Case]) -> list[Case]:
+    newest = max(cases, key=lambda case: case.started, default=None)
+    return [case for case in cases if newest and (case.from_table or _place(case) == _place(newest))]
+
+
+def _place(case: Case) -> frozenset[tuple[str, object]]:
+    return frozenset(case.conditions.place.items())
+
+
+def _unstated(case: Case) -> frozenset[str]:
+    if not case.from_table:
+        return frozenset()
+    no_banner = case.points[0].op == nixlbench_table.UNKNOWN
+    return case.conditions.unstated.union(_NOT_IN_TABLES, _ONLY_IN_BANNERS if no_banner else ())
+
+
+def _key(case: Case, without: frozenset[str]) -> tuple[object, ...]:
+    return (case.kind, *(value for name, value in case.identity.items() if name not in without))

@@ -1,0 +1,204 @@
+"""A comparison in words and cells, which the terminal and Markdown formats lay out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xferbench.present.compare.changes import VERDICTS, Change, Judged, Route, repeats_of
+from xferbench.present.compare.floors import Check
+from xferbench.present.compare.gate import Comparison
+from xferbench.present.compare.side import Case, Side
+from xferbench.present.compare.statistics import Interval
+from xferbench.present.hardware import describe_setup
+from xferbench.present.kinds import view_of
+from xferbench.present.sheet import Sheet
+from xferbench.present.text import MISSING, counted, format_number
+from xferbench.present.view import Option
+from xferbench.results import nixlbench_table
+
+_CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
+_NAMED_FILES = 3
+_IF_ANY = ("where and how", "latency")  # columns
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    sheet: Sheet
+    ranks: list[int]  # of each row, lowest for the worst
+
+
+def describe_sides(comparison: Comparison) -> list[str]:
+    sides = (("BASE", comparison.base), ("NEW", comparison.new))
+    return [f"{name}: {_describe(side)}" for name, side in sides if side]
+
+
+def _describe(side: Side) -> str:
+    names = list(dict.fromkeys(f"{path} ({run.label})" if run.label else str(path) for path, run in side.runs))
+    more = f" and {len(names) - _NAMED_FILES} more" if names[_NAMED_FILES:] else ""
+    last = max((run for _, run in side.runs), key=lambda run: run.started)
+    setup = ["nixlbench table"] if nixlbench_table.is_table(last) else describe_setup(last)
+    return "; ".join([", ".join(names[:_NAMED_FILES]) + more, *setup])
+
+
+def tallies(comparison: Comparison) -> list[str]:
+    def tally(items: Sequence[Change | Check], order: Sequence[str]) -> str:
+        counts = Counter(item.verdict for item in items)
+        return ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
+
+    lines = []
+    if changes := comparison.changes:
+        threshold = f" (threshold {comparison.threshold_percent:g}%)" if comparison.base else ""
+        lines.append(f"{counted(len(changes), 'point')}: {tally(changes, VERDICTS)}{threshold}")
+    if checks := comparison.checks:
+        lines.append(f"{counted(len(checks), 'floor check')}: {tally(checks, _CHECK_VERDICTS)}")
+    return lines
+
+
+def outcome(comparison: Comparison) -> str:
+    if comparison.failures:
+        return "FAILED"
+    compared: list[Change | Route] = [change for change in comparison.changes if change.change_percent is not None]
+    if compared and all(each.verdict == "unclear" for each in [*compared, *comparison.routes]):
+        return "PASSED, but no point could be called faster, slower or the same"
+    return "PASSED"
+
+
+def sections(comparison: Comparison) -> Iterator[Section]:
+    for kind in dict.fromkeys(change.case.kind for change in comparison.changes):
+        yield _change_section(kind, [change for change in comparison.changes if change.case.kind == kind])
+    if comparison.routes:
+        yield _route_section(comparison.routes, comparison.new.cases)
+    if comparison.checks:
+        yield _floor_section(comparison.checks, comparison.new.cases)
+
+
+def _change_section(kind: str, changes: Sequence[Change]) -> Section:
+    view = view_of(kind)
+    points = [case.points[0] for change in changes for case in (change.base, change.new) if case]
+    options = [option for option in view.options if option.always_column or len(option.values(points)) > 1]
+    unit = view.headline.unit
+    name_conditions = conditions_namer([case for change in changes for case in (change.base, change.new) if case])
+    rows = [
+        {option.title: _option_cell(option, change) for option in options}
+        | {"where and how": name_conditions(change.case)}
+        | _figures(change, unit)
+        for change in changes
+    ]
+    titles = [title for title in rows[0] if title not in _IF_ANY or any(row[title].strip(MISSING) for row in rows)]
+    sheet = Sheet(
+        titles,
+        [[row[title] for title in titles] for row in rows],
+        left=frozenset({"where and how", "verdict", "note", *(each.title for each in options if each.number is None)}),
+    )
+    title = ": ".join(filter(None, [kind, view.constants(points, without=options)]))
+    return Section(title, sheet, [VERDICTS.index(change.verdict) for change in changes])
+
+
+def _option_cell(option: Option[Any], change: Change) -> str:
+    return " vs ".join(option.values([case.points[0] for case in (change.base, change.new) if case]))
+
+
+def describe_interval(interval: Interval | None) -> str:
+    return MISSING if interval is None else f"{interval.low:+z.1f}% to {interval.high:+z.1f}%"
+
+
+def _shout(verdict: str) -> str:
+    return verdict.upper() if verdict in ("failed", "slower", "below", "above", "unmeasured") else verdict
+
+
+def describe_latency(judged: Judged) -> str:
+    """How many times as long it is now, with its interval."""
+    if (latency := judged.latency) is None:
+        return MISSING
+    least, most = (100 / max(100 + percent, 1e-9) for percent in (latency.interval.high, latency.interval.low))
+    return f"{latency.new_us / latency.base_us:.2f}x ({least:.2f} to {most:.2f})"
+
+
+def _verdict(judged: Judged) -> str:
+    return _shout(judged.verdict) + (" in latency" if judged.is_slower_in_latency_alone else "")
+
+
+def _figures(change: Change, unit: str) -> dict[str, str]:
+    percent = change.change_percent
+    return {
+        f"base {unit}": format_number(change.base.figure if change.base else None),
+        f"new {unit}": format_number(change.new.figure if change.new else None),
+        "speed": MISSING if percent is None else f"{percent:+z.1f}%",
+        "interval": describe_interval(change.interval),
+        "latency": describe_latency(change),
+        "repeats": f"{repeats_of(change.base)}/{repeats_of(change.new)}",
+        "verdict": _verdict(change),
+        "note": change.note,
+    }
+
+
+def route_namer(cases: Sequence[Case]) -> Callable[[Route], str]:
+    name_conditions = conditions_namer(cases)
+    return lambda route: ", ".join(
+        filter(None, [route.cases[0].kind, *route.fields.values(), name_conditions(route.cases[0])])
+    )
+
+
+def _route_section(routes: Sequence[Route], cases: Sequence[Case]) -> Section:
+    name_of = route_namer(cases)
+    rows = [
+        [
+            name_of(route),
+            str(len(route.cases)),
+            f"{route.interval.change:+z.1f}%" if route.interval else MISSING,
+            describe_interval(route.interval),
+            describe_latency(route),
+            _verdict(route),
+        ]
+        for route in routes
+    ]
+    sheet = Sheet(
+        ("route", "points", "speed", "interval", "latency", "verdict"), rows, left=frozenset({"route", "verdict"})
+    )
+    return Section("points together", sheet, [VERDICTS.index(route.verdict) for route in routes])
+
+
+def _floor_section(checks: Sequence[Check], cases: Sequence[Case]) -> Section:
+    name_of = case_namer(cases)
+    rows = [
+        [
+            check.floor.name,
+            name_of(check.case) if check.case else MISSING,
+            f"{'<=' if check.quantity.is_most else '>='} {check.bound:g}",
+            format_number(check.value),
+            check.quantity.unit,
+            _shout(check.verdict),
+            check.note,
+        ]
+        for check in checks
+    ]
+    titles = ("floor", "point", "bound", "found", "unit", "verdict", "note")
+    sheet = Sheet(titles, rows, left=frozenset(titles) - {"bound", "found"})
+    return Section("floors", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
+
+
+def conditions_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+    """Names the hosts and the run's options that set a case apart from the others of its kind."""
+    distinct = {(case.kind, case.conditions.key): case.conditions for case in cases}
+    names = {
+        key: ", ".join(conditions.apart_from([each for (kind, _), each in distinct.items() if kind == key[0]]))
+        for key, conditions in distinct.items()
+    }
+    return lambda case: names[case.kind, case.conditions.key]
+
+
+def case_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+    """Names a case by what sets it apart from the others of its kind."""
+    kinds = dict.fromkeys(case.kind for case in cases)
+    varying = {kind: view_of(kind).varying([case.points[0] for case in cases if case.kind == kind]) for kind in kinds}
+
+    name_conditions = conditions_namer(cases)
+
+    def name_of(case: Case) -> str:
+        parts = [option.phrase.format(option.text(case.points[0])) for option in varying[case.kind]]
+        parts += filter(None, [name_conditions(case)])
+        return ", ".join(parts if parts and len(kinds) == 1 else [case.kind, *parts])
+
+    return name_of

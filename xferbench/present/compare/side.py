@@ -1,0 +1,103 @@
+"""One side of a comparison: its runs, and their points pooled by case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from xferbench.present.identity import Conditions
+from xferbench.present.kinds import view_of
+from xferbench.present.view import Figure, View
+from xferbench.results import nixlbench_table
+from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.model import Result, SweepPoint
+
+Run = tuple[Path, Result[Any]]
+
+
+@dataclass(eq=False)
+class Case:
+    """The points, one a run, that stand for the same thing in the same place."""
+
+    kind: str
+    from_table: bool
+    conditions: Conditions
+    points: list[Any]
+    started: str = ""  # of its newest run
+
+    @cached_property
+    def view(self) -> View[Any]:
+        return view_of(self.kind)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return self.view.case_fields(self.points[0]) | self.conditions.case
+
+    @cached_property
+    def measured(self) -> list[Any]:
+        return [p for p in self.points if p.status == "ok" and _is_possible(self.view.headline.value(p))]
+
+    @cached_property
+    def failure(self) -> str | None:
+        for point in self.points:
+            if point.status == "failed":
+                return str(point.reason or "no reason given")
+            if point.status == "ok" and not _is_possible(value := self.view.headline.value(point)):
+                return "it has no figure" if value is None else f"its figure is {value:g}"
+        return None
+
+    @cached_property
+    def why_unmeasured(self) -> str:
+        return f"failed: {self.failure}" if self.failure else f"skipped: {self.points[0].reason or 'no reason given'}"
+
+    @cached_property
+    def figure(self) -> float | None:
+        """The headline figure that the run reported, or the mean of several runs'."""
+        return fmean(self.view.headline.value(point) or 0 for point in self.measured) if self.measured else None
+
+    @cached_property
+    def speeds(self) -> list[list[float]]:
+        """Each run's repeats of the headline figure, inverted if that is a time."""
+        figure = self.view.headline
+        return [
+            [value if figure.higher_is_better else 1 / value for value in _repeats(figure, p)] for p in self.measured
+        ]
+
+    def latencies_us(self, statistic: str) -> list[float]:
+        """Each run's, or none unless all have it. The ranks' headline is a time already."""
+        latencies = (point.latency_us if isinstance(point, SweepPoint) else None for point in self.measured)
+        values = [getattr(latency, statistic, 0.0) for latency in latencies]
+        return values if all(map(_is_possible, values)) else []
+
+
+class Side:
+    def __init__(self, runs: Sequence[Run], without: Sequence[Run] = ()) -> None:
+        """A copy of a file is no further repeat. The files of `without` are left out, unless there are no others."""
+        left_out = {path.resolve() for path, _ in without}
+        by_content: dict[bytes, Run] = {}
+        for run in [run for run in runs if run[0].resolve() not in left_out] or runs:
+            by_content.setdefault(msgspec.json.encode(run[1]), run)
+        self.runs = list(by_content.values())
+        pooled: dict[tuple[object, ...], Case] = {}
+        for _, result in self.runs:
+            view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
+            conditions = Conditions.of(result, view.settings, POINT_TYPES[result.kind])
+            for point in result.points:
+                key = (result.kind, from_table, conditions.key, view.key(point))
+                case = pooled.setdefault(key, Case(result.kind, from_table, conditions, []))
+                case.points.append(point)
+                case.started = max(case.started, result.started)
+        self.cases = list(pooled.values())
+
+
+def _is_possible(value: float | None) -> bool:
+    return value is not None and 1e-15 < value < 1e15
+
+
+def _repeats(figure: Figure[Any], point: Any) -> list[float]:
+    repeats = list(figure.repeats(point))
+    return repeats if len(repeats) > 1 and all(map(_is_possible, repeats)) else [figure.value(point) or 0.0]

@@ -1,0 +1,120 @@
+"""The hardware and the build behind a result, in words."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from xferbench.present.text import counted, printable
+from xferbench.results.model import Result
+from xferbench.system.cpus import format_cpu_list
+from xferbench.system.facts import Build, Gpu, Host, Limits
+from xferbench.units import format_size
+
+SHARED_GPU = "The processes share one GPU: copies between their VRAM measure that card's memory, not a link."
+_UNKNOWN = "unknown hardware"
+
+
+def describe_setup(result: Result[Any]) -> list[str]:
+    """One line for each machine, then one for the build."""
+    machines = _roles_by(result.hosts, [(host.machine, _hardware(host)) for host in result.hosts])
+    lines = [f"{roles} on {text}" if len(machines) > 1 else text for (_, text), roles in machines.items()]
+    builds = _roles_by(result.hosts, [_build(host.build or result.build) for host in result.hosts])
+    if len(builds) > 1:
+        lines.append("; ".join(f"{roles}: {text}" for text, roles in builds.items()))
+    else:
+        lines.append(next(iter(builds), _build(result.build)))
+    return [printable(line) for line in lines]
+
+
+def _roles_by(hosts: Sequence[Host], keys: Iterable[Any]) -> dict[Any, str]:
+    roles: dict[Any, list[str]] = {}
+    for host, key in zip(hosts, keys, strict=True):
+        roles.setdefault(key, []).append(host.role)
+    return {key: ", ".join(names) for key, names in roles.items()}
+
+
+def describe_hardware(result: Result[Any]) -> str:
+    """Without names or the amount of memory, so that it is equal for two runs on machines that are alike."""
+    machines = {host.machine: _parts(structs.replace(host, memory_bytes=0)) for host in result.hosts}
+    alike = Counter(machines.values())
+    texts = (text if count == 1 else f"{count} machines with {text}" for text, count in alike.items())
+    return printable(" and ".join(filter(None, texts))) or _UNKNOWN
+
+
+def describe_machines(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
+    """All that is known, by role and topic. Processes that differ only in what they loaded share an entry."""
+    keys = [(host.machine, str(_facts(host))) for host in hosts]
+    machines = {}
+    for key, roles in _roles_by(hosts, keys).items():
+        alike = [host for host, own in zip(hosts, keys, strict=True) if own == key]
+        libraries = dict.fromkeys(f"{name} {version}" for host in alike for name, version in host.libraries.items())
+        facts = _facts(alike[0]) | {"libraries": [", ".join(libraries)]}
+        machines[roles] = {topic: list(map(printable, texts)) for topic, texts in facts.items() if any(texts)}
+    return machines
+
+
+def _facts(host: Host) -> dict[str, list[str]]:
+    caches = (f"{level} {format_size(size_bytes, exact=False)}" for level, size_bytes in host.cache_bytes.items())
+    allowed = f"may use {format_cpu_list(host.cpus)}" if 0 < len(host.cpus) < host.cpu_count else ""
+    return {
+        "host": [_listed(host.hostname, host.kernel and f"Linux {host.kernel}", host.architecture)],
+        "CPU": [_listed(_parts(structs.replace(host, gpus=[], memory_bytes=0)), allowed, *caches)],
+        "memory": [format_size(host.memory_bytes, exact=False) if host.memory_bytes else ""],
+        "NUMA": [f"node {node}: CPUs {format_cpu_list(cpus) or 'none'}" for node, cpus in host.numa_nodes.items()],
+        "GPU": [_gpu(gpu, len(host.gpus) > 1) for gpu in host.gpus]
+        or [f"none: {host.gpu_absence or 'none was found'}"],
+        "GPU driver": [host.gpu_driver or ""],
+        "RDMA": [", ".join(host.rdma_devices) or "none"],
+        "limits": [_limits(host.limits)],
+        "variables": [f"{name}={value}" for name, value in host.environment.items()],
+        "build": [_listed(_build(host.build), host.build.compiler) if host.build else ""],
+    }
+
+
+def _gpu(gpu: Gpu, has_others: bool) -> str:
+    link = f"PCIe Gen{gpu.pcie_generation} x{gpu.pcie_width} at rest"
+    link += f" (at most Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width})"
+    return _listed(
+        f"{gpu.index}: {gpu.name}",
+        format_size(gpu.memory_bytes, exact=False) if gpu.memory_bytes else "",
+        link if gpu.pcie_generation and gpu.pcie_width else "",
+        "" if gpu.numa_node is None else f"node {gpu.numa_node}",
+        f"peers {format_cpu_list(gpu.peers) or 'none'}" if has_others else "",
+        gpu.pci_address,
+        gpu.uuid,
+    )
+
+
+def _limits(limits: Limits) -> str:
+    sizes = {
+        "memory": limits.memory_bytes,
+        "locked memory": limits.locked_memory_bytes,
+        "/dev/shm": limits.dev_shm_bytes,
+    }
+    texts = (f"{name} {format_size(size, exact=False)}" for name, size in sizes.items() if size is not None)
+    return _listed(f"{limits.cpu_cores:g} cores" if limits.cpu_cores else "", *texts) or "none"
+
+
+def _hardware(host: Host) -> str:
+    return ": ".join(filter(None, [host.hostname, _parts(host)])) or _UNKNOWN
+
+
+def _parts(host: Host) -> str:
+    return _listed(
+        host.cpu_model,
+        counted(host.cpu_count, "CPU") if host.cpu_count else "",
+        format_size(host.memory_bytes, exact=False) if host.memory_bytes else "",
+        *(f"{count} x {name}" for name, count in Counter(gpu.name for gpu in host.gpus).items()),
+    )
+
+
+def _listed(*parts: str) -> str:
+    return ", ".join(filter(None, parts))
+
+
+def _build(build: Build) -> str:
+    if not build.version:  # a table that another tool printed
+        return "unknown build"
+    return f"xferbench {build.version}, {build.mode} build" + (f", commit {build.commit}" if build.commit else "")

@@ -1,0 +1,33 @@
+"""Plots as files. Importing this does not load matplotlib."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xferbench import files
+from xferbench.errors import UsageError
+from xferbench.present.kinds import view_of
+from xferbench.present.series import has_timeline
+from xferbench.results.model import Result
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot_path(path: Path, results: Sequence[Path]) -> None:
+    """Refuse a plot that cannot be written, or that would replace one of the result files."""
+    for result in results:
+        if files.is_same(path, result):
+            raise UsageError(f"the plot would overwrite the result file {result}; give it another name")
+    if path.suffix.lower() not in PLOT_SUFFIXES:
+        raise UsageError(f"cannot tell the plot's format from {path}; end it in one of {', '.join(PLOT_SUFFIXES)}")
+    files.check_writable(path)
+
+
+def can_plot(result: Result[Any]) -> bool:
+    return any(view_of(result.kind).has_figures(point) or has_timeline(point) for point in result.points)
+
+
+def save_plot(results: Sequence[Result[Any]], path: Path, names: Sequence[str] = ()) -> None:
+    from xferbench.present.plot import render_plot
+
+    files.write_atomically(path, render_plot(results, path.suffix.lower().removeprefix("."), names))

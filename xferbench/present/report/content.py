@@ -1,0 +1,61 @@
+"""What a report holds, apart from how a format shows it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xferbench.errors import RunError
+from xferbench.present.report.runs import Run, newest_first
+from xferbench.present.report.trends import History, find_histories
+from xferbench.present.sheet import Sheet
+from xferbench.present.text import counted, printable
+
+_OVERVIEW_TITLES = ("recorded", "kind", "name", "commit", "hardware", "verdict")
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: list[Run]  # newest first
+    in_full: list[Run]
+    histories: list[History]
+    notes: list[str]
+
+    @property
+    def title(self) -> str:
+        run = self.runs[0]
+        return f"{run.result.kind}: {run.name}" if len(self.runs) == 1 else counted(len(self.runs), "recorded run")
+
+    def overview(self) -> Sheet | None:
+        rows = [[r.date, r.result.kind, r.name, r.commit, r.hardware, r.verdict.summary] for r in self.runs]
+        return Sheet(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES)) if len(rows) > 1 else None
+
+
+def report_all(runs: Sequence[Run], named: Collection[Path]) -> Report:
+    """Files that the user `named` are shown in full. Of the runs in a folder that repeat each other, the newest is."""
+    in_full: list[Run] = []
+    seen: set[object] = set()
+    for run in (runs := newest_first(runs)):
+        key = (run.setup, frozenset(map(run.view.key, run.result.points)))
+        went_well = run.result.status == "ok"
+        if run.path in named or not seen & {(key, True), (key, went_well)}:  # a failure hides no good run
+            in_full.append(run)
+        seen.add((key, went_well))
+    older = len(runs) - len(in_full)
+    notes = [f"Not shown in full: {counted(older, 'older run')} of the same points. Name a file to see it."]
+    return Report(runs, in_full, find_histories(runs), notes if older else [])
+
+
+def report_latest(runs: Sequence[Run]) -> Report:
+    """The newest successful run of each kind."""
+    newest_by_hardware: dict[tuple[str, str], Run] = {}
+    for run in newest_first(runs):
+        if run.result.status == "ok" and any(point.verified for point in run.measured):
+            newest_by_hardware.setdefault((run.result.kind, run.hardware), run)
+    if not newest_by_hardware:
+        raise RunError(f"no successful run among the {counted(len(runs), 'recorded run')}")
+    latest: dict[str, Run] = {}
+    notes = []
+    for (kind, hardware), run in newest_by_hardware.items():
+        if latest.setdefault(kind, run) is not run:
+            notes.append(printable(f"An older {kind} run was recorded on {hardware}: {run.path}"))
+    return Report(list(latest.values()), list(latest.values()), [], notes)

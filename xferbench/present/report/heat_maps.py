@@ -1,0 +1,41 @@
+"""The heat maps of a run: those that its kind declares, or block size by batch."""
+
+import math
+from collections.abc import Sequence
+
+from xferbench.present.grid import Grid
+from xferbench.present.report.runs import Run
+
+_MAX_MAPS = 16
+_MAX_CELLS = 4096
+_LOG_RATIO = 30  # over a wider range, a linear scale would paint most cells alike
+
+
+def grids_of(run: Run) -> tuple[list[Grid], int]:
+    """Those to show, and how many were left out."""
+    view = run.view
+    axes = {option.title: option for option in view.varying(run.measured) if option.title in ("block", "batch")}
+    grids: Sequence[Grid] = []
+    if view.grids is not None:
+        grids = view.grids(run.measured)
+    elif len(axes) == 2:
+        groups = view.groups(run.measured, list(axes.values()))
+        grids = [Grid.of(points, axes["batch"], axes["block"], view.headline, name) for name, points in groups.items()]
+    shown = [grid for grid in grids if len(grid.rows) * len(grid.columns) <= _MAX_CELLS][:_MAX_MAPS]
+    return shown, len(grids) - len(shown)
+
+
+class Scale:
+    """One for all maps of a run that have one unit, so that a colour means the same in each."""
+
+    def __init__(self, grids: Sequence[Grid]) -> None:
+        values = [value for grid in grids for value in grid.cells.values() if value and value > 0]
+        self.high = max(values, default=1.0)
+        self.is_log = self.high > _LOG_RATIO * min(values, default=1.0)
+        self.low = min(values) if self.is_log else 0.0
+
+    def place(self, value: float) -> float:
+        """From 0 to 1."""
+        if value <= self.low:
+            return 0.0
+        return math.log(value / self.low) / math.log(self.high / self.low) if self.is_log else value / self.high

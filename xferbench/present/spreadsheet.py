@@ -1,0 +1,87 @@
+"""Results as CSV: one row a point, with every field."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import msgspec.inspect
+
+from xferbench.present.text import printable
+from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.model import Point, Result
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def format_csv(results: Sequence[Result[Any]]) -> str:
+    names: dict[str, None] = {}
+    rows = []
+    for result in results:
+        run = _run_fields(result)
+        rows += [dict(_flatten(_point_fields(point))) | run for point in result.points]
+        # From the type, so that a column does not come and go with what was measured.
+        names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(POINT_TYPES[result.kind])), *run])
+    names |= dict.fromkeys(name for row in rows for name in row)
+    return format_rows(list(names), rows)
+
+
+def format_rows(names: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, names))
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def _point_fields(point: Point) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(point)
+    if timeline := fields.get("timeline"):  # two columns, not two for each window
+        fields["timeline"] = {name: [moment[name] for moment in timeline] for name in timeline[0]}
+    return fields
+
+
+def _run_fields(result: Result[Any]) -> dict[str, Any]:
+    return {
+        **{f"run.{name}": getattr(result, name) for name in ("kind", "status", "error", "started", "label", "seed")},
+        **{f"run.build.{name}": value for name, value in msgspec.structs.asdict(result.build).items()},
+        "run.hostnames": [host.hostname for host in result.hosts],
+    }
+
+
+def _declared(info: msgspec.inspect.Type, name: str = "") -> Iterator[str]:
+    """The columns of a type. Those of dictionaries and of lists of structures depend on the content."""
+    if isinstance(info, msgspec.inspect.UnionType):
+        info = next(member for member in info.types if not isinstance(member, msgspec.inspect.NoneType))
+    if isinstance(info, msgspec.inspect.StructType):
+        for field in info.fields:
+            yield from _declared(field.type, _join(name, field.encode_name))
+    elif isinstance(info, msgspec.inspect.ListType):
+        if not isinstance(info.item_type, msgspec.inspect.StructType):
+            yield name
+    elif not isinstance(info, msgspec.inspect.DictType):
+        yield name
+
+
+def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flatten(item, _join(name, key))
+    elif value is not None:
+        yield name, value
+
+
+def _join(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        return printable(msgspec.json.encode(value).decode())
+    # Spreadsheets run such text as a formula unless an apostrophe comes first.
+    return printable(f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value)

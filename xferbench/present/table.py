@@ -1,0 +1,146 @@
+"""A result as lines of plain text, which can be printed while its points arrive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xferbench.present.hardware import SHARED_GPU, describe_setup
+from xferbench.present.kinds import view_of
+from xferbench.present.sheet import Sheet
+from xferbench.present.text import MISSING, counted, printable
+from xferbench.present.view import Column, Option
+from xferbench.results.model import Point, Result
+
+_GAP = 2
+_INDENT = "    "
+_NO_REASON = "no reason given"
+
+
+class Table:
+    """The columns are chosen from `points`, which may be the planned ones. Each method gives the next lines."""
+
+    def __init__(self, result: Result[Any], points: Sequence[Point], repeats: int = 1) -> None:
+        self._result = result
+        self._view = view_of(result.kind)
+        self._options = [option for option in self._view.options if _needs_column(option, points)]
+        self._option_columns = [_option_column(option, points) for option in self._options]
+        self.constants = printable(self._view.constants(points, without=self._options))
+        self.columns = self._option_columns + [
+            column
+            for column in self._view.columns
+            if (column.when is None or any(map(column.when, points))) and (repeats > 1 or not column.needs_repeats)
+        ]
+        self._repeats = repeats
+        self._shared_gpu_planned = any(point.shared_gpu for point in points)
+        self._shared_gpu_found = False
+        self._skipped: list[Point] = []
+        self._measured: list[Point] = []
+        self._footnotes: dict[str, int] = {}
+
+    @classmethod
+    def of(cls, result: Result[Any]) -> "Table":
+        """For a result whose points are all there."""
+        repeats_of = view_of(result.kind).headline.repeats
+        return cls(result, result.points, max((len(repeats_of(point)) for point in result.points), default=1))
+
+    def start(self) -> list[str]:
+        label = printable(self._result.label or "")
+        case = ", ".join(filter(None, [self.constants, f"{self._repeats} repeats" if self._repeats > 1 else ""]))
+        heading = [label, *describe_setup(self._result), SHARED_GPU if self._shared_gpu_planned else "", case]
+        return [*filter(None, heading), "", self._line([column.title for column in self.columns])]
+
+    def add(self, point: Point) -> list[str]:
+        """Skipped points are held back until their run ends, so that one line can stand for them."""
+        continues_run = point.status == "skipped" and all(point.reason == held.reason for held in self._skipped[:1])
+        lines = [] if continues_run else self._fold_skipped()
+        if point.status == "skipped":
+            self._skipped.append(point)
+            return lines
+        self._shared_gpu_found |= point.shared_gpu
+        numbers = (self._footnotes.setdefault(text, len(self._footnotes) + 1) for text in dict.fromkeys(point.warnings))
+        marks = "".join(f" [{number}]" for number in numbers)
+        if point.status == "failed":
+            case = self._line([column.text(point) for column in self._option_columns])
+            failure = f"FAILED: {printable(point.reason or _NO_REASON)}{marks}"
+            return [*lines, f"{case}  {failure}" if case else failure]
+        if self._view.has_figures(point):
+            self._measured.append(point)
+        row = self._line([column.text(point) for column in self.columns]) + marks
+        return [*lines, row, *(_INDENT + printable(line) for line in self._view.details(point))]
+
+    def end(self) -> list[str]:
+        notes = list(map(printable, self._view.notes(self._measured)))
+        notes += [f"[{number}] {printable(text)}" for text, number in self._footnotes.items()]
+        if self._shared_gpu_found and not self._shared_gpu_planned:
+            notes.append(SHARED_GPU)
+        summary = list(map(printable, self._view.summary(self._measured)))
+        return self._fold_skipped() + [line for part in (summary, notes) if part for line in ("", *part)]
+
+    def sheet(self) -> Sheet:
+        """The whole table as cells, less the skipped points. What would stand under a row is in a last column."""
+        rows, figures = [], len(self.columns) - len(self._option_columns)
+        for point in self._result.points:
+            if point.status == "ok":
+                cells, notes = [column.text(point) for column in self.columns], [*self._view.details(point)]
+            elif point.status == "failed":
+                cells = [column.text(point) for column in self._option_columns] + [MISSING] * figures
+                notes = [f"FAILED: {point.reason or _NO_REASON}"]
+            else:
+                continue
+            rows.append([*map(printable, cells), printable("; ".join([*notes, *dict.fromkeys(point.warnings)]))])
+        titles = [column.title for column in self.columns] + ["notes"] * any(row[-1] for row in rows)
+        left = frozenset({"notes", *(column.title for column in self.columns if column.left)})
+        return Sheet(titles, [row[: len(titles)] for row in rows], left)
+
+    def notes(self) -> list[str]:
+        """What stands under the sheet."""
+        return list(map(printable, self._view.notes(list(filter(self._view.has_figures, self._result.points)))))
+
+    def skips(self) -> list[tuple[str, str]]:
+        """The skipped points in words, with each reason once."""
+        by_reason: dict[str | None, list[Point]] = {}
+        for point in self._result.points:
+            if point.status == "skipped":
+                by_reason.setdefault(point.reason, []).append(point)
+        return [self._describe_skipped(points) for points in by_reason.values()]
+
+    def _fold_skipped(self) -> list[str]:
+        points, self._skipped = self._skipped, []
+        if not points:
+            return []
+        cases, reason = self._describe_skipped(points)
+        return [cases, _INDENT + reason]
+
+    def _describe_skipped(self, points: Sequence[Point]) -> tuple[str, str]:
+        cases = "; ".join(_span(option, points) for option in self._options)
+        heading = f"skipped {counted(len(points), 'point')}" + (f": {cases}" if cases else "")
+        return printable(heading), printable(points[0].reason or _NO_REASON)
+
+    def _line(self, cells: Sequence[str]) -> str:
+        """A cell that is too wide takes padding from the next ones, so that the rest of the row stays in line."""
+        line, start = "", 0
+        for column, cell in zip(self.columns, map(printable, cells), strict=False):
+            end = start + max(column.width, len(column.title))
+            line = line.ljust(max(start if column.left else end - len(cell), len(line) + bool(line))) + cell
+            start = end + _GAP
+        return line
+
+
+def format_table(result: Result[Any]) -> str:
+    table = Table.of(result)
+    return "\n".join(
+        [*table.start(), *(line for point in result.points for line in table.add(point)), *table.end(), ""]
+    )
+
+
+def _needs_column(option: Option[Any], points: Sequence[Point]) -> bool:
+    return option.always_column or option.varies(points) or option.undecided in option.values(points[:1])
+
+
+def _option_column(option: Option[Any], points: Sequence[Point]) -> Column[Any]:
+    widths = [option.width if value == option.undecided else len(printable(value)) for value in option.values(points)]
+    return Column(option.title, option.text, max(widths, default=0), left=option.number is None)
+
+
+def _span(option: Option[Any], points: Sequence[Point]) -> str:
+    values = option.values(sorted(points, key=option.number) if option.number else points)
+    return option.phrase.format(f"{values[0]} to {values[-1]}" if option.number and values[2:] else ", ".join(values))

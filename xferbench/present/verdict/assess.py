@@ -1,0 +1,101 @@
+"""Whether a result can be trusted, what it reaches, and what holds it back."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xferbench.kinds.sweep.view import without_limit
+from xferbench.present.sheet import Sheet
+from xferbench.present.text import counted, printable
+from xferbench.present.verdict import conditions, directions, gaps, gpu_links, health, network, topology
+from xferbench.present.verdict.headlines import headlines_of
+from xferbench.present.verdict.subject import Finding, Subject, judging_limit_gb_s
+from xferbench.results.model import Result, SweepPoint
+from xferbench.results.yardsticks import exceeds, limit_gb_s, reference_gb_s
+
+_MAX_PRINTED_ROWS = 16
+_BY_LIMIT = "judged against the limit"
+_UNJUDGED = "not judged"
+_ENDINGS = {"failed": "the run failed", "interrupted": "the run was interrupted", "running": "the run did not finish"}
+
+# What makes the figures doubtful comes before what explains them.
+_CHECKS = (
+    conditions.find_debug_build,
+    conditions.find_throttling,
+    conditions.find_busy_machine,
+    health.find_other_process,
+    conditions.find_unstable_rate,
+    topology.find_shared_gpu,
+    topology.find_no_peer_access,
+    gpu_links.find_slow_pcie,
+    gpu_links.find_links_down,
+    gpu_links.find_gpus_over_pcie,
+    health.find_risen_counters,
+    health.find_slow_link,
+    topology.find_remote_numa,
+    topology.find_slow_pair,
+    network.find_slow_port,
+    directions.find_slow_direction,
+    directions.find_lopsided,
+    gaps.find_gaps,
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    summary: str
+    is_sound: bool  # the run ended well, and all that it measured was verified
+    headlines: Sheet
+    findings: list[Finding]
+    is_judged: bool = False  # every route was held to a limit, so that no finding means something
+
+    def lines(self, with_headlines: bool = True) -> list[str]:
+        lines = [f"Verdict: {self.summary}"]
+        if with_headlines and (rows := self.headlines.rows):
+            lines += [f"  {line}" for line in replace(self.headlines, rows=rows[:_MAX_PRINTED_ROWS]).lines()]
+            if hidden := len(rows[_MAX_PRINTED_ROWS:]):
+                lines.append(f"  and {hidden} more, which `xferbench report -o FILE.html` lists")
+        for finding in self.findings:
+            lines += ["", *finding_lines(finding)]
+        return list(map(printable, lines))
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    return [f"Finding: {finding.title}", f"  evidence: {finding.evidence}", f"  remedy: {finding.remedy}"]
+
+
+def assess(result: Result[Any]) -> Verdict:
+    subject = Subject(result)
+    findings = [finding for check in _CHECKS for finding in check(subject)]
+    verified = sum(point.verified for point in subject.measured)
+    counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
+    counts |= Counter(point.status for point in result.points if point.status != "ok")
+    judgements = Counter(map(_judgement, subject.routes.values()))
+    parts = [
+        _ENDINGS.get(result.status, ""),
+        ", ".join(f"{counted(count, 'point')} {state}" for state, count in counts.items() if count) or "no points",
+        counted(len(findings), "finding") if findings else "no findings" * bool(subject.transfers),
+        _describe_judgements(subject, judgements),
+    ]
+    is_sound = result.status == "ok" and 0 < verified == len(subject.measured) and "failed" not in counts
+    is_judged = judgements.keys() == {_BY_LIMIT}
+    return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_judged)
+
+
+def _judgement(route: list[SweepPoint]) -> str:
+    if any(health.tests_its_link(point) and judging_limit_gb_s(point) for point in route):
+        return _BY_LIMIT
+    if any(exceeds(point.bandwidth_gb_s, limit) for point in route if (limit := limit_gb_s(point))):
+        return "above the limit and so not judged"
+    if any(map(limit_gb_s, route)):
+        return "not expected to fill the limit"
+    return "compared with a reference copy alone" if any(map(reference_gb_s, route)) else _UNJUDGED
+
+
+def _describe_judgements(subject: Subject, judgements: Counter[str]) -> str:
+    """What the absence of a finding is worth."""
+    if not judgements:
+        return "speed not judged" * bool(subject.measured)
+    counts = sorted(judgements.items(), key=lambda item: (item[0] != _BY_LIMIT, item[0] == _UNJUDGED))
+    text = ", ".join(f"{counted(count, 'route')} {judgement}" for judgement, count in counts)
+    return text + (f" (no limit is known for {unknown})" if (unknown := without_limit(subject.transfers)) else "")

@@ -1,0 +1,123 @@
+"""Findings about the conditions of a run: its build, throttling, and rates that would not hold still."""
+
+import statistics
+from collections.abc import Iterator
+
+from xferbench.present.text import format_number
+from xferbench.present.verdict.subject import Finding, Subject, rate_gb_s
+from xferbench.results.model import SweepPoint
+from xferbench.system.facts import Build
+
+_FEWEST_POINTS = 3
+_SHORTEST_PASS_S = 0.02
+_STARVED_SHARE = 0.7
+_LONG_PASS_S = 1.0
+_UNSTABLE_RATIO = 1.5
+_STALLED_SHARE = 0.25
+_CPU_QUOTA = "CPU quota"
+
+
+def find_debug_build(subject: Subject) -> Iterator[Finding]:
+    result = subject.result
+    builds = {f"the {host.role}": host.build or result.build for host in result.hosts}
+    return debug_build(builds or {"xferbench": result.build})
+
+
+def debug_build(builds: dict[str, Build]) -> Iterator[Finding]:
+    """`builds` are named by who runs them."""
+    users: dict[str, list[str]] = {}
+    for user, build in builds.items():
+        if build.mode.startswith("debug"):
+            users.setdefault(build.mode, []).append(user)
+    if users:
+        evidence = "; ".join(f"{' and '.join(names)} ran a {mode} build" for mode, names in users.items())
+        remedy = "install again without XFERBENCH_BUILD_MODE, or use the release image"
+        yield Finding("debug-build", "this is not a release build", evidence, remedy)
+
+
+def find_throttling(subject: Subject) -> Iterator[Finding]:
+    points = subject.most_of_a_route(_is_throttled)
+    roles: dict[str, dict[str, None]] = {}
+    for point in points:
+        for role, placement in point.placement.items():
+            for reason in placement.throttled:
+                roles.setdefault(reason, {})[role] = None
+    if not roles:
+        return
+    causes = "; ".join(f"{reason} on the {' and the '.join(names)}" for reason, names in roles.items())
+    remedies = ["raise the CPU limit (docker --cpus, or the pod's) above two cores a thread"] * (_CPU_QUOTA in roles)
+    if roles.keys() - {_CPU_QUOTA}:
+        remedies.append("check cooling and the power limit with `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`")
+    yield Finding("throttled", "the run was throttled", f"{causes} ({subject.extent(points)})", "; ".join(remedies))
+
+
+def find_busy_machine(subject: Subject) -> Iterator[Finding]:
+    points = subject.most_of_a_route(lambda point: _is_starved(point) and not _is_throttled(point), _FEWEST_POINTS)
+    if points:
+        cores = statistics.median((point.placement["initiator"].cpu_cores or 0) / point.threads for point in points)
+        yield Finding(
+            "busy-machine",
+            "other work took the CPU",
+            f"a measuring thread that never rests got {cores:.0%} of a core ({subject.extent(points)})",
+            "stop other load, pin to idle CPUs with --initiator-cpus, and use no more threads than cores",
+        )
+
+
+def is_disturbed(point: SweepPoint) -> bool:
+    """Whether the rate says more about the machine's state than about the path."""
+    return _is_starved(point) or _is_throttled(point) or bool(_instability(point))
+
+
+def _is_throttled(point: SweepPoint) -> bool:
+    return any(side.throttled for side in point.placement.values())
+
+
+def _is_starved(point: SweepPoint) -> bool:
+    """Only a CPU copy is sure never to sleep. A short pass is lost among the messages around it."""
+    cores = point.placement["initiator"].cpu_cores if "initiator" in point.placement else None
+    is_telling = point.backend == "shm" and point.traffic == "stream" and _pass_s(point) >= _SHORTEST_PASS_S
+    return is_telling and cores is not None and cores < _STARVED_SHARE * point.threads
+
+
+def find_unstable_rate(subject: Subject) -> Iterator[Finding]:
+    """A busy machine disturbs a few short passes, so it takes many of those, or one long one."""
+    points = subject.most_of_a_route(_instability, _FEWEST_POINTS)
+    if len(points) < len(subject.routes) / 2:  # routes of one point each, as in a matrix
+        points = []
+    points = points or [point for point in subject.transfers if _is_long(point) and _instability(point)]
+    if points:
+        worst = max(points, key=lambda point: point.spread_percent or 0)
+        remedy = "stop other load, " + (
+            "also on the network" if worst.crosses_network else "pin with --initiator-cpus and --target-cpus"
+        )
+        remedy += (
+            ", and see when it dips with `xferbench plot`"
+            if worst.timeline
+            else ", and see if it lasts with --duration 10"
+        )
+        yield Finding(
+            "unstable",
+            "the rate is unstable",
+            f"{subject.name(worst)} {_instability(worst)} ({subject.extent(points)})",
+            remedy,
+        )
+
+
+def _is_long(point: SweepPoint) -> bool:
+    return _pass_s(point) >= _LONG_PASS_S
+
+
+def _pass_s(point: SweepPoint) -> float:
+    return point.seconds / max(1, len(point.repeats_gb_s))
+
+
+def _instability(point: SweepPoint) -> str | None:
+    mean, worst = format_number(point.bandwidth_gb_s), format_number(point.worst_window_gb_s)
+    if any(warning.startswith("unstable") for warning in point.warnings):
+        return f"averages {mean} GB/s, but varies by {point.spread_percent or 0:.0f}% and falls to {worst}"
+    if _is_long(point) and 0 < (point.worst_window_gb_s or 0) < _STALLED_SHARE * rate_gb_s(point):
+        return f"averages {mean} GB/s, but stalls to {worst}"
+    rates, quarter = sorted(point.repeats_gb_s), len(point.repeats_gb_s) // 4
+    if rates and rates[-1 - quarter] > _UNSTABLE_RATIO * rates[quarter]:
+        return f"ranges from {format_number(rates[0])} to {format_number(rates[-1])} GB/s over {len(rates)} repeats"
+    return None

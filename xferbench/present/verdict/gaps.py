@@ -1,0 +1,254 @@
+"""Findings that explain a gap to the limit or the reference copy. Each gap gets the most specific one that fits."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from xferbench.gpu.compiler import NO_KERNELS
+from xferbench.kinds.kv.point import KvPoint
+from xferbench.present.text import format_number
+from xferbench.present.verdict.conditions import is_disturbed
+from xferbench.present.verdict.health import tests_its_link
+from xferbench.present.verdict.subject import (
+    Finding,
+    Subject,
+    more_cases,
+    rate_gb_s,
+    transfer_bytes,
+    uses_vram,
+    yardstick_of,
+)
+from xferbench.results.model import SweepPoint
+from xferbench.results.yardsticks import fills_limit, limit_gb_s
+from xferbench.units import KIB
+
+_GAP_SHARE = 0.5
+_FAR_BELOW_SHARE = 0.25
+_BEYOND_NOISE_SHARE = 0.05  # other load does not slow a point this much
+_JUDGED_SIZES = 3  # the median of the largest few, as one point may have met a hiccup
+_LARGE_BYTES = 256 * KIB  # from here on, fixed costs no longer hide the cost of the bytes
+_FEWEST_DESCRIPTORS = 16
+_FEWER = 4  # how much smaller a batch, or larger a block, must be to serve for comparison
+_BUSY_CORES = 0.9
+_BUSY_POST_SHARE = 0.8
+
+_DIRECT_BACKENDS = ("shm", "cuda-ipc")
+_SLEEPING_BACKENDS = ("tcp", "torch")  # they wait in the kernel, so their CPU time is work
+_SOCKET = re.compile(r"\btcp\b|gloo", re.IGNORECASE)
+_STAGED = re.compile(r"staged|staging|emulation|pageable")
+_RDMA = re.compile(r"\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
+_FAR_BELOW = "a path is far below what it could carry"
+_ZERO_COPY_READ = "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
+
+
+def find_gaps(subject: Subject) -> Iterator[Finding]:
+    cases: dict[tuple[str, str], list[tuple[SweepPoint, Finding]]] = {}
+    is_noisy_run = 2 * sum(map(is_disturbed, subject.transfers)) > len(subject.transfers)
+    for points in subject.routes.values():
+        for point, finding in _explain_route(subject, points):
+            if not (is_noisy_run or is_disturbed(point)) or (_share(point) or 0) < _BEYOND_NOISE_SHARE:
+                cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
+    for alike in cases.values():
+        point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
+        yield replace(finding, evidence=f"{subject.gap(point)}{finding.evidence}{more_cases(len(alike) - 1)}")
+
+
+def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[tuple[SweepPoint, Finding]]:
+    """A finding's evidence continues the sentence that gives the point's rate."""
+    judged = _typical_of_largest(points)
+    if _is_emulated(subject, judged):
+        yield judged, _far_below(subject, judged)
+        return
+    costs = _Costs(points)
+    per_descriptor = [(point, cost_s) for point in points if (cost_s := costs.per_descriptor_s(point))]
+    if per_descriptor:
+        point, cost_s = min(per_descriptor, key=lambda case: _share(case[0]) or 0)
+        yield point, _descriptor_cost(subject, point, cost_s)
+    if any(point is judged for point, _ in per_descriptor) or (share := _share(judged)) is None:
+        return
+    if judged.traffic == "ping-pong" and transfer_bytes(judged) < _LARGE_BYTES:
+        return  # it was asked for its latency
+    if share < _GAP_SHARE and (role := _saturated_role(subject, judged)):
+        yield judged, _saturated_core(subject, judged, role)
+    elif share < _FAR_BELOW_SHARE and (judged.engine or not tests_its_link(judged)):  # else the link is named
+        yield judged, _far_below(subject, judged)
+
+
+def _share(point: SweepPoint) -> float | None:
+    return rate_gb_s(point) / yardstick.gb_s if (yardstick := yardstick_of(point)) else None
+
+
+def _rank(point: SweepPoint) -> float:
+    """A point without a share is too small for its limit, or it may have beaten its reference."""
+    return _share(point) or (0 if limit_gb_s(point) and not fills_limit(point) else math.inf)
+
+
+def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
+    """Small transfers show fixed costs rather than the path, so without large ones the best is taken."""
+    large = [point for point in points if point.block_bytes >= _LARGE_BYTES]
+    large = large or [point for point in points if transfer_bytes(point) >= _LARGE_BYTES]
+    largest = (large or points)[-_JUDGED_SIZES:]
+    ranked = sorted(largest, key=_rank)
+    return ranked[len(ranked) // 2] if large else ranked[-1]
+
+
+def _route_text(point: SweepPoint) -> str:
+    return f"{point.backend} {point.path or ''}"
+
+
+def _is_local(subject: Subject, point: SweepPoint) -> bool:
+    """Two containers or namespaces may share a kernel and still have only a network between them."""
+    return subject.one_machine and not point.crosses_network
+
+
+def _is_emulated(subject: Subject, point: SweepPoint) -> bool:
+    is_emulated = "software emulation" in (point.path or "") and uses_vram(point) and _is_local(subject, point)
+    return is_emulated and (_share(point) or 0) < _FAR_BELOW_SHARE
+
+
+class _Costs:
+    """Splits a transfer's time into what any transfer costs, what its bytes cost, and the rest."""
+
+    def __init__(self, points: Sequence[SweepPoint]) -> None:
+        self._shortest = min(points, key=lambda point: (point.batch, _seconds(point)))
+        self._largest_block_bytes = max(point.block_bytes for point in points)
+        self._best_gb_s = max(map(rate_gb_s, points))
+
+    def per_descriptor_s(self, point: SweepPoint) -> float | None:
+        """What each block adds, if that is most of the transfer's time."""
+        if point.batch < _FEWEST_DESCRIPTORS or point.block_bytes >= _LARGE_BYTES or (_share(point) or 0) >= _GAP_SHARE:
+            return None
+        if not (unsplit_gb_s := self._unsplit_gb_s(point)):
+            return None
+        rest_s, fixed_s = (
+            _seconds(each) - transfer_bytes(each) / unsplit_gb_s / 1e9 for each in (point, self._shortest)
+        )
+        if self._shortest.batch * _FEWER <= point.batch:
+            rest_s -= max(fixed_s, 0)
+        return rest_s / point.batch if rest_s > _seconds(point) / 2 else None
+
+    def _unsplit_gb_s(self, point: SweepPoint) -> float | None:
+        """What this path is known to reach when descriptors cost little."""
+        if one_piece_gb_s := _one_piece_gb_s(point):
+            return one_piece_gb_s
+        if point.backend in _DIRECT_BACKENDS and point.ceiling_gb_s:
+            return point.ceiling_gb_s  # even by the point's own engine: what is compared is the shape
+        known_gb_s = [self._best_gb_s] if self._largest_block_bytes >= _FEWER * point.block_bytes else []
+        copies_once = not (_SOCKET.search(text := _route_text(point)) or _STAGED.search(text))
+        if (yardstick := yardstick_of(point)) and copies_once and self._largest_block_bytes < _LARGE_BYTES:
+            known_gb_s.append(_FAR_BELOW_SHARE * yardstick.gb_s)  # no large block says better
+        return max(known_gb_s, default=None)
+
+
+def _one_piece_gb_s(point: SweepPoint) -> float | None:
+    return point.one_piece_gb_s if isinstance(point, KvPoint) else None
+
+
+def _seconds(point: SweepPoint) -> float:
+    return transfer_bytes(point) / rate_gb_s(point) / 1e9
+
+
+def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
+    remedy = "use larger blocks or pages, or merge neighbouring ones"
+    lacks_kernels = any(warning.startswith(NO_KERNELS) for each in subject.transfers for warning in each.warnings)
+    could_switch = not lacks_kernels and not (point.path or "").startswith("kernel")
+    if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and could_switch:
+        remedy += "; --backend cuda-ipc --engine kernel moves a whole batch in one launch"
+    evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
+    return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
+
+
+def _saturated_role(subject: Subject, point: SweepPoint) -> str | None:
+    """The measuring thread spins while it waits, so a full core counts only where the CPU is moving the bytes."""
+    text = _route_text(point)
+    is_dma = _RDMA.search(text) or (uses_vram(point) and not _SOCKET.search(text))
+    if is_dma or point.block_bytes < _LARGE_BYTES or point.threads > 1 or point.traffic != "stream" or point.shares:
+        return None
+    latency_us = point.latency_us.mean if point.latency_us else 0
+    works_in_post = bool(latency_us) and (point.post_us or 0) >= _BUSY_POST_SHARE * latency_us
+    spins_in_post = point.backend == "nixl" and _SOCKET.search(text)
+    is_working = {
+        "initiator": point.backend in _SLEEPING_BACKENDS or (works_in_post and not spins_in_post),
+        "target": "--enable-pt" not in subject.result.command,  # that thread spins too
+    }
+    busy = {
+        role: cores
+        for role, placement in point.placement.items()
+        if is_working.get(role) and _BUSY_CORES <= (cores := placement.cpu_cores or 0) < 2 * _BUSY_CORES
+    }
+    return max(busy, key=busy.__getitem__, default=None)
+
+
+def _saturated_core(subject: Subject, point: SweepPoint, role: str) -> Finding:
+    evidence = f", while the {role} spends {point.placement[role].cpu_cores:.2f} cores on moving the bytes"
+    direct = _direct_backend(subject, point)
+    remedies = {
+        "spread the work with --num-threads 2 or more, on CPUs of their own": _has_spare_cpus(subject),
+        f"--backend {direct} does less work for each byte": direct,
+        "--backend nixl leaves the work to the RDMA devices": _could_use_rdma(subject, point),
+    }
+    remedy = _possible(remedies) or "the run has no CPU to spare, so only more or faster ones would raise the rate"
+    return Finding("core-saturated", "one core is saturated", evidence, remedy)
+
+
+def _possible(remedies: Mapping[str, object]) -> str:
+    return "; ".join(remedy for remedy, is_possible in remedies.items() if is_possible)
+
+
+def _has_spare_cpus(subject: Subject) -> bool:
+    """Enough for a second thread on each side."""
+    needed = 4 if subject.one_machine else 2
+    return all(
+        min(host.cpu_count or needed, host.limits.cpu_cores or needed) >= needed for host in subject.result.hosts
+    )
+
+
+def _could_use_rdma(subject: Subject, point: SweepPoint) -> bool:
+    has_devices = bool(subject.result.hosts) and all(host.rdma_devices for host in subject.result.hosts)
+    return has_devices and not _is_local(subject, point) and not _RDMA.search(_route_text(point))
+
+
+def _can_run(subject: Subject, point: SweepPoint, direct: str) -> bool:
+    """Whether a backend that maps the peer's memory could take the point's route."""
+    route = (direct, point.initiator_seg, point.target_seg)
+    states = {p.status for p in subject.result.points if (p.backend, p.initiator_seg, p.target_seg) == route}
+    was_refused = states == {"skipped"} or any(f"passed over {direct}" in warning for warning in point.warnings)
+    return _is_local(subject, point) and point.target_seg in ("dram", "vram") and not was_refused
+
+
+def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
+    direct = "cuda-ipc" if uses_vram(point) else "shm"
+    return direct if point.backend not in _DIRECT_BACKENDS and _can_run(subject, point, direct) else None
+
+
+def _far_below(subject: Subject, point: SweepPoint) -> Finding:
+    direct, is_local = _direct_backend(subject, point), _is_local(subject, point)
+    can_overlap = point.traffic != "ping-pong"
+    reads_vram = (point.backend, point.op, point.initiator_seg, point.target_seg) == ("nixl", "read", "vram", "vram")
+    if reads_vram and is_local and "zero-copy" not in (point.path or ""):
+        remedy = f"UCX emulates reads between GPUs in software; {_ZERO_COPY_READ}"
+    elif _is_emulated(subject, point):
+        instead = f"use --backend {direct}" if direct else "`xferbench doctor` shows the routes that there are"
+        remedy = f"UCX found no direct route and emulates one; {instead}"
+    elif point.renew:
+        remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
+    elif point.block_bytes < _LARGE_BYTES and not _one_piece_gb_s(point):
+        deeper = "raise --pipeline-depth, or " * can_overlap
+        remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"
+    elif point.engine and point.backend in _DIRECT_BACKENDS:
+        remedy = "drop --engine, so that the fastest is taken"
+    elif direct:
+        remedy = f"--backend {direct} takes the direct route"
+        if point.crosses_network is None:  # older files do not say
+            remedy += ", unless the sides are in separate containers"
+    elif is_local:
+        remedy = "look for other load on the machine, and pin both sides with --initiator-cpus and --target-cpus"
+    else:
+        remedy = _possible({
+            "raise --pipeline-depth": can_overlap,
+            "raise --num-threads": can_overlap and _has_spare_cpus(subject),
+            "check the MTU, and look for a slower hop, a shaper or other traffic on the route": True,
+            "use --backend nixl over RDMA": _could_use_rdma(subject, point),
+        })  # fmt: skip
+    return Finding("far-below-ceiling", _FAR_BELOW, f", through {point.path}" if point.path else "", remedy)

@@ -1,0 +1,176 @@
+"""Findings about GPUs' links that are down, narrower or slower than they were built, or passed by."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from xferbench.present.text import format_number
+from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.results.model import SweepPoint
+from xferbench.results.wires import PCIE_LANE_GB_S, leaves_the_gpus, recorded_streams
+from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
+from xferbench.units import MIB
+
+FILLS_A_LINK_BYTES = 4 * MIB
+PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the link while a transfer runs"
+
+_FULL_LINK_SHARE = 0.6  # a copy reaches about 0.8 of a link's rate, and half the link would stay under 0.5
+_OUTDATED_GENERATION = 3  # Gen5 cards are sold in Gen4 servers, but a Gen3 slot is usually a setting
+_ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bH(200|20)$|\bG?B[23]00")  # these have no optional bridges
+_NVLINK_REMEDY = (
+    "see `nvidia-smi nvlink -s` and the Xid lines of `dmesg`; check nvidia-fabricmanager or the bridges, "
+    "reset the GPU, and have the board serviced if the links stay down"
+)
+
+
+@dataclass
+class UsedGpu:
+    """A GPU that took part in a run."""
+
+    name: str
+    gpu: Gpu
+    points: list[SweepPoint] = field(default_factory=list)
+    states: list[tuple[SweepPoint, GpuState]] = field(default_factory=list)
+
+
+def used_gpus(subject: Subject) -> list[UsedGpu]:
+    used: dict[str, UsedGpu] = {}
+    for point in subject.transfers:
+        streams = recorded_streams(point, subject.result.hosts)
+        ends = {(end.role, end.gpu.uuid): end for s in streams for end in (s.source, s.destination) if end.gpu}
+        for end in ends.values():
+            assert end.gpu is not None
+            each = used.setdefault(end.gpu.uuid, UsedGpu(_name(subject, end.host, end.gpu), end.gpu))
+            each.points.append(point)
+            states = point.placement[end.role].gpus if end.role in point.placement else []
+            each.states += [(point, state) for state in states if state.index == end.gpu.index]
+    return list(used.values())
+
+
+def _name(subject: Subject, host: Host, gpu: Gpu) -> str:
+    return f"GPU {gpu.index}" if subject.one_machine else f"the {host.role}'s GPU {gpu.index}"
+
+
+def find_slow_pcie(subject: Subject) -> Iterator[Finding]:
+    if evidence := [text for used in used_gpus(subject) if (text := pcie_fault(used))]:
+        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), PCIE_REMEDY)
+
+
+def pcie_fault(used: UsedGpu) -> str | None:
+    if used.gpu.c2c_links:  # its PCIe link is one lane, and carries no data
+        return None
+    best_gb_s = max(map(_reached_over_pcie_gb_s, used.points))
+    fault = _degraded_link(used, best_gb_s) or _degraded_bridge(used.gpu, best_gb_s) or _lesser_slot(used.gpu)
+    return fault and f"{used.name} {fault}" + f", and copies reach {format_number(best_gb_s)}" * bool(best_gb_s)
+
+
+def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
+    is_telling = {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares
+    if not is_telling or transfer_bytes(point) < FILLS_A_LINK_BYTES:
+        return 0.0
+    return max(rate_gb_s(point), 0 if point.ceiling_path == "line rate" else point.ceiling_gb_s or 0)
+
+
+def _degraded_link(used: UsedGpu, best_gb_s: float) -> str | None:
+    """An idle GPU slows its link to save power, so a generation that was read at rest needs the rates behind it."""
+    gpu = used.gpu
+    busy = [state for point, state in used.states if _reached_over_pcie_gb_s(point)]
+    busy_generation = max((state.pcie_generation or 0 for state in busy), default=0)
+    generation = busy_generation or gpu.pcie_generation
+    width = max((state.pcie_width or 0 for _, state in used.states), default=0) or gpu.pcie_width
+    lane_gb_s, best_lane_gb_s = (PCIE_LANE_GB_S.get(each or 0) for each in (generation, gpu.pcie_max_generation))
+    if not (lane_gb_s and best_lane_gb_s and width and gpu.pcie_max_width):
+        return None
+    link_gb_s = lane_gb_s * width
+    is_narrow = width < gpu.pcie_max_width and best_gb_s <= best_lane_gb_s * width
+    least_gb_s = 0 if busy_generation else _FULL_LINK_SHARE * link_gb_s
+    is_slow = lane_gb_s < best_lane_gb_s and least_gb_s <= best_gb_s <= link_gb_s
+    if not (is_narrow or is_slow):
+        return None
+    link = f"Gen{generation} x{width}" if is_slow else f"x{width}"
+    return f"runs at {link}; {_would_carry(gpu.pcie_max_generation or 0, gpu.pcie_max_width)}"
+
+
+def _degraded_bridge(gpu: Gpu, best_gb_s: float) -> str | None:
+    for bridge in gpu.pcie_bridges:
+        generation, width = bridge.current_generation or bridge.generation, bridge.current_width or bridge.width
+        link_gb_s = PCIE_LANE_GB_S.get(generation, 0) * width
+        is_slow = generation < bridge.generation and _FULL_LINK_SHARE * link_gb_s <= best_gb_s <= link_gb_s
+        if width < bridge.width or is_slow:
+            built = _would_carry(bridge.generation, bridge.width)
+            return f"is behind the bridge {bridge.address}, which runs at Gen{generation} x{width}; {built}"
+    return None
+
+
+def _lesser_slot(gpu: Gpu) -> str | None:
+    if not (gpu.pcie_max_generation and gpu.pcie_max_width):
+        return None
+    generation, width = gpu.pcie_card_generation or gpu.pcie_max_generation, gpu.pcie_card_width or gpu.pcie_max_width
+    if gpu.pcie_max_width < width or gpu.pcie_max_generation <= _OUTDATED_GENERATION < generation:
+        slot = f"Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width}"
+        return f"is in a slot that gives {slot}; the card's {_would_carry(generation, width)}"
+    return None
+
+
+def _would_carry(generation: int, width: int) -> str:
+    return f"Gen{generation} x{width} would carry {format_number(PCIE_LANE_GB_S.get(generation, 0) * width)} GB/s"
+
+
+def find_links_down(subject: Subject) -> Iterator[Finding]:
+    """On every GPU that the run could see, since a board is signed off whole."""
+    hosts = subject.result.hosts if any(map(uses_vram, subject.transfers)) else []
+    faults = {
+        gpu.uuid: f"{_name(subject, host, gpu)} {fault}"
+        for host in hosts
+        for gpu in host.gpus
+        if (fault := links_down(host, gpu))
+    }
+    if faults:
+        yield links_down_finding("; ".join(faults.values()))
+
+
+def links_down_finding(evidence: str) -> Finding:
+    return Finding("nvlink-down", "NVLinks are down", evidence, _NVLINK_REMEDY)
+
+
+def links_down(host: Host, gpu: Gpu) -> str | None:
+    """A card that has no bridge fitted, or no second GPU to talk to, shows all its NVLinks as down."""
+    has_switch = any(link.peer == NVSWITCH for other in host.gpus for link in other.nvlinks)
+    is_wired = has_switch or any(link.up for link in gpu.nvlinks)
+    is_wired = is_wired or (len(host.gpus) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name)))
+    faults = [
+        f"{down} of its {len(links)} {name} down"
+        for name, links in (("NVLinks", gpu.nvlinks if is_wired else []), ("C2C links", gpu.c2c_links))
+        if (down := sum(not link.up for link in links))
+    ]
+    return f"has {' and '.join(faults)}" if faults else None
+
+
+def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
+    """Pairs that a matrix visits, or a backend that was chosen for its sockets, are meant to go that way."""
+    cases: dict[tuple[str, str], None] = {}
+    for point in subject.transfers if subject.one_machine and subject.result.kind != "matrix" else ():
+        if point.limit_kind not in ("pcie", "c2c") or point.backend == "tcp" or point.crosses_network:
+            continue
+        for stream in recorded_streams(point, subject.result.hosts):
+            near, far = stream.source.gpu, stream.destination.gpu
+            if near is None or far is None or near.uuid == far.uuid:
+                continue
+            if case := _unused_nvlinks(point, stream.source.host, near, far):
+                first, second = sorted((near.index, far.index))
+                cases[f"GPU {first} and GPU {second} talk over {point.limit_path}, {case[0]}", case[1]] = None
+    if cases:
+        (evidence, remedy), *rest = cases
+        evidence += more_cases(len(rest))
+        yield Finding("gpus-over-pcie", "two GPUs with NVLinks talk over PCIe", evidence, remedy)
+
+
+def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> tuple[str, str] | None:
+    """The rest of the evidence, and the remedy."""
+    peers = {link.peer for link in near.nvlinks if link.up}
+    if leaves_the_gpus(point) and peers & {NVSWITCH, far.pci_address}:
+        return f"as {point.backend} takes the path {point.path}", "--backend cuda-ipc uses their NVLinks"
+    if partner := next((gpu for gpu in host.gpus if gpu.pci_address in peers), None):
+        pair = f"--initiator-device {near.index} --target-device {partner.index}"
+        return "as their NVLinks lead elsewhere", f"choose GPUs that NVLinks join, such as {pair}"
+    return ("as their NVLinks are down", _NVLINK_REMEDY) if links_down(host, near) else None

@@ -1,0 +1,210 @@
+"""Findings about links that carry less than healthy ones, are used by others, or make errors."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from xferbench.present.text import counted, format_number, format_share
+from xferbench.present.verdict.gpu_links import UsedGpu, links_down, pcie_fault, used_gpus
+from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes
+from xferbench.results.model import SweepPoint
+from xferbench.results.wires import GPU_KINDS, Terminal, leaves_the_gpus, recorded_streams
+from xferbench.units import KIB
+
+# For each kind of limit: the share that healthy links reach, and the share under which one is called slow.
+_HEALTHY_SHARES = {
+    "pcie": (0.76, 0.73),
+    "nvlink": (0.74, 0.68),
+    "c2c": (0.65, 0.55),
+    "vram": (0.75, 0.6),
+    "ethernet": (0.93, 0.8),
+    "rdma": (0.9, 0.8),
+    "given": (0.9, 0.8),
+}
+# Healthy GPU links reach less when acknowledgements share them with data, when several copies draw on one host's
+# memory, or when PCIe peers talk through the CPU.
+_BOTH_WAYS_FACTOR, _SEVERAL_PAIRS_FACTOR, _PCIE_PEERS_FACTOR, _NAMED_ENGINE_FACTOR = 0.8, 0.7, 0.6, 0.9
+_GPU_START_S, _RDMA_START_S, _SOCKET_START_S = 15e-6, 30e-6, 500e-6  # what a transfer may cost before its bytes
+_SMALLEST_BLOCK_BYTES = 256 * KIB
+_JUDGED_SIZES = 3
+_SOCKET_GB_S = 1.25  # what one TCP stream is sure to fill
+_BUSY_CORES = 0.85
+_FOREIGN_GB_S = 1.0  # an idle GPU's link carries a few MB/s
+_FOREIGN_BUSY_PERCENT = 10
+_MAX_NAMED_COUNTERS = 6
+
+_SLOW_LINK_REMEDIES = {
+    "pcie": "look for other users of the link and of the host's memory (`nvidia-smi dmon -s t`), "
+    "and check the slot, the IOMMU and ACS settings, and the NUMA node",
+    "nvlink": "look for other users of the GPUs, and see `nvidia-smi nvlink -s` and `nvidia-smi nvlink -e`",
+    "c2c": "look for other users of the host's memory, and see `nvidia-smi c2c -s`",
+    "vram": "look for other users of the GPU, and see its memory clock with `nvidia-smi -q -d CLOCK,PERFORMANCE`",
+    "ethernet": "look for other traffic, a slower hop or shaping on the way, and check the MTU and `ethtool -S`",
+    "rdma": "look for other traffic or a slower hop, check the NIC's PCIe link, and compare with `ib_write_bw`",
+    "given": "check --link-gbit-s, and look for other traffic, a slower hop or shaping on the way",
+}
+
+
+def find_other_process(subject: Subject) -> Iterator[Finding]:
+    disturbed = [(used, text) for used in used_gpus(subject) if (text := _foreign_work(used))]
+    if not disturbed:
+        return
+    evidence = [f"{used.name} {text}" for used, text in disturbed]
+    slow = [point for point in _slow_points(subject) if any(_is_among(point, used.points) for used, _ in disturbed)]
+    evidence += [_shortfall(subject, min(slow, key=_share))] if slow else []
+    remedy = "find it with `nvidia-smi` (on the host, if this is a container), and measure again when it has ended"
+    yield Finding("other-process", "another process is using the GPU or its link", "; ".join(evidence), remedy)
+
+
+def _foreign_work(used: UsedGpu) -> str | None:
+    """A process that only holds memory disturbs nothing."""
+    gpu, signs = used.gpu, []
+    resting_gb_s = max((state.resting_pcie_gb_s or 0 for _, state in used.states), default=0)
+    if resting_gb_s >= _FOREIGN_GB_S:
+        signs.append(f"moved {format_number(resting_gb_s)} GB/s over its PCIe link while xferbench rested")
+    if gpu.other_processes and (gpu.busy_percent or 0) >= _FOREIGN_BUSY_PERCENT:
+        others = "another process" if gpu.other_processes == 1 else f"{gpu.other_processes} other processes"
+        signs.append(f"was {gpu.busy_percent}% busy with {others} before the run")
+    return " and ".join(signs) or None
+
+
+def find_slow_link(subject: Subject) -> Iterator[Finding]:
+    """Where no other finding gives the cause."""
+    explained = [point for used in used_gpus(subject) for point in _explained_points(subject, used)]
+    by_kind: dict[str, list[SweepPoint]] = {}
+    for point in _slow_points(subject):
+        if not _is_among(point, explained):
+            by_kind.setdefault(point.limit_kind or "", []).append(point)
+    for kind, points in by_kind.items():
+        worst = min(points, key=_share)
+        evidence = _shortfall(subject, worst) + _other_direction(subject, worst) + more_cases(len(points) - 1)
+        yield Finding("slow-link", "a link carries less than a healthy one", evidence, _SLOW_LINK_REMEDIES[kind])
+
+
+def _explained_points(subject: Subject, used: UsedGpu) -> list[SweepPoint]:
+    kinds = {*GPU_KINDS} if _foreign_work(used) else {"pcie"} if pcie_fault(used) else set()
+    if any(links_down(host, used.gpu) for host in subject.result.hosts if used.gpu in host.gpus):
+        kinds |= {"nvlink", "c2c"}
+    return [point for point in used.points if point.limit_kind in kinds]
+
+
+def _slow_points(subject: Subject) -> list[SweepPoint]:
+    """A typical large point of each slow route, unless another route shows that the same way is healthy."""
+    slow, healthy_ways = [], set()
+    for points in subject.routes.values():
+        if judged := [point for point in points if tests_its_link(point)][-_JUDGED_SIZES:]:
+            typical = sorted(judged, key=_health)[len(judged) // 2]
+            if _health(typical) < 1:
+                slow.append(typical)
+            elif _share(typical) >= _least_share(typical):
+                healthy_ways.add(_way(subject, typical))
+    return [point for point in slow if _way(subject, point) not in healthy_ways]
+
+
+def tests_its_link(point: SweepPoint) -> bool:
+    """Whether nothing but the link should hold it back: not the backend, small blocks or a core."""
+    if not point.limit_gb_s or point.limit_kind not in _HEALTHY_SHARES or point.renew or point.traffic == "ping-pong":
+        return False
+    is_large = point.block_bytes >= _SMALLEST_BLOCK_BYTES
+    if not is_large or transfer_bytes(point) / point.limit_gb_s / 1e9 < _start_s(point):
+        return False
+    if point.limit_kind in GPU_KINDS:
+        return point.backend == "cuda-ipc" and not any(side.throttled for side in point.placement.values())
+    if point.limit_kind == "rdma":
+        return point.backend == "nixl" and "emulation" not in (point.path or "")
+    lanes = point.threads * max(1, len(point.shares))
+    is_saturated = any((side.cpu_cores or 0) >= _BUSY_CORES * lanes for side in point.placement.values())
+    return point.backend == "tcp" and point.limit_gb_s <= _SOCKET_GB_S * lanes and not is_saturated
+
+
+def _start_s(point: SweepPoint) -> float:
+    if point.limit_kind in GPU_KINDS:
+        return _GPU_START_S * point.batch
+    if point.limit_kind == "rdma":
+        return _RDMA_START_S * point.batch
+    return _SOCKET_START_S
+
+
+def _share(point: SweepPoint) -> float:
+    return rate_gb_s(point) / (point.limit_gb_s or 1)
+
+
+def _least_share(point: SweepPoint) -> float:
+    share = _HEALTHY_SHARES[point.limit_kind or ""][1]
+    if point.traffic == "bidirectional":
+        share *= _BOTH_WAYS_FACTOR
+    if point.limit_kind in GPU_KINDS and point.engine not in (None, "copy"):
+        share *= _NAMED_ENGINE_FACTOR
+    if point.limit_kind in ("pcie", "c2c"):
+        if len({(part.initiator_device, part.target_device) for part in point.shares}) > 1:
+            share *= _SEVERAL_PAIRS_FACTOR
+        if point.initiator_seg == point.target_seg and not leaves_the_gpus(point):
+            share *= _PCIE_PEERS_FACTOR
+    return share
+
+
+def _health(point: SweepPoint) -> float:
+    """The time that the slowest healthy link would take over the time taken."""
+    allowed_s = _start_s(point) + transfer_bytes(point) / (_least_share(point) * (point.limit_gb_s or 0) * 1e9)
+    return allowed_s * rate_gb_s(point) * 1e9 / transfer_bytes(point)
+
+
+def _way(subject: Subject, point: SweepPoint, backwards: bool = False) -> frozenset[tuple[object, ...]]:
+    """From which memories to which, whoever asks for the copy."""
+
+    def place(end: Terminal) -> tuple[str, str]:
+        dram = "" if point.limit_kind in GPU_KINDS else end.role  # behind a GPU's link, both roles' DRAM is one place
+        return end.host.machine, end.gpu.uuid if end.gpu else dram
+
+    ends = [(place(each.source), place(each.destination)) for each in recorded_streams(point, subject.result.hosts)]
+    return frozenset((point.limit_path, *(reversed(pair) if backwards else pair)) for pair in ends)
+
+
+def _shortfall(subject: Subject, point: SweepPoint) -> str:
+    kind = point.limit_kind or ""
+    healthy = _HEALTHY_SHARES[kind][0] * _least_share(point) / _HEALTHY_SHARES[kind][1]
+    return (
+        f"{subject.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s, "
+        f"{format_share(rate_gb_s(point), point.limit_gb_s)} of the {format_number(point.limit_gb_s)} of "
+        f"{point.limit_path}, where healthy links give {healthy:.0%} or more"
+    )
+
+
+def _other_direction(subject: Subject, point: SweepPoint) -> str:
+    back = _way(subject, point, backwards=True)
+    alike = [each for each in subject.transfers if transfer_bytes(each) == transfer_bytes(point)]
+    rates = [rate_gb_s(each) for each in alike if tests_its_link(each) and _way(subject, each) == back]
+    if not rates or back == _way(subject, point):
+        return ""
+    return f"; the other direction reaches {format_number(statistics.median(rates))}"
+
+
+def _is_among(point: SweepPoint, points: Sequence[SweepPoint]) -> bool:
+    return any(point is each for each in points)
+
+
+def find_risen_counters(subject: Subject) -> Iterator[Finding]:
+    totals: Counter[str] = Counter()
+    points = [point for point in subject.transfers if any(side.counters for side in point.placement.values())]
+    for point in points:
+        rises: Counter[str] = Counter()
+        for role, side in point.placement.items():
+            # Two sides on one machine read the same counters.
+            owner = "" if subject.one_machine and not point.crosses_network else f"the {role}'s "
+            rises |= Counter({owner + name: count for name, count in side.counters.items()})
+        totals += rises
+    if not totals:
+        return
+    named = [f"{name} rose by {count:,}" for name, count in totals.most_common(_MAX_NAMED_COUNTERS)]
+    named += [counted(len(totals) - len(named), "more counter")] * (len(totals) > len(named))
+    remedies = {_counter_remedy(name): None for name in totals}
+    evidence = f"{', '.join(named)} ({subject.extent(points)})"
+    yield Finding("link-errors", "error counters rose during the run", evidence, "; ".join(remedies))
+
+
+def _counter_remedy(name: str) -> str:
+    if "PCIe" in name:
+        return "PCIe replays mean a poor signal: reseat the card and its riser, and look for AER lines in `dmesg`"
+    if "NVLink" in name:
+        return "`nvidia-smi nvlink -e` names the link; have the board or the bridge serviced if it goes on"
+    return "for errors check the cable, the optics and the switch port; for drops and retransmissions, congestion"

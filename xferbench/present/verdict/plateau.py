@@ -1,0 +1,48 @@
+"""The three figures that sum up a sweep over sizes."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xferbench.present.verdict.subject import rate_gb_s, transfer_bytes
+from xferbench.results.model import SweepPoint
+
+_NEIGHBOURS = 3
+_RISING_RATIO = 1.1
+_LEVEL_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Plateau:
+    point: SweepPoint  # a point that was really measured, so it has yardsticks of its own
+    is_rising: bool  # larger transfers would reach more
+    smallest: SweepPoint
+    half: SweepPoint  # the smallest transfer that reaches half the plateau
+    is_half_a_bound: bool  # half of that size was not measured, so it may reach as much
+
+
+def plateau_of(points: Sequence[SweepPoint]) -> Plateau:
+    """`points` differ in size alone."""
+    ordered = sorted(points, key=lambda point: (transfer_bytes(point), point.batch))
+    by_batch: dict[int, list[SweepPoint]] = {}
+    for point in ordered:
+        by_batch.setdefault(point.batch, []).append(point)
+    lines = list(by_batch.values()) if any(line[1:] for line in by_batch.values()) else [ordered]
+    best, is_rising = max(map(_top_of, lines), key=lambda top: rate_gb_s(top[0]))
+    half = next(point for point in ordered if rate_gb_s(point) >= rate_gb_s(best) / 2)
+    is_bound = not any(transfer_bytes(point) < transfer_bytes(half) <= 2 * transfer_bytes(point) for point in ordered)
+    return Plateau(best, is_rising, ordered[0], half, is_bound)
+
+
+def _top_of(line: Sequence[SweepPoint]) -> tuple[SweepPoint, bool]:
+    """The last point if the line is still rising, else the median of its highest stretch."""
+    rates = list(map(rate_gb_s, line))
+    # Medians of neighbours, so that one lucky point sets no record.
+    starts = range(len(rates) - _NEIGHBOURS + 1)
+    level = max((statistics.median(rates[start : start + _NEIGHBOURS]) for start in starts), default=max(rates))
+    steps = list(itertools.pairwise(rates[-_NEIGHBOURS:]))
+    if steps and rates[-1] >= level and all(later > _RISING_RATIO * earlier for earlier, later in steps):
+        return line[-1], True
+    highest = sorted((point for point in line if rate_gb_s(point) >= _LEVEL_SHARE * level), key=rate_gb_s)
+    return highest[(len(highest) - 1) // 2], False

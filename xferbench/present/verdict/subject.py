@@ -1,0 +1,127 @@
+"""A result, sorted in the ways that the verdict and the findings need."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xferbench.present.kinds import view_of
+from xferbench.present.text import counted, format_number, format_share
+from xferbench.present.view import Option
+from xferbench.results.model import Point, Result, SweepPoint
+from xferbench.results.yardsticks import fills_limit, limit_gb_s, limit_path, reference_gb_s, unbeaten
+from xferbench.system.facts import Gpu, Host
+
+ROLES = ("initiator", "target")
+_LOAD_OPTIONS = ("threads", "depth")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str  # stable, for scripts
+    title: str
+    evidence: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Side:
+    role: str
+    host: Host
+    seg: str
+    gpu: Gpu | None
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    gb_s: float
+    name: str
+
+
+class Subject:
+    def __init__(self, result: Result[Any]) -> None:
+        self.result = result
+        self.view = view_of(result.kind)
+        self.measured: list[Any] = list(filter(self.view.has_figures, result.points))
+        # The null backend's rate is that of the loop, and says nothing of a path.
+        self.transfers: list[SweepPoint] = [
+            point
+            for point in self.measured
+            if isinstance(point, SweepPoint) and point.backend != "null" and (point.bandwidth_gb_s or 0) > 0
+        ]
+
+    @functools.cached_property
+    def routes(self) -> dict[str, list[SweepPoint]]:
+        """Points that differ in size alone, by block size and then batch, named by what tells the routes apart."""
+        sizes = [option for option in self.view.options if option.number and option.title not in _LOAD_OPTIONS]
+        groups = self.view.groups(self.transfers, sizes)
+        return {name: sorted(points, key=lambda p: (p.block_bytes, p.batch)) for name, points in groups.items()}
+
+    @functools.cached_property
+    def _naming_options(self) -> list[Option[Any]]:
+        varying = self.view.varying(self.measured)
+        return [option for option in self.view.options if option in varying or option.always_column]
+
+    def name(self, point: Point) -> str:
+        """Enough to find the point's row in the table."""
+        return ", ".join(option.phrase.format(option.text(point)) for option in self._naming_options)
+
+    def extent(self, points: Sequence[Point]) -> str:
+        return f"{len(points)} of {counted(len(self.measured), 'point')}"
+
+    def gap(self, point: SweepPoint) -> str:
+        rate = f"{self.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s"
+        if not (yardstick := yardstick_of(point)):
+            return rate
+        times = yardstick.gb_s / rate_gb_s(point)
+        share = f"1/{times:.0f}" if times > 100 else format_share(1, times)
+        return f"{rate}, {share} of {yardstick.name} of {format_number(yardstick.gb_s)}"
+
+    def most_of_a_route(self, holds: Callable[[SweepPoint], object], fewest: int = 1) -> list[SweepPoint]:
+        """The points of which something holds, if it does of half a route or more. Single points jitter."""
+        found: list[SweepPoint] = []
+        for points in self.routes.values():
+            hits = list(filter(holds, points))
+            found += hits if 2 * len(hits) >= len(points) else []
+        return found if len(found) >= fewest else []
+
+    @property
+    def one_machine(self) -> bool:
+        machines = {host.machine for host in self.result.hosts}
+        return len(machines) == 1 and "" not in machines
+
+    def sides(self, point: SweepPoint) -> list[Side]:
+        """The initiator and the target, or nothing if the result does not describe its hosts."""
+        if not (hosts := self.result.hosts):
+            return []
+        ends = ((point.initiator_seg, point.initiator_device), (point.target_seg, point.target_device))
+        return [
+            Side(role, host, seg, next((gpu for gpu in host.gpus if gpu.index == device and seg == "vram"), None))
+            for role, host, (seg, device) in zip(ROLES, (hosts[0], hosts[-1]), ends, strict=True)
+        ]
+
+
+def judging_limit_gb_s(point: SweepPoint) -> float | None:
+    return unbeaten(limit_gb_s(point), point.bandwidth_gb_s) if fills_limit(point) else None
+
+
+def yardstick_of(point: SweepPoint) -> Yardstick | None:
+    """The lower of the two that may judge a point. A gap to it is one that the path itself does not explain."""
+    both = {f"its limit ({limit_path(point)})": judging_limit_gb_s(point), "the reference copy": reference_gb_s(point)}
+    return min((Yardstick(gb_s, name) for name, gb_s in both.items() if gb_s), key=lambda one: one.gb_s, default=None)
+
+
+def more_cases(count: int) -> str:
+    return f" ({counted(count, 'more case')} like it)" if count else ""
+
+
+def rate_gb_s(point: SweepPoint) -> float:
+    return point.bandwidth_gb_s or 0.0
+
+
+def transfer_bytes(point: SweepPoint) -> int:
+    return point.block_bytes * point.batch
+
+
+def uses_vram(point: SweepPoint) -> bool:
+    return "vram" in (point.initiator_seg, point.target_seg)

@@ -1,0 +1,123 @@
+"""Findings about where the memory lies and how the devices are connected."""
+
+import statistics
+from collections.abc import Iterator
+
+from xferbench.present.text import format_number
+from xferbench.present.verdict.gpu_links import FILLS_A_LINK_BYTES
+from xferbench.present.verdict.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.results.model import SweepPoint
+
+_SLOW_PAIR_SHARE = 0.5
+_FEWEST_PAIRS = 3
+
+_OWN_GPU_REMEDIES = {
+    "matrix": "use a machine with a GPU for every rank or device",
+    "alltoall": "use no more --ranks than there are GPUs",
+    "gemm-scatter": "use no more --ranks than there are GPUs",
+}
+
+PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
+
+
+def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
+    points = [point for point in subject.measured if point.shared_gpu]
+    if subject.result.kind == "matrix" and len(points) < len(subject.measured):  # its diagonal is meant to
+        points = [point for point in points if point.initiator_device != point.target_device or point.shares]
+    if points:
+        remedy = _OWN_GPU_REMEDIES.get(subject.result.kind, "choose two with --initiator-device and --target-device")
+        remedy = f"give each process a GPU of its own: {remedy}"
+        if len({gpu.uuid for host in subject.result.hosts for gpu in host.gpus}) == 1:
+            remedy = "this run sees one GPU; a link between GPUs takes a machine with more, or a second host"
+        yield Finding(
+            "shared-gpu",
+            "the processes share a GPU",
+            f"{subject.extent(points)} ran within one card, so they show its memory and time slicing, not a link",
+            remedy,
+        )
+
+
+def find_no_peer_access(subject: Subject) -> Iterator[Finding]:
+    """Skipped points count too: this is often why they were."""
+    pairs: dict[tuple[int, int], None] = {}
+    for point in subject.result.points if subject.one_machine else ():
+        if isinstance(point, SweepPoint) and point.initiator_seg == point.target_seg == "vram":
+            near, far = (host.gpus for host in (subject.result.hosts[0], subject.result.hosts[-1]))
+            for part in point.shares or (point,):
+                own = next((gpu for gpu in near if gpu.index == part.initiator_device), None)
+                uuid = next((gpu.uuid for gpu in far if gpu.index == part.target_device), None)
+                other = next((gpu for gpu in near if gpu.uuid == uuid), None)  # as the initiator numbers it
+                if own and other and other is not own and other.index not in own.peers:
+                    pairs[own.index, other.index] = None
+    if pairs:
+        (first, second), *rest = pairs
+        evidence = f"GPU {first} cannot address GPU {second}, so transfers are skipped or go through the host"
+        yield Finding("no-peer-access", "no peer access", evidence + more_cases(len(rest)), PEER_REMEDY)
+
+
+def find_remote_numa(subject: Subject) -> Iterator[Finding]:
+    if not any(len(host.numa_nodes) > 1 for host in subject.result.hosts):
+        return
+    if points := subject.most_of_a_route(lambda point: _numa_crossing(subject, point)):
+        crossing = _numa_crossing(subject, points[-1])
+        assert crossing is not None
+        evidence, node, options = crossing
+        remedy = f"pin with {' '.join(f'--{role}-cpus node{node}' for role in options)}; memory follows the CPUs"
+        yield Finding(
+            "remote-numa", "memory is on a remote NUMA node", f"{evidence} ({subject.extent(points)})", remedy
+        )
+
+
+def _numa_crossing(subject: Subject, point: SweepPoint) -> tuple[str, int, list[str]] | None:
+    """The evidence, the node to be on, and the roles to pin there."""
+    sides = subject.sides(point)
+    for side in sides:
+        placement = point.placement.get(side.role)
+        if side.seg != "dram" or placement is None or placement.memory_node is None:
+            continue
+        neighbours = sides if subject.one_machine else [side]
+        user, nodes = _user_of_dram(point, neighbours)
+        if nodes and placement.memory_node not in nodes:
+            evidence = f"the {side.role}'s DRAM is on node {placement.memory_node}, but {user} on node {nodes[0]}"
+            return evidence, nodes[0], [each.role for each in neighbours if each.seg in ("dram", "vram")]
+    return None
+
+
+def _user_of_dram(point: SweepPoint, sides: list[Side]) -> tuple[str, list[int]]:
+    """Who reads or writes it, and from which nodes: a GPU of that machine if one takes part, else the CPU."""
+    if gpu := next((side.gpu for side in sides if side.gpu), None):
+        return f"GPU {gpu.index} is", [] if gpu.numa_node is None or point.shares else [gpu.numa_node]
+    side = sides[0]
+    cpus = set(point.placement[side.role].cpus) if side.role in point.placement else set()
+    return f"the {side.role} ran", [
+        node for node, members in side.host.numa_nodes.items() if cpus.intersection(members)
+    ]
+
+
+def find_slow_pair(subject: Subject) -> Iterator[Finding]:
+    """Among the points of a matrix, or among the pairs that move equal bytes at once within one point."""
+    groups: dict[object, list[tuple[float, SweepPoint, str]]] = {}
+    for point in subject.transfers:
+        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= FILLS_A_LINK_BYTES:
+            fields = subject.view.case_fields(point)
+            key = tuple(value for name, value in fields.items() if not name.endswith("_device"))
+            groups.setdefault(key, []).append((rate_gb_s(point), point, ""))
+            for part in point.shares:
+                devices = f", devices {part.initiator_device}/{part.target_device}"
+                groups.setdefault((key, part.op, part.bytes), []).append((part.active_gb_s or 0, point, devices))
+    slow = [
+        (rate, median_gb_s, subject.name(point) + devices)
+        for pairs in groups.values()
+        if len(pairs) >= _FEWEST_PAIRS and (median_gb_s := statistics.median(pair[0] for pair in pairs))
+        for rate, point, devices in pairs
+        if rate < _SLOW_PAIR_SHARE * median_gb_s
+    ]
+    if slow:
+        rate, median_gb_s, name = min(slow, key=lambda case: case[0] / case[1])
+        yield Finding(
+            "slow-pair",
+            "a device pair is much slower than the others",
+            f"{name} reaches {format_number(rate)} GB/s, and the median pair {format_number(median_gb_s)}"
+            + more_cases(len(slow) - 1),
+            "see how that pair is connected with `nvidia-smi topo -m` and `nvidia-smi nvlink -s`",
+        )

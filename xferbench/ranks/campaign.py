@@ -1,0 +1,140 @@
+"""Measures a workload's cases on one rank, in step with the others. Rank 0 reports."""
+
+import abc
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from xferbench.control.messages import Message, encode
+from xferbench.errors import RunError
+from xferbench.measure.watchdog import SLOWEST_MEMORY_BYTES_S
+from xferbench.ranks import messages, timing
+from xferbench.ranks.group import Group
+from xferbench.ranks.options import RankOptions
+from xferbench.results.ranks import RanksPoint
+
+P = TypeVar("P", bound=RanksPoint)
+
+_BARRIER_PACE = RankOptions(measure_time=0.02)
+
+
+class WrongResult(RunError):
+    """Raised on all ranks at once, so that they can go on to the next point."""
+
+
+class Case(abc.ABC, Generic[P]):
+    """One shape, with a point for each method. Making one allocates nothing."""
+
+    name: str
+    need_bytes: int  # on each rank's device
+    smaller: str  # how to make it fit
+
+    def __init__(self, group: Group, points: list[P]) -> None:
+        self.group = group
+        self.points = points
+        for point in points:
+            point.gpus, point.shared_gpu = group.gpus, group.shared_gpu
+            if point.reason is not None:
+                point.status = "skipped"
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Make the inputs and the reference."""
+
+    @abc.abstractmethod
+    def measure_ceiling(self, anew: bool = False) -> None:
+        """One repeat. `anew` forgets the earlier ones."""
+
+    @abc.abstractmethod
+    def beats_its_ceiling(self, point: P) -> bool:
+        """Of a concluded point. All ranks hold the same times, so they agree."""
+
+    @abc.abstractmethod
+    def measure(self, point: P) -> None:
+        """One repeat, on fresh memory."""
+
+    @abc.abstractmethod
+    def conclude(self, point: P) -> float:
+        """Fill in the figures from all repeats, and give the time that methods are compared by."""
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        """A block in which to allocate, fill or check, which may take long without being stuck."""
+        link = self.group.link
+        return link.doing(link.activity, self.need_bytes / SLOWEST_MEMORY_BYTES_S)
+
+    def judge(self, problem: str | None) -> None:
+        if verdict := self.group.first(problem and f"wrong result on rank {self.group.rank}: {problem}"):
+            raise WrongResult(verdict)
+
+
+def kernel_absence(group: Group) -> str | None:
+    """Why methods that write into peers' heaps by themselves cannot run. All ranks call it together."""
+    if group.heap_absence or not group.on_gpu:
+        return group.heap_absence
+    absence = None
+    try:
+        import triton.tools.tensor_descriptor  # noqa: F401
+    except ImportError as error:
+        absence = f"the kernels need Triton 3.4 or later ({error}); install torch 2.8 or later, which brings it"
+    return group.first(absence)
+
+
+def run_cases(group: Group, cases: list[Case[Any]], options: RankOptions) -> None:
+    """Empties `cases`, so that each one's memory is free before the next."""
+    largest = max(cases, key=lambda case: case.need_bytes)
+    group.check_fits(largest.need_bytes, largest.smaller)
+    del largest
+    _report(group, messages.Planned(encode([point for case in cases for point in case.points]), group.warnings))
+    while cases:
+        _report(group, messages.Measured(encode(_measure(cases.pop(0), options))))
+        if group.on_gpu:
+            torch.cuda.empty_cache()
+
+
+def _report(group: Group, message: Message) -> None:
+    if group.rank == 0:
+        group.link.send(message)
+
+
+def _measure(case: Case[P], options: RankOptions) -> Sequence[P]:
+    group, link = case.group, case.group.link
+    if _sound(case):
+        with link.doing(f"preparing {case.name}"), case.setting_up():
+            case.prepare()
+            group.barrier()
+    barriers = []
+    for _ in range(options.repeats):
+        if _sound(case):
+            with link.doing(f"measuring the ceiling of {case.name}"):
+                barriers += timing.time_steps(group, [lambda: None], _BARRIER_PACE)
+                case.measure_ceiling()
+        for point in case.points:
+            if point.status == "ok":
+                with link.doing(f"measuring {point.method}, {case.name}"):
+                    _measure_point(case, point)
+            _report(group, messages.Advanced())
+    timed = [(point, case.conclude(point)) for point in _sound(case)]
+    if any(case.beats_its_ceiling(point) for point, _ in timed):
+        with link.doing(f"measuring the ceiling of {case.name}"):
+            case.measure_ceiling(anew=True)
+        timed = [(point, case.conclude(point)) for point in _sound(case)]
+    baseline = min((time for point, time in timed if point.method.startswith("torch")), default=None)
+    for point, time in timed:
+        point.verified, point.speedup = True, baseline and baseline / time
+        point.barrier_us = timing.median_s(barriers) * 1e6
+        if group.cores_per_rank < 1:
+            point.warnings.append("there are more ranks than cores, so the times include waiting for a core")
+    return case.points
+
+
+def _measure_point(case: Case[P], point: P) -> None:
+    try:
+        case.measure(point)
+    except WrongResult as error:
+        point.status, point.reason = "failed", str(error)
+
+
+def _sound(case: Case[P]) -> list[P]:
+    return [point for point in case.points if point.status == "ok"]

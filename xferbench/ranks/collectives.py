@@ -1,0 +1,100 @@
+"""All-gather and all-to-all for the torch baselines: on NCCL, on gloo, or as plain copies into peers' heaps."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xferbench.ranks.group import Group
+from xferbench.ranks.heap import Heap, Layout
+
+Traffic = Sequence[Sequence[int]]
+"""How many rows each rank sends to each, by sender and then by receiver."""
+
+
+class Inboxes(abc.ABC):
+    """Named buffers that collectives deliver into. Put a barrier between two deliveries to the same one."""
+
+    route: str
+
+    @abc.abstractmethod
+    def own(self, name: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def all_gather(self, name: str, part: Tensor) -> None:
+        """Each rank's part lands at its index in every rank's inbox."""
+
+    @abc.abstractmethod
+    def all_to_all(self, rows: Mapping[str, Tensor], traffic: Traffic) -> None:
+        """Rows leave sorted by receiver, and arrive packed and sorted by sender."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+def open_inboxes(group: Group, layout: Layout) -> Inboxes:
+    return _HeapInboxes(group, layout) if group.collectives == "heap" else _DistributedInboxes(group, layout)
+
+
+class _HeapInboxes(Inboxes):
+    def __init__(self, group: Group, layout: Layout) -> None:
+        self._group = group
+        self._heap = Heap(group, layout)
+        self.route = f"copies, {self._heap.route}"
+
+    def own(self, name: str) -> Tensor:
+        return self._heap.own(name)
+
+    def all_gather(self, name: str, part: Tensor) -> None:
+        for peer in self._group.peers():
+            self._heap.everywhere(name)[peer][self._group.rank].copy_(part)
+        self._group.barrier()
+
+    def all_to_all(self, rows: Mapping[str, Tensor], traffic: Traffic) -> None:
+        rank = self._group.rank
+        starts = [sum(sent[peer] for sent in traffic[:rank]) for peer in range(self._group.size)]
+        for name, tensor in rows.items():
+            parts, inboxes = tensor.split(list(traffic[rank])), self._heap.everywhere(name)
+            for peer in self._group.peers():
+                inboxes[peer].narrow(0, starts[peer], traffic[rank][peer]).copy_(parts[peer])
+        self._group.barrier()
+
+    def close(self) -> None:
+        self._heap.close()
+
+
+class _DistributedInboxes(Inboxes):
+    def __init__(self, group: Group, layout: Layout) -> None:
+        self._group = group
+        self._backend = group.process_groups.get(group.collectives)
+        self._is_staged = group.on_gpu and group.collectives == "gloo"
+        self._tensors = {
+            name: torch.empty(buffer.shape, dtype=buffer.dtype, device=group.device) for name, buffer in layout.items()
+        }
+        self.route = "NCCL" if group.collectives == "nccl" else "gloo, staged through DRAM" if group.on_gpu else "gloo"
+
+    def own(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def all_gather(self, name: str, part: Tensor) -> None:
+        self._run(self._backend._allgather_base, self._tensors[name].view(-1), part.view(-1))
+
+    def all_to_all(self, rows: Mapping[str, Tensor], traffic: Traffic) -> None:
+        sent, arriving = list(traffic[self._group.rank]), [each[self._group.rank] for each in traffic]
+        for name, tensor in rows.items():
+            self._run(self._backend.alltoall_base, self._tensors[name][: sum(arriving)], tensor, arriving, sent)
+
+    def _run(self, collective: Callable[..., Any], inbox: Tensor, source: Tensor, *splits: list[int]) -> None:
+        self._group.link.steps += 1
+        inbox, source = inbox.view(torch.uint8), source.view(torch.uint8)  # neither library takes every type
+        if self._is_staged:
+            staged = torch.empty(inbox.shape, dtype=torch.uint8, pin_memory=True)
+            collective(staged, source.cpu(), *splits).wait()
+            inbox.copy_(staged)
+        else:
+            collective(inbox, source, *splits).wait()
+
+    def close(self) -> None:
+        self._tensors = {}

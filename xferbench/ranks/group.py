@@ -1,0 +1,168 @@
+"""One rank's view of all of them: where they run, what they can share, and how they wait for each other."""
+
+import os
+import time
+from collections.abc import Callable
+
+import torch
+from msgspec import Struct
+
+from xferbench.errors import Unavailable, UsageError
+from xferbench.gpu import driver
+from xferbench.ranks import messages
+from xferbench.ranks.distributed import ProcessGroups
+from xferbench.ranks.link import Link
+from xferbench.ranks.options import RankOptions
+from xferbench.ranks.sharing import SharedBarrier
+from xferbench.results.host import describe_host
+from xferbench.system import limits
+from xferbench.system.facts import Host
+from xferbench.units import format_size
+
+# Either makes NCCL accept two ranks on one GPU.
+_NCCL_SHARING_VARIABLES = ("NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE")
+
+
+class _Place(Struct):
+    machine: str
+    network: int  # descriptors pass over abstract sockets, which stay inside one network namespace
+    cpus: list[int]
+    gpu: str | None
+    gpu_absence: str | None
+
+
+def recorded_results_hint(kind: str) -> str:
+    return f"for figures recorded on a GPU, run `xferbench report results/ --latest --kind {kind}`"
+
+
+class Group:
+    """All ranks must call its methods in the same order."""
+
+    def __init__(self, link: Link, options: RankOptions) -> None:
+        self.link = link
+        self.rank, self.size = link.seat.rank, link.seat.size
+        self.process_groups = ProcessGroups(link, link.receive(messages.Welcome).own_ip)
+        self.host = describe_host(f"rank {self.rank}")
+        self.warnings: list[str] = []
+        self._places: list[_Place] = link.gather(self._place(self.host, options.device), _Place)
+        self.device = self._choose_device(options)
+        self.gpus = [str(place.gpu) for place in self._places] if self.on_gpu else []
+        self.shared_gpu = len(set(self.gpus)) < len(self.gpus)
+        self.one_host = len({(place.machine, place.network) for place in self._places}) == 1
+        self.cores_per_rank = self._cores_per_rank()
+        self._barrier = SharedBarrier(link, may_spin=self.cores_per_rank >= 1) if self.one_host else None
+        self.meet: Callable[[], int] = self._barrier.wait if self._barrier else self._meet_on_gloo
+        """Wait for the other ranks' CPUs. Gives the time in nanoseconds, which on one host is the same for all."""
+        self.heap_absence = self.first(self._heap_absence())
+        self.collectives = self._choose_collectives(options.collectives)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def barrier(self) -> None:
+        """Wait until every rank's work, on its GPU too, is done."""
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+        self.meet()
+
+    def first(self, problem: str | None) -> str | None:
+        """The lowest rank's problem, if any rank has one."""
+        return next(filter(None, self.link.gather(problem, str | None)), None)
+
+    def peers(self) -> list[int]:
+        """Every rank, from this one on, so that the ranks do not all address the same one at once."""
+        return [(self.rank + step) % self.size for step in range(self.size)]
+
+    def check_fits(self, need_bytes: int, remedy: str) -> None:
+        """Raises UsageError unless each rank can have `need_bytes` on its device."""
+        if self.on_gpu:
+            pool, what = self.gpus[self.rank], f"VRAM on GPU {self.device.index}"
+            torch.cuda.synchronize(self.device)
+            self.meet()  # every context now takes its share
+            free_bytes, sharers = torch.cuda.mem_get_info(self.device)[0], self.gpus.count(pool)
+        else:
+            what, free_bytes = "DRAM", limits.free_dram_bytes()
+            sharers = sum(place.machine == self.host.machine for place in self._places)
+        problem = (
+            f"this shape needs {format_size(need_bytes * sharers, exact=False)} of {what} for {sharers} of the ranks, "
+            f"but only {format_size(free_bytes, exact=False)} is free on {self.host.hostname}; {remedy}"
+        )
+        if refusal := self.first(problem if need_bytes * sharers > free_bytes else None):
+            raise UsageError(refusal)
+
+    def close(self) -> None:
+        self.meet = _ended
+        self.process_groups.close()
+        if self._barrier is not None:
+            self._barrier.close()
+
+    def _gpu_index(self) -> int:
+        return self.link.seat.local_rank % torch.cuda.device_count()
+
+    def _place(self, host: Host, device: str) -> _Place:
+        place = _Place(host.machine, os.stat("/proc/self/ns/net").st_ino, host.cpus, None, None)
+        if device != "cpu" and torch.cuda.is_available():
+            place.gpu = f"GPU-{torch.cuda.get_device_properties(self._gpu_index()).uuid}"
+        else:
+            place.gpu_absence = host.gpu_absence or f"torch {torch.__version__} cannot use the GPU"
+        return place
+
+    def _choose_device(self, options: RankOptions) -> torch.device:
+        lacking = [rank for rank, place in enumerate(self._places) if place.gpu is None]
+        if not lacking:
+            torch.cuda.set_device(self._gpu_index())
+            return torch.device("cuda", self._gpu_index())
+        cause = f"rank {lacking[0]} has none: {self._places[lacking[0]].gpu_absence}"
+        if options.device == "cuda":
+            remedy = recorded_results_hint(options.kind) if options.kind else ""
+            raise Unavailable(f"--device cuda needs a GPU, and {cause}", remedy)
+        if options.device == "auto" and self.host.gpus:
+            self.warnings.append(f"the ranks run on CPUs, since each would need a GPU and {cause}")
+        return torch.device("cpu")
+
+    def _cores_per_rank(self) -> float:
+        neighbours = [place for place in self._places if place.machine == self.host.machine]
+        own_cpus = set(self.host.cpus)
+        rivals = sum(not own_cpus.isdisjoint(place.cpus) for place in neighbours)
+        quota = self.host.limits.cpu_cores
+        return min(len(own_cpus) / rivals, quota / len(neighbours) if quota else len(own_cpus))
+
+    def _meet_on_gloo(self) -> int:
+        gloo = self.process_groups.get("gloo")
+        self.link.steps += 1
+        gloo.barrier().wait()
+        return time.monotonic_ns()
+
+    def _heap_absence(self) -> str | None:
+        if not self.one_host:
+            return "the ranks are on several hosts or network namespaces, so they cannot share a heap"
+        if not self.on_gpu:
+            return None
+        if (own := driver.device_with_uuid(self.gpus[self.rank])) is None:
+            return f"the heap needs CUDA IPC, and {driver.absence() or 'the driver does not list the GPU of torch'}"
+        for peer, uuid in enumerate(self.gpus):
+            if (other := driver.device_with_uuid(uuid)) is None:
+                return f"rank {self.rank} cannot see the GPU of rank {peer}; let every rank see all GPUs of the host"
+            if not own.can_address(other):
+                return f"GPU {own.index} has no peer access to GPU {other.index}; see `nvidia-smi topo -p2p r`"
+        return None
+
+    def _choose_collectives(self, wanted: str) -> str:
+        nccl_absence = None
+        if not self.on_gpu:
+            nccl_absence = "the ranks run on CPUs"
+        elif not torch.distributed.is_nccl_available():
+            nccl_absence = "this build of torch has no NCCL"
+        elif self.shared_gpu and not any(map(os.environ.get, _NCCL_SHARING_VARIABLES)):
+            nccl_absence = "NCCL refuses ranks that share a GPU"
+        absences = {"nccl": self.first(nccl_absence), "heap": self.heap_absence, "gloo": None}
+        if wanted == "auto":
+            return next(name for name, absence in absences.items() if absence is None)
+        if absences[wanted]:
+            raise Unavailable(f"--collectives {wanted} cannot run here: {absences[wanted]}")
+        return wanted
+
+
+def _ended() -> int:
+    raise UsageError("the ranks have parted; use the group inside its `with` block")

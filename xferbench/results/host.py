@@ -1,0 +1,84 @@
+"""Describes this process's machine and build for the result file."""
+
+import hashlib
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import xferbench
+from xferbench import core
+from xferbench.gpu import driver, management
+from xferbench.settings import SECRET_WORDS
+from xferbench.system import cpus, limits, network, ports
+from xferbench.system.facts import Build, Host
+from xferbench.system.limits import read_text
+from xferbench.units import parse_size
+
+_TUNING_VARIABLES = re.compile(r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES")
+_SECRET_VARIABLES = re.compile(SECRET_WORDS, re.IGNORECASE)
+_LIBRARIES = ("numpy", "zmq", "torch", "triton")
+
+
+def describe_build() -> Build:
+    return Build(
+        version=xferbench.__version__,
+        mode=core.text_of("xb_build_mode"),
+        commit=core.text_of("xb_build_commit") or None,
+        compiler=core.text_of("xb_build_compiler"),
+    )
+
+
+def describe_host(role: str) -> Host:
+    system = os.uname()
+    cache_bytes, last_level_caches = _caches()
+    boot_id = read_text("/proc/sys/kernel/random/boot_id") or system.nodename
+    return Host(
+        role=role,
+        pid=os.getpid(),
+        hostname=system.nodename,
+        machine=hashlib.sha256(boot_id.encode()).hexdigest()[:16],
+        kernel=system.release,
+        architecture=system.machine,
+        cpu_model=_cpu_model() or system.machine,
+        cpu_count=os.cpu_count() or 1,
+        cpus=sorted(os.sched_getaffinity(0)),
+        cache_bytes=cache_bytes,
+        last_level_caches=last_level_caches,
+        numa_nodes=cpus.numa_nodes(),
+        memory_bytes=limits.read_counters("/proc/meminfo").get("MemTotal", 0) * 1024,
+        gpus=management.describe_gpus(),
+        gpu_driver=management.driver_version(),
+        gpu_absence=driver.absence(),
+        rdma_devices=network.rdma_devices(),
+        ports=ports.describe_ports(),
+        libraries=loaded_libraries(),
+        limits=limits.describe_limits(),
+        environment={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if _TUNING_VARIABLES.match(name) and not _SECRET_VARIABLES.search(name)
+        },
+        build=describe_build(),
+    )
+
+
+def loaded_libraries() -> dict[str, str]:
+    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    return {"python": platform.python_version(), "libc": " ".join(platform.libc_ver()), **versions}
+
+
+def _cpu_model() -> str:
+    match = re.search(r"^model name\s*:\s*(.+)$", read_text("/proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def _caches() -> tuple[dict[str, int], int]:
+    """The size of one data cache of each level, and how many of the last level there are."""
+    sizes, sharing_cpus = {}, 0
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        if read_text(folder / "type") != "Instruction" and (size := read_text(folder / "size")):
+            sizes[f"L{read_text(folder / 'level')}"] = parse_size(size)
+            sharing_cpus = len(cpus.parse_cpu_list(read_text(folder / "shared_cpu_list")))
+    return sizes, max(1, (os.cpu_count() or 1) // sharing_cpus) if sharing_cpus else 1

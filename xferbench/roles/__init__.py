@@ -1,1 +1,0 @@
-"""The two processes of a run: the initiator, and the target with its worker."""
