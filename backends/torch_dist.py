@@ -24,7 +24,7 @@ from xferbench.memory.vram import VramRegion
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from xferbench.backends.support.torch_groups import Finish, Group
+    from xferbench.backends.support.torch_exchange import Exchanger, Finish
 
 _SHARED_GPU_WARNING = "two NCCL ranks share one GPU: this proves function, not speed"
 
@@ -32,7 +32,7 @@ _SHARED_GPU_WARNING = "two NCCL ranks share one GPU: this proves function, not s
 class _Exchange(Transfer):
     """Either side's part in a job: both name the same request and response, in their own memory."""
 
-    def __init__(self, group: "Group", tensor: "Tensor", job: Job, asking: bool) -> None:
+    def __init__(self, group: "Exchanger", tensor: "Tensor", job: Job, asking: bool) -> None:
         ending = "answered" if job.reply else "acknowledged" if job.op == "write" else "read emulated by a request"
         super().__init__(f"{group.name} send/recv, {ending}")
         self._doing = f"a {group.name} transfer"
@@ -70,20 +70,20 @@ class _Exchange(Transfer):
         return True
 
 
-def _open_groups(setup: Setup, connection_of: Callable[[int], socket.socket]) -> list["Group"]:
+def _open_exchangers(setup: Setup, connection_of: Callable[[int], socket.socket]) -> list["Exchanger"]:
     """A group for each lane, since NCCL's are not thread-safe and gloo's would share one socket."""
-    from xferbench.backends.support.torch_groups import open_group
+    from xferbench.backends.support.torch_exchange import open_exchanger
 
-    groups: list[Group] = []
+    groups: list[Exchanger] = []
     with contextlib.ExitStack() as undo, tensors.failing_as("connecting through torch.distributed"):
         for lane in range(setup.lanes):
-            groups.append(open_group(connection_of(lane), setup))
+            groups.append(open_exchanger(connection_of(lane), setup))
             undo.callback(groups[-1].close)
         undo.pop_all()
     return groups
 
 
-def _close_groups(groups: list["Group"]) -> None:
+def _close_groups(groups: list["Exchanger"]) -> None:
     for group in groups:
         with contextlib.suppress(RuntimeError):  # a group whose peer died
             group.close()
@@ -98,7 +98,7 @@ class _TorchExposure(Exposure):
         super().__init__({"address": setup.local_address, "port": listener.getsockname()[1], "gpu": gpu})
         self._tensor, self._setup = tensors.tensor_of(region), setup
         self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
-        self._groups: Future[list[Group]] = Future()
+        self._groups: Future[list[Exchanger]] = Future()
         self.cleanup.callback(self._listener.close)
         self.cleanup.callback(self._groups.add_done_callback, self._close_if_opened)
         threading.Thread(target=self._open, daemon=True).start()
@@ -106,11 +106,11 @@ class _TorchExposure(Exposure):
     def _open(self) -> None:
         setup = self._setup
         try:
-            self._groups.set_result(_open_groups(setup, lambda lane: self._listener.connection(lane, setup.timeout_s)))
+            self._groups.set_result(_open_exchangers(setup, lambda lane: self._listener.connection(lane, setup.timeout_s)))
         except Exception as error:
             self._groups.set_exception(error)
 
-    def _close_if_opened(self, groups: Future[list["Group"]]) -> None:
+    def _close_if_opened(self, groups: Future[list["Exchanger"]]) -> None:
         if groups.exception() is None:
             _close_groups(groups.result())
 
@@ -130,7 +130,7 @@ class _TorchLink(Link):
         if setup.seg == "dram":  # NCCL does not say which way it goes
             self.interface_address = setup.local_address
         try:
-            self._groups = _open_groups(setup, lambda lane: self._connect(offer, setup, lane))
+            self._groups = _open_exchangers(setup, lambda lane: self._connect(offer, setup, lane))
         except BaseException:
             self.close()
             raise

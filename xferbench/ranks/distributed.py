@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from xferbench.backends.support import environment
-from xferbench.backends.support.torch_groups import SURVIVE_ERRORS
+from xferbench.backends.support.torch_group import open_gloo, open_nccl
 from xferbench.ranks import messages
 from xferbench.ranks.link import Link
-from xferbench.system import network
 
 _GRACE_S = 5  # lets the hub, which knows the rank, report a stall first
 
@@ -54,26 +51,11 @@ class ProcessGroups:
     def get(self, name: str) -> Any:
         if name not in self._groups:
             self._link.gather(None, None)
-            kind, options = self._gloo() if name == "gloo" else self._nccl()
-            options._timeout = timedelta(seconds=self._link.timeout_s + _GRACE_S)
-            seat = self._link.seat
-            with environment.defaults(SURVIVE_ERRORS):
-                self._groups[name] = kind(PrefixStore(name, self._store), seat.rank, seat.size, options)
+            seat, timeout = self._link.seat, timedelta(seconds=self._link.timeout_s + _GRACE_S)
+            place = (PrefixStore(name, self._store), seat.rank, seat.size, self._own_ip, timeout)
+            interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
+            self._groups[name] = open_gloo(*place, interfaces) if name == "gloo" else open_nccl(*place)
         return self._groups[name]
-
-    def _gloo(self) -> tuple[Any, Any]:
-        gloo: Any = torch.distributed.ProcessGroupGloo
-        options = gloo._Options()
-        interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        chosen = [gloo.create_device(interface=name) for name in interfaces]
-        options._devices = chosen or [gloo.create_device(hostname=self._own_ip)]
-        return gloo, options
-
-    def _nccl(self) -> tuple[Any, Any]:
-        if interface := network.interface_of(self._own_ip):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        nccl: Any = torch.distributed.ProcessGroupNCCL
-        return nccl, nccl.Options()
 
     def close(self) -> None:
         while self._groups:

@@ -1,7 +1,4 @@
-"""Two-rank process groups that exchange a request for a response. Importing this imports torch.
-
-They are built directly, so torch's default group stays the user's.
-"""
+"""Two ranks that exchange a request for a response through torch.distributed. Importing this imports torch."""
 
 import abc
 import os
@@ -14,10 +11,9 @@ import torch
 from torch import Tensor
 
 from xferbench.backends.contract import Setup
-from xferbench.backends.support import environment
+from xferbench.backends.support.torch_group import open_gloo, open_nccl
 from xferbench.backends.support.torch_store import PairStore
 from xferbench.core.transfer import progress
-from xferbench.system import network
 
 Finish = Callable[[], bool]
 """Advances one exchange, and says whether it is over. It may block."""
@@ -27,15 +23,8 @@ _GRACE_S = 1  # lets the watchdog, which knows the phase and the point, report a
 # torch would limit a whole transfer's time. The watchdog tells a slow one from a stalled one.
 _TRANSFER_TIMEOUT = timedelta(days=1)
 
-# Left alone, torch's NCCL watchdog aborts the whole process on an error.
-SURVIVE_ERRORS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
 
-
-class Group(abc.ABC):
+class Exchanger(abc.ABC):
     """One lane's group. Exchanges finish in the order in which they start."""
 
     name: str
@@ -70,17 +59,13 @@ class Group(abc.ABC):
             group.abort()  # unlike a shutdown, this does not wait for the peer
 
 
-class Gloo(Group):
+class Gloo(Exchanger):
     name = "gloo"
 
     def __init__(self, connection: socket.socket, setup: Setup) -> None:
         super().__init__(connection, setup, torch.device("cpu"))
-        gloo: Any = torch.distributed.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=setup.local_address)]
-        options._threads = 1  # they serve collectives only
-        options._timeout = self._timeout
-        self._group = gloo(self._store, self._rank, 2, options)
+        # Its threads serve collectives only.
+        self._group = open_gloo(self._store, self._rank, 2, setup.local_address, self._timeout, threads=1)
 
     def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
         # gloo sends nothing until the receiver has announced a buffer, so announce ours first.
@@ -107,21 +92,12 @@ class Gloo(Group):
         return True
 
 
-class Nccl(Group):
-    """On ROCm builds of torch, the same calls reach RCCL."""
-
+class Nccl(Exchanger):
     name = "NCCL"
 
     def __init__(self, connection: socket.socket, setup: Setup) -> None:
         super().__init__(connection, setup, torch.device("cuda", setup.device))
-        # NCCL reads this once for each process, while it waits for the peer, so it cannot be taken back.
-        if interface := network.interface_of(setup.local_address):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        nccl: Any = torch.distributed.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = _TRANSFER_TIMEOUT
-        with environment.defaults(SURVIVE_ERRORS):
-            self._group = nccl(self._store, self._rank, 2, options)
+        self._group = open_nccl(self._store, self._rank, 2, setup.local_address, _TRANSFER_TIMEOUT)
 
     def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
         self._enqueue(self._group.send, request)
@@ -148,7 +124,7 @@ class Nccl(Group):
         return True
 
 
-def open_group(connection: socket.socket, setup: Setup) -> Group:
+def open_exchanger(connection: socket.socket, setup: Setup) -> Exchanger:
     """Blocks until the peer has done the same."""
     connection.settimeout(setup.timeout_s)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
