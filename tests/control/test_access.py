@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 import xferbench
 from tests.fixtures.harness import SMALL, Cli, wait_until
 from xferbench.backends.support import keyed
-from xferbench.control import messages as m
-from xferbench.control.client import Client
+from xferbench.control.member import Member
+from xferbench.control.messages import HEADER, Failure, decode, encode
 from xferbench.control.secret import derive_keys
 from xferbench.errors import XferbenchError
+from xferbench.measure import messages as m
 from xferbench.measure.peer import ask
 from xferbench.sweep.area import Area, Window
 from xferbench.sweep.case import Lane
@@ -65,7 +66,7 @@ def assert_serving(target, token=None):
 @contextlib.contextmanager
 def session(target):
     wait_until(lambda: target.stderr.count("serving") == target.stderr.count("the run for"), "the target to be free")
-    client = Client(parse_address(target.address), None, 10, lambda: None)
+    client = Member(parse_address(target.address), None, 10, m.Reply)
     try:
         ask(client, m.Hello(10), m.Welcome)
         yield client
@@ -108,7 +109,7 @@ def test_knowing_the_targets_public_key_is_not_enough(locked_target):
     public, secret = zmq.curve_keypair()
     keys = {"curve_serverkey": derive_keys(SECRET)[0].public, "curve_publickey": public, "curve_secretkey": secret}
     with dealer(locked_target, **keys) as stranger, pytest.raises(zmq.Again):
-        stranger.send_multipart([m.HEADER, m.encode(m.Hello(5))])
+        stranger.send_multipart([HEADER, encode(m.Hello(5))])
         stranger.recv_multipart()
 
 
@@ -138,7 +139,7 @@ def test_a_second_initiator_is_told_that_the_target_is_busy(open_target):
 def test_another_protocol_version_is_named(open_target):
     with dealer(open_target, rcvtimeo=10_000) as stranger:
         stranger.send_multipart([b"xferbench/99", b""])
-        assert "protocols 99 and 1" in m.decode_reply(stranger.recv_multipart()[1]).cause
+        assert "protocols 99 and 1" in decode(stranger.recv_multipart()[1], m.Reply).cause
 
 
 def test_something_else_on_the_port_is_named():
@@ -201,15 +202,15 @@ def test_requests_in_any_order_get_an_answer_each(open_target):
             for request in [*opening, *requests, m.Close()]:
                 client.send(request)
                 reply = client.receive()
-                assert not (isinstance(reply, m.Failure) and (reply.kind == "ended" or "Error:" in reply.cause)), reply
+                assert not (isinstance(reply, Failure) and (reply.kind == "ended" or "Error:" in reply.cause)), reply
 
         send_all()
     assert_serving(open_target)
 
 
 def test_garbage_oversized_and_out_of_order_messages_leave_the_target_serving(open_target):
-    bodies = st.binary(max_size=64) | work.map(m.encode) | st.just(b"\x91" * 100_000) | st.just(bytes(2 << 20))
-    messages = st.lists(st.binary(max_size=16), min_size=1, max_size=3) | st.tuples(st.just(m.HEADER), bodies)
+    bodies = st.binary(max_size=64) | work.map(encode) | st.just(b"\x91" * 100_000) | st.just(bytes(2 << 20))
+    messages = st.lists(st.binary(max_size=16), min_size=1, max_size=3) | st.tuples(st.just(HEADER), bodies)
 
     @settings(max_examples=25, suppress_health_check=[HealthCheck.too_slow])
     @given(st.binary(max_size=200), st.integers(0, 5), st.lists(messages, max_size=5))
@@ -217,7 +218,7 @@ def test_garbage_oversized_and_out_of_order_messages_leave_the_target_serving(op
         with socket.create_connection(parse_address(open_target.address)) as plain:
             plain.sendall(raw)
         with dealer(open_target) as stranger:
-            for frames in [(m.HEADER, m.encode(m.Hello(1)))] * (turn == 5) + sent:
+            for frames in [(HEADER, encode(m.Hello(1)))] * (turn == 5) + sent:
                 stranger.send_multipart(frames)
 
     pester()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from xferbench import backends
 from xferbench.backends.contract import Backend
-from xferbench.control.messages import Capacity
 from xferbench.errors import Unavailable
 from xferbench.measure.capacity import check_fits
 from xferbench.measure.ceiling import Ceilings
 from xferbench.measure.ledger import Ledger
+from xferbench.measure.messages import Capacity
 from xferbench.measure.pairing import Pairing
 from xferbench.measure.peer import InProcessPeer, Peer
 from xferbench.measure.point import PointMeasurement

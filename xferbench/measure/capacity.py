@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from xferbench.control.messages import Capacity
 from xferbench.errors import UsageError
+from xferbench.measure.messages import Capacity
 from xferbench.sweep.case import Case
 from xferbench.sweep.study import Hosts, Study
 from xferbench.units import format_size

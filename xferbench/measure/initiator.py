@@ -11,10 +11,10 @@ from typing import Any
 
 from xferbench import interrupts, tracebacks
 from xferbench.backends.options import BackendOptions
-from xferbench.control import messages
-from xferbench.control.client import Client
+from xferbench.control.member import Member
 from xferbench.control.secret import find_token
 from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError, describe
+from xferbench.measure import messages
 from xferbench.measure.campaign import Campaign
 from xferbench.measure.ledger import Ledger
 from xferbench.measure.local_target import LocalTarget
@@ -100,7 +100,7 @@ class _Run:
         self._study, self._ledger, self._token, self._local_target = study, ledger, token, local_target
         self._address = parse_address(target) if target is not None and study.sweep.needs_target else None
         self._watchdog = Watchdog(study.sweep.timeout)
-        self._client: Client | None = None
+        self._client: Member[messages.Reply] | None = None
 
     def supervise(self) -> None:
         ledger, started_s = self._ledger, time.monotonic()
@@ -167,7 +167,9 @@ class _Run:
         self._ledger.result.hosts = [near]
         far, far_capacity, addresses = near, capacity, (_LOOPBACK, _LOOPBACK)
         if self._address is not None:
-            self._client = client = Client(self._address, self._token, sweep.timeout, watchdog.check_stop)
+            self._client = client = Member(
+                self._address, self._token, sweep.timeout, messages.Reply, watchdog.check_stop
+            )
             try:
                 watchdog.enter("greeting the target", _START_ALLOWANCE_S)
             except Stopped:

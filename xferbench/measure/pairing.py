@@ -7,9 +7,10 @@ from typing import TypeVar
 from msgspec import structs
 
 from xferbench.backends.contract import Backend, End, Link
-from xferbench.control import messages as m
+from xferbench.control.messages import Message
 from xferbench.errors import Unavailable
 from xferbench.gpu import driver
+from xferbench.measure import messages as m
 from xferbench.measure.peer import Peer, R, ask, expect
 from xferbench.measure.session import Surroundings
 from xferbench.measure.watchdog import SLOWEST_MEMORY_BYTES_S, Watchdog
@@ -79,7 +80,7 @@ class Pairing:
         keyed_setup = self.surroundings.setup(near, exposed.key)
         self.links.append(backend.connect(self.side.regions[connection], exposed.offer, keyed_setup))
 
-    def _on_both_sides(self, work: Callable[[], T], request: m.Message, kind: type[R]) -> tuple[T, R]:
+    def _on_both_sides(self, work: Callable[[], T], request: Message, kind: type[R]) -> tuple[T, R]:
         """The two sides work at the same time."""
         self.peer.send(request)
         try:

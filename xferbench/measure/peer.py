@@ -3,15 +3,16 @@
 import collections
 from typing import Protocol, TypeVar
 
-from xferbench.control import messages as m
+from xferbench.control.messages import Failure, Message
 from xferbench.errors import RunError
+from xferbench.measure import messages as m
 from xferbench.measure.session import Session, Surroundings
 
-R = TypeVar("R", bound=m.Message)
+R = TypeVar("R", bound=Message)
 
 
 class Peer(Protocol):
-    def send(self, message: m.Message) -> None: ...
+    def send(self, message: Message) -> None: ...
 
     def receive(self) -> m.Reply: ...
 
@@ -23,7 +24,7 @@ class InProcessPeer:
         self._replies: collections.deque[m.Reply] = collections.deque()
         self._session = Session(surroundings, self._replies.append, in_initiator=True)
 
-    def send(self, message: m.Message) -> None:
+    def send(self, message: Message) -> None:
         assert isinstance(message, m.Work)
         self._replies.append(self._session.handle(message))
 
@@ -33,13 +34,13 @@ class InProcessPeer:
 
 def expect(peer: Peer, kind: type[R]) -> R:
     reply = peer.receive()
-    if isinstance(reply, m.Failure):
+    if isinstance(reply, Failure):
         raise reply.error()
     if not isinstance(reply, kind):
         raise RunError(f"the target sent {type(reply).__name__} where {kind.__name__} was due")
     return reply
 
 
-def ask(peer: Peer, request: m.Message, kind: type[R]) -> R:
+def ask(peer: Peer, request: Message, kind: type[R]) -> R:
     peer.send(request)
     return expect(peer, kind)

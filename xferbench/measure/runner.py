@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xferbench.backends.contract import Job, Link
-from xferbench.control import messages as m
 from xferbench.core.loop import Burst, Timing
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError
+from xferbench.measure import messages as m
 from xferbench.measure.pairing import Pairing
 from xferbench.measure.peer import ask, expect
 from xferbench.sweep.area import Window

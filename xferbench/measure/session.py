@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from xferbench import backends
 from xferbench.backends.contract import Backend, Exposure, Setup
 from xferbench.backends.options import BackendOptions
-from xferbench.control import messages as m
 from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.measure import messages as m
 from xferbench.measure.affinity import home_of
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import loaded_libraries

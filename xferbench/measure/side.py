@@ -9,12 +9,12 @@ import numpy as np
 from xferbench.backends.contract import Job
 from xferbench.backends.options import NetworkOptions
 from xferbench.backends.support.data_address import check_choice
-from xferbench.control.messages import Capacity, Checked
 from xferbench.core.pattern import Expectation, WrongByte
 from xferbench.core.transfer import Blocks, Offsets
 from xferbench.errors import RunError
 from xferbench.gpu import management
 from xferbench.measure.affinity import Affinity
+from xferbench.measure.messages import Capacity, Checked
 from xferbench.memory.region import Region
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep import layout

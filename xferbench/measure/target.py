@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 
 from xferbench import interrupts
 from xferbench.backends.options import NetworkOptions
-from xferbench.control import messages as m
+from xferbench.control.messages import PING_INTERVAL_S, BadMessage, Bye, Failure, Ping, body_of, decode, encode
 from xferbench.control.server import Incoming, Server
+from xferbench.measure import messages as m
 from xferbench.measure.briefing import Briefing
 from xferbench.measure.worker_pipe import Worker, receive_frame, send_frame
 from xferbench.system import processes
 
 _WORKER_GRACE_S = 0.5
-_PING = m.encode(m.Ping())
+_PING = encode(Ping())
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Target:
             while not self._is_over and not interrupts.pending():
                 worker_pipe = self._worker.pipe.fileno()
                 watched = ([] if lifeline is None else [lifeline]) + ([worker_pipe] if self._guest else [])
-                incoming, readable = self._server.wait(watched, m.PING_INTERVAL_S)
+                incoming, readable = self._server.wait(watched, PING_INTERVAL_S)
                 if worker_pipe in readable:
                     self._relay_reply()
                 if incoming is not None:
@@ -90,16 +91,16 @@ class Target:
     def _receive(self, incoming: Incoming) -> None:
         guest = self._guest if self._guest and self._guest.identity == incoming.sender else None
         try:
-            body = m.body_of(incoming.frames)
-            request = m.decode_request(body)
-        except m.BadMessage as error:
+            body = body_of(incoming.frames)
+            request = decode(body, m.Request | Ping)
+        except BadMessage as error:
             self._reject(incoming, guest, str(error))
             return
         if guest is not None:
             guest.heard_s = time.monotonic()
-        if isinstance(request, m.Ping):
+        if isinstance(request, Ping):
             return
-        if isinstance(request, m.Bye):
+        if isinstance(request, Bye):
             if guest is not None:
                 self._end_run(request.failure and f"the initiator reports: {request.failure}")
         elif isinstance(request, m.Hello) and guest is None:
@@ -114,7 +115,7 @@ class Target:
         if guest is not None:
             self._dismiss(cause)
         else:
-            self._server.send(incoming.sender, m.encode(m.Failure(cause, "ended")))
+            self._server.send(incoming.sender, encode(Failure(cause, "ended")))
 
     def _admit(self, incoming: Incoming, hello: m.Hello) -> None:
         if self._guest is not None and not self._server.send(self._guest.identity, _PING):
@@ -143,7 +144,7 @@ class Target:
             settings.allowed_backends,
             options,
         )
-        self._tell_worker(m.encode(briefing))
+        self._tell_worker(encode(briefing))
 
     def _tell_worker(self, body: bytes) -> None:
         with contextlib.suppress(OSError):  # a dead worker shows when its pipe is read
@@ -157,12 +158,12 @@ class Target:
             self._worker.end(_WORKER_GRACE_S)
             self._dismiss(f"the target's worker {processes.describe_exit(self._worker.process.returncode or 0)}")
             return
-        self._guest.is_waiting = body == m.encode(m.Started())
+        self._guest.is_waiting = body == encode(m.Started())
         self._server.send(self._guest.identity, body)
 
     def _watch(self, guest: _Guest) -> None:
         now_s = time.monotonic()
-        if now_s - guest.pinged_s < m.PING_INTERVAL_S:
+        if now_s - guest.pinged_s < PING_INTERVAL_S:
             return
         guest.pinged_s = now_s
         if (received_bytes := self._server.received_bytes(guest.descriptor)) != guest.received_bytes:
@@ -178,7 +179,7 @@ class Target:
 
     def _dismiss(self, cause: str) -> None:
         assert self._guest is not None
-        self._server.send(self._guest.identity, m.encode(m.Failure(f"the target ended the run: {cause}", "ended")))
+        self._server.send(self._guest.identity, encode(Failure(f"the target ended the run: {cause}", "ended")))
         self._end_run(cause)
 
     def _end_run(self, failure: str | None) -> None:

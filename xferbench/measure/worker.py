@@ -8,7 +8,8 @@ import msgspec
 
 from xferbench import tracebacks
 from xferbench.backends.options import BackendOptions
-from xferbench.control import messages
+from xferbench.control.messages import Failure, decode, encode
+from xferbench.measure import messages
 from xferbench.measure.briefing import Briefing
 from xferbench.measure.session import Session, Surroundings
 from xferbench.measure.side import measure_capacity
@@ -19,14 +20,14 @@ from xferbench.system import cpus, processes
 
 def _serve(pipe: socket.socket) -> None:
     def reply(message: messages.Reply) -> None:
-        send_frame(pipe, messages.encode(message))
+        send_frame(pipe, encode(message))
 
     host = describe_host("target")  # slow with GPUs, so done while nobody waits
     briefing = msgspec.msgpack.decode(receive_frame(pipe), type=Briefing)
     try:
         pinned = cpus.pin(briefing.cpus, "target")
     except Exception as error:
-        reply(messages.Failure.of(error))
+        reply(Failure.of(error))
         return
     options = BackendOptions(**briefing.options)
     surroundings = Surroundings(
@@ -37,12 +38,12 @@ def _serve(pipe: socket.socket) -> None:
     reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
     try:
         while True:
-            request = messages.decode_request(receive_frame(pipe))
+            request = decode(receive_frame(pipe), messages.Work)
             assert isinstance(request, messages.Work)
             try:
                 answer = session.handle(request)
             except Exception as error:
-                answer = messages.Failure.of(error)
+                answer = Failure.of(error)
                 tracebacks.show(answer.traceback)
             reply(answer)
     finally:

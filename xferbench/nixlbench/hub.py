@@ -49,8 +49,11 @@ def _decode(body: bytes, kinds: Any) -> Any:
         raise m.BadMessage(f"the other process is not `xferbench nixlbench` of this release: {error}") from None
 
 
-def decode_reply(body: bytes) -> Any:
-    return _decode(body, m.Ping | Seat | Full | Step | m.Done | m.Failure)
+class Done(m.Message):
+    pass
+
+
+Reply = Seat | Full | Step | Done | m.Failure
 
 
 @dataclass
@@ -166,7 +169,7 @@ class Hub:
         else:
             self._members[identity].is_done = True
             if all(member.is_done for member in self._members.values()):
-                self._tell_all(m.Done())
+                self._tell_all(Done())
 
     def _watch(self) -> None:
         timeout_s = self._plan.sweep.timeout

@@ -8,7 +8,7 @@ from typing import Any
 
 from xferbench import interrupts
 from xferbench.control import messages as m
-from xferbench.control.client import Client
+from xferbench.control.member import Member
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError, XferbenchError
 from xferbench.nixlbench import hub
@@ -24,9 +24,8 @@ _CONNECT_S = 3.0
 _MAX_CAUSE = 1800  # characters; a target relays its initiator's cause with a prefix
 
 
-class _HubClient(Client):
+class _HubClient(Member[Any]):
     peer = "rank 0"
-    decode = staticmethod(hub.decode_reply)
 
 
 class Membership:
@@ -53,14 +52,14 @@ class Membership:
                 self.listeners.append(cleanup.enter_context(listen(Address(self._client.local_address, 0))))
             self._cleanup = cleanup.pop_all()
 
-    def _connect(self, address: Address, token: str | None, plan: Plan, runtime: Runtime) -> Client:
+    def _connect(self, address: Address, token: str | None, plan: Plan, runtime: Runtime) -> Member[Any]:
         def give_up() -> None:
             raise TryAgain(f"rank 0 at {address} does not answer")
 
         self._check = give_up  # the client would keep trying this address, while rank 0 may be elsewhere by now
         try:
             socket.create_connection(address, _CONNECT_S).close()
-            return _HubClient(address, token, plan.sweep.timeout, lambda: self._check())
+            return _HubClient(address, token, plan.sweep.timeout, hub.Reply, lambda: self._check())
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
                 runtime.refused_by(address)
@@ -120,7 +119,7 @@ class Membership:
         try:
             if self._verdict is None:
                 self._client.send(m.Bye(failure and failure[:_MAX_CAUSE]))
-                while not isinstance(self._receive(), m.Done):
+                while not isinstance(self._receive(), hub.Done):
                     pass
         except XferbenchError as error:
             self._verdict = str(error)

@@ -6,15 +6,18 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import zmq
 
 from xferbench.control import messages
 from xferbench.control.dealer import connect, receive_event
-from xferbench.control.messages import Failure, Message, Ping, Reply
+from xferbench.control.messages import Failure, Message, Ping
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError
 from xferbench.system.address import Address, plain_ip, resolve
+
+M = TypeVar("M")
 
 _RETRY_S = 0.05
 _CONNECT_S = 3.0
@@ -24,16 +27,23 @@ _NEVER_MS = 1 << 29
 _GREETING_BYTES = 32  # a ZMTP 3 greeting, up to the end of its security mechanism
 
 
-class Client:
+class Member(Generic[M]):
     """Two threads may share it: the one that asks, and one that calls `tend` meanwhile."""
 
     # A subclass may talk to another kind of Server.
     peer = "the target"
-    decode: Callable[[bytes], Reply] = staticmethod(messages.decode_reply)
 
-    def __init__(self, address: Address, token: str | None, timeout_s: float, check_stop: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        address: Address,
+        token: str | None,
+        timeout_s: float,
+        receives: Any,
+        check_stop: Callable[[], None] = lambda: None,
+    ) -> None:
         """Waits up to `timeout_s` for the target to appear. `check_stop` raises to end any wait."""
         self.address = address
+        self._receives = receives | Ping
         self._timeout_s = timeout_s
         self._check_stop = check_stop
         reached, self.local_address, needs_secret = self._find_target()
@@ -47,7 +57,7 @@ class Client:
             )
         self._has_secret = token is not None
         self._lock = threading.Lock()
-        self._inbox: collections.deque[Reply] = collections.deque()
+        self._inbox: collections.deque[M] = collections.deque()
         self._lost: RunError | None = None
         self._is_secured = False
         self._heard_s = self._pinged_s = time.monotonic()
@@ -117,7 +127,7 @@ class Client:
         with contextlib.suppress(zmq.Again):  # the connection is gone, which `_pump` reports
             self._socket.send_multipart([messages.HEADER, messages.encode(message)], zmq.NOBLOCK)
 
-    def receive(self) -> Reply:
+    def receive(self) -> M:
         while True:
             with self._lock:
                 self._check_stop()
@@ -145,7 +155,7 @@ class Client:
         ready = dict(self._poller.poll(wait_ms))
         now_s = time.monotonic()
         while self._socket.poll(0):
-            reply = self.decode(messages.body_of(self._socket.recv_multipart()))
+            reply = messages.decode(messages.body_of(self._socket.recv_multipart()), self._receives)
             self._heard_s = now_s
             if not isinstance(reply, Ping):
                 self._inbox.append(reply)

@@ -1,0 +1,130 @@
+"""What an initiator and its target tell each other."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from xferbench.control.messages import Bye, Failure, Message, Name
+from xferbench.results.model import Mismatch, Placement
+from xferbench.sweep.area import Window
+from xferbench.sweep.bounds import MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
+from xferbench.sweep.case import ConnectionId, Lane
+from xferbench.system.facts import Host
+from xferbench.units import MAX_SIZE_BYTES
+
+Seg = Literal["dram", "vram", "file"]
+Depth = Annotated[int, Meta(ge=1, le=MAX_DEPTH)]
+Windows = Annotated[list[Window], Meta(max_length=MAX_LANES)]
+
+
+class Hello(Message):
+    timeout_s: Annotated[float, Meta(ge=MIN_TIMEOUT_S, le=MAX_TIMEOUT_S)]
+    cpus: Name | None = None
+
+
+class Endpoint(Struct):
+    backend: Name
+    seg: Seg
+    device: Annotated[int, Meta(ge=0, le=1024)]
+    peer_seg: Seg
+    lanes: Annotated[int, Meta(ge=1, le=MAX_LANES)]
+    traffic: Literal["stream", "ping-pong", "bidirectional"]
+
+
+class Load(Message):
+    endpoint: Endpoint
+
+
+class Allocate(Message):
+    connection: ConnectionId
+    endpoint: Endpoint
+    size_bytes: Annotated[int, Meta(ge=1, le=MAX_SIZE_BYTES)]
+    peer_gpu: str | None = None  # the UUID of the initiator's
+
+
+class Expose(Message):
+    connection: ConnectionId
+
+
+class Arrange(Message):
+    """The next point's lanes. The side fills the areas that it sends from."""
+
+    lanes: Annotated[list[Lane], Meta(min_length=1, max_length=MAX_LANES)]
+
+
+class Prepare(Message):
+    engine: Name | None
+    depth: Depth
+
+
+class Poison(Message):
+    windows: Windows
+    byte: Annotated[int, Meta(ge=0, le=255)]
+
+
+class Answer(Message):
+    """Take the target's part in a burst. Replies are Started and, when it is over, Answered."""
+
+    windows: Windows
+    depth: Depth
+    rounds: Annotated[int, Meta(ge=1, le=1000)] = 1  # how often each window's count is moved
+
+
+class Check(Message):
+    """`windows` were written since the last Poison."""
+
+    windows: Windows
+
+
+class Close(Message):
+    """Free every connection. The initiator has closed its ends."""
+
+
+class Capacity(Struct):
+    dram_bytes: int
+    vram_bytes: list[int]
+    limit_bytes: int | None = None
+
+
+class Welcome(Message):
+    host: Host
+    capacity: Capacity
+
+
+class Done(Message):
+    pass
+
+
+class Loaded(Message):
+    libraries: dict[str, str]
+
+
+class Exposed(Message):
+    offer: dict[str, Any]
+    key: bytes
+    link_gb_s: float | None
+
+
+class Prepared(Message):
+    answers: bool
+    knows_rounds: bool = False  # an older target does not
+
+
+class Started(Message):
+    pass
+
+
+class Answered(Message):
+    counts: list[int]
+    cpus: list[int]
+
+
+class Checked(Message):
+    mismatch: Mismatch | None
+    placement: Placement
+    warnings: list[str] = []
+
+
+Work = Load | Allocate | Expose | Arrange | Prepare | Poison | Answer | Check | Close
+Request = Hello | Bye | Work
+Reply = Welcome | Done | Loaded | Exposed | Prepared | Started | Answered | Checked | Failure
