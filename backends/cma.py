@@ -29,7 +29,7 @@ _libc.process_vm_readv.restype = ctypes.c_ssize_t
 _libc.process_vm_readv.argtypes = (c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong)
 
 
-class _Cma(ctypes.Structure):
+class _CmaContext(ctypes.Structure):
     _fields_ = (("local", core.BlockTable), ("remote", core.BlockTable), ("pid", c_int), ("is_write", c_int))
 
 
@@ -57,7 +57,7 @@ class _CmaLink(Link):
 
     def prepare(self, job: Job) -> Transfer:
         tables = job.blocks.local_table(self._region), job.blocks.remote_table(self._remote)
-        context = _Cma(*tables, self._pid, job.op == "write")
+        context = _CmaContext(*tables, self._pid, job.op == "write")
         return NativeTransfer(f"process_vm_{job.op}v", context, "xb_cma_post", enter_thread=self._require_same_process)
 
 

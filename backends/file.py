@@ -22,7 +22,7 @@ _MAX_REQUEST_BYTES = 64 * MIB  # the watchdog sees progress only between request
 _STAGING_BYTES, _MAX_CELLS, _MAX_CELL_BYTES = 32 * MIB, 256, MIB
 
 
-class _File(ctypes.Structure):
+class _FileContext(ctypes.Structure):
     _fields_ = (
         ("queue", c_void_p),
         *((name, core.BlockTable) for name in ("memory", "file")),
@@ -60,7 +60,7 @@ class _FileLink(Link):
         cells = self._staging.cells(job.lane, min(blocks.block_bytes, _MAX_CELL_BYTES))
         piece_bytes = cells.cell_bytes or _MAX_REQUEST_BYTES
         requests = job.depth * blocks.batch * -(-blocks.block_bytes // piece_bytes)
-        context = _File(
+        context = _FileContext(
             self._queue(job.lane, engine, min(requests, cells.cells or _MAX_REQUESTS)),
             blocks.local_table(self._region),
             blocks.remote_table(self._files),

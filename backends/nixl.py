@@ -33,7 +33,7 @@ _SLOW_READ_WARNING = (
 )
 
 
-class _Lane:
+class _AgentPair:
     """An initiator's agent, connected to one of the target's."""
 
     def __init__(self, agent: Agent, offer: Offer, lane: int, peer_seg: str) -> None:
@@ -64,7 +64,7 @@ def _descriptors(seg: str, address: int, device: int, offsets: Offsets, block_by
 class _Requests(Transfer):
     """Reposts requests that were made beforehand. NIXL reports one done after a flush, so its bytes have arrived."""
 
-    def __init__(self, path: str, lane: _Lane, job: Job) -> None:
+    def __init__(self, path: str, lane: _AgentPair, job: Job) -> None:
         super().__init__(path)
         nixl = nixl_agent.bindings()
         self._agent, self._raw = lane.agent, lane.agent.raw
@@ -199,7 +199,7 @@ class _NixlLink(Link):
         super().__init__()
         self._segs = (setup.seg, setup.peer_seg)
         self._timeout_s = setup.timeout_s
-        self._lanes: list[_Lane] = []
+        self._lanes: list[_AgentPair] = []
         self._protocols: dict[str, list[ucx_log.Protocol]] = {}
         try:
             if offer["plugin"] != setup.options.nixl_backend.upper():
@@ -207,7 +207,7 @@ class _NixlLink(Link):
             for lane in range(setup.lanes):
                 agent = Agent(region, setup)
                 self.cleanup.callback(agent.close)
-                self._lanes.append(_Lane(agent, offer, lane, setup.peer_seg))
+                self._lanes.append(_AgentPair(agent, offer, lane, setup.peer_seg))
                 self._try_out(lane)
                 self._protocols = ucx_log.of_this_process().take_protocols(agent.name)
         except BaseException:

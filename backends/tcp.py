@@ -36,7 +36,7 @@ _HOOKS: dict[tuple[str, str], tuple[str, str | int]] = {
 }
 
 
-class _Lane(ctypes.Structure):
+class _TcpLane(ctypes.Structure):
     _fields_ = (
         *((name, c_int) for name in ("socket", "pipe_out", "pipe_in")),
         ("peer", ctypes.c_char_p),
@@ -46,9 +46,9 @@ class _Lane(ctypes.Structure):
     )
 
 
-class _Tcp(ctypes.Structure):
+class _TcpContext(ctypes.Structure):
     _fields_ = (
-        ("lane", ctypes.POINTER(_Lane)),
+        ("lane", ctypes.POINTER(_TcpLane)),
         *((name, core.BlockTable) for name in ("blocks", "reply")),
         *((name, c_uint64) for name in ("zero_copy", "signals_per_send")),
         ("slots", c_void_p),
@@ -61,7 +61,7 @@ class _Lanes:
 
     def __init__(self, region: Region, setup: Setup, cleanup: contextlib.ExitStack) -> None:
         self._region, self._setup, self._cleanup = region, setup, cleanup
-        self._lanes: dict[int, _Lane] = {}
+        self._lanes: dict[int, _TcpLane] = {}
         self._staging = staging.Staging(region, setup.lanes, _CELLS * _CELL_BYTES, _CELLS)
         cleanup.callback(self._staging.close)
 
@@ -73,7 +73,7 @@ class _Lanes:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         cells = self._staging.cells(number, _CELL_BYTES)
         timeout_ms = round(1000 * self._setup.timeout_s)
-        self._lanes[number] = _Lane(connection.fileno(), -1, -1, peer.encode(), timeout_ms, cells)
+        self._lanes[number] = _TcpLane(connection.fileno(), -1, -1, peer.encode(), timeout_ms, cells)
 
     def sender_segs(self, job: Job) -> set[str]:
         setup = self._setup
@@ -86,7 +86,7 @@ class _Lanes:
         zero_copy = job.engine == _ZERO_COPY and self.sender_segs(job) == {"dram"}
         if zero_copy and lane.pipe_in < 0:
             lane.pipe_out, lane.pipe_in = self._open_pipe()
-        tcp = _Tcp(ctypes.pointer(lane), blocks.local_table(self._region), zero_copy=zero_copy, depth=job.depth)
+        tcp = _TcpContext(ctypes.pointer(lane), blocks.local_table(self._region), zero_copy=zero_copy, depth=job.depth)
         if job.reply is not None:
             tcp.reply = job.reply.local_table(self._region)
         tcp.signals_per_send = min(job.depth // 8, _SIGNAL_EVERY_BYTES // (blocks.block_bytes * blocks.batch))

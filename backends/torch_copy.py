@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch.cuda import Event, Stream
 
 
-class _Copy(Transfer):
+class _TensorCopy(Transfer):
     """Between CPU tensors, where copy_ returns once the bytes have moved."""
 
     def __init__(self, route: str, sources: BlockViews, destinations: BlockViews) -> None:
@@ -36,7 +36,7 @@ class _Copy(Transfer):
         return True
 
 
-class _GpuCopy(_Copy):
+class _GpuTensorCopy(_TensorCopy):
     """`streams` has one for each GPU involved. copy_ makes each wait for the other, so either shows the end."""
 
     def __init__(
@@ -150,7 +150,9 @@ class _CopyLink(Link):
         far = BlockViews(self._tensors[1], job.blocks.remote, job.blocks.block_bytes)
         ends = (near, far) if job.op == "write" else (far, near)
         streams = self._streams[job.lane]
-        transfer = _GpuCopy(self._route, *ends, streams, job.depth) if streams else _Copy(self._route, *ends)
+        transfer = (
+            _GpuTensorCopy(self._route, *ends, streams, job.depth) if streams else _TensorCopy(self._route, *ends)
+        )
         transfer.warnings += self._warnings
         return transfer
 

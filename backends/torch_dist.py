@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SHARED_GPU_WARNING = "two NCCL ranks share one GPU: this proves function, not speed"
 
 
-class _Exchange(Transfer):
+class _TorchTransfer(Transfer):
     """Either side's part in a job: both name the same request and response, in their own memory."""
 
     def __init__(self, group: "Exchanger", tensor: "Tensor", job: Job, asking: bool) -> None:
@@ -106,7 +106,9 @@ class _TorchExposure(Exposure):
     def _open(self) -> None:
         setup = self._setup
         try:
-            self._groups.set_result(_open_exchangers(setup, lambda lane: self._listener.connection(lane, setup.timeout_s)))
+            self._groups.set_result(
+                _open_exchangers(setup, lambda lane: self._listener.connection(lane, setup.timeout_s))
+            )
         except Exception as error:
             self._groups.set_exception(error)
 
@@ -119,7 +121,7 @@ class _TorchExposure(Exposure):
             groups = self._groups.result(self._setup.timeout_s)
         except TimeoutError:
             raise RunError(f"the initiator did not join the process group within {self._setup.timeout_s:g} s") from None
-        return _Exchange(groups[job.lane], self._tensor, job, asking=False)
+        return _TorchTransfer(groups[job.lane], self._tensor, job, asking=False)
 
 
 class _TorchLink(Link):
@@ -147,7 +149,7 @@ class _TorchLink(Link):
         return connection
 
     def prepare(self, job: Job) -> Transfer:
-        transfer = _Exchange(self._groups[job.lane], self._tensor, job, asking=True)
+        transfer = _TorchTransfer(self._groups[job.lane], self._tensor, job, asking=True)
         if self._shared_gpu:
             transfer.warnings.append(_SHARED_GPU_WARNING)
         return transfer

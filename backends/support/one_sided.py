@@ -43,7 +43,7 @@ class OneSided(Backend):
         handoff.require_one_machine(route, self.name)
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        return _Exposure(self, region, setup)
+        return _OneSidedExposure(self, region, setup)
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
         if setup.traffic != "ping-pong":
@@ -59,7 +59,7 @@ class OneSided(Backend):
             peer.close()
 
 
-class _Exposure(Exposure):
+class _OneSidedExposure(Exposure):
     def __init__(self, backend: OneSided, region: Region, setup: Setup) -> None:
         self._backend, self._region, self._setup = backend, region, setup
         self._bells = DramRegion.allocate(HUGE_PAGE_BYTES) if setup.traffic == "ping-pong" else None

@@ -20,7 +20,13 @@ _SURVIVE_ERRORS = {
 
 
 def open_gloo(
-    store: Store, rank: int, size: int, own_ip: str, timeout: timedelta, interfaces: Sequence[str] = (), threads: int = 2
+    store: Store,
+    rank: int,
+    size: int,
+    own_ip: str,
+    timeout: timedelta,
+    interfaces: Sequence[str] = (),
+    threads: int = 2,
 ) -> Any:
     """Blocks until every rank has called it. The data takes `interfaces`, or else leaves from `own_ip`."""
     gloo: Any = torch.distributed.ProcessGroupGloo

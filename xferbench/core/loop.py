@@ -16,7 +16,7 @@ class _Gate(ctypes.Structure):
     _fields_ = (("stop", ctypes.c_int), ("absent", ctypes.c_int), ("threads", ctypes.c_int))
 
 
-class _Burst(ctypes.Structure):
+class _NativeBurst(ctypes.Structure):
     _fields_ = (
         ("transfer", core.Hooks),
         ("gate", ctypes.POINTER(_Gate)),
@@ -30,7 +30,7 @@ class _Burst(ctypes.Structure):
     )
 
 
-_run_burst = core.function("xb_run_burst", ctypes.c_int, [ctypes.POINTER(_Burst)])
+_run_burst = core.function("xb_run_burst", ctypes.c_int, [ctypes.POINTER(_NativeBurst)])
 _current_cpu = ctypes.CDLL(None).sched_getcpu
 REAL_CLOCK = core.address_of("xb_now_ns")
 
@@ -66,7 +66,7 @@ class Loop:
     def __init__(self, clock: int = REAL_CLOCK) -> None:
         self._clock = clock
         self._gate = _Gate()
-        self._running: list[_Burst] = []
+        self._running: list[_NativeBurst] = []
         self._bursts_run = 0
 
     def progress(self) -> tuple[int, int]:
@@ -80,13 +80,13 @@ class Loop:
     def run(self, bursts: Sequence[Burst], when_ready: Callable[[], None] = lambda: None) -> list[Timing]:
         """Start all bursts together and wait for them. The first failure stops the others."""
         self._gate.absent = self._gate.threads = len(bursts)
-        self._running = [_Burst() for _ in bursts]
+        self._running = [_NativeBurst() for _ in bursts]
         self._bursts_run += 1
         return side_by_side(
             lambda index: self._run_one(bursts[index], self._running[index]), len(bursts), when_ready, self.stop
         )
 
-    def _run_one(self, burst: Burst, state: _Burst) -> Timing:
+    def _run_one(self, burst: Burst, state: _NativeBurst) -> Timing:
         # Ones rather than zeros: the pages must be faulted in before the clock starts.
         total_ns, post_ns = np.ones((2, burst.count if burst.time_each else 0), np.uint64)
         state.transfer = burst.transfer.hooks()

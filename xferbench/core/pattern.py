@@ -11,7 +11,7 @@ from xferbench import core
 from xferbench.core.transfer import Offsets
 
 
-class _Expectation(ctypes.Structure):
+class _NativeExpectation(ctypes.Structure):
     _fields_ = (
         ("destination_offsets", c_void_p),
         ("source_offsets", c_void_p),
@@ -52,7 +52,7 @@ class Expectation:
         """Check the region's bytes from `offset` on, which lie at `address`."""
         starts = self.destination_offsets
         first_block = int(starts.searchsorted(np.uint64(max(offset - self.block_bytes + 1, 0))))
-        state = _Expectation(
+        state = _NativeExpectation(
             starts.ctypes.data, self.source_offsets.ctypes.data, len(starts), self.block_bytes, self.seed, self.poison
         )
         wrong = WrongByte()

@@ -49,7 +49,7 @@ def _attach(connection: socket.socket, size_bytes: int) -> DramRegion:
         os.close(descriptors[0])
 
 
-class _Seat(ctypes.Structure):
+class _BarrierSeat(ctypes.Structure):
     """xb_barrier_seat."""
 
     _fields_ = (
@@ -69,7 +69,7 @@ class SharedBarrier:
         self._region, *unused = share_dram(link, _BARRIER_BYTES)
         for region in unused:
             region.close()
-        self._seat = _Seat(self._region.address, _SPIN_NS if may_spin else 0, _SLEEP_NS, link.seat.size)
+        self._seat = _BarrierSeat(self._region.address, _SPIN_NS if may_spin else 0, _SLEEP_NS, link.seat.size)
         self._seat_address = ctypes.addressof(self._seat)
         self._wait = core.function("xb_barrier_wait", ctypes.c_uint64, [ctypes.c_void_p])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from xferbench.kinds.alltoall import checks
 from xferbench.kinds.alltoall.batch import Batch, token_counts
-from xferbench.kinds.alltoall.ceiling import Ceiling, measure_ceiling
+from xferbench.kinds.alltoall.ceiling import CopyTime, measure_ceiling
 from xferbench.kinds.alltoall.exchange import Exchange, Shape
 from xferbench.kinds.alltoall.expert_parallel import method_absences, open_exchange
 from xferbench.kinds.alltoall.options import METHODS, AllToAll
@@ -54,7 +54,7 @@ class AllToAllCase(Case[AllToAllPoint]):
         self.need_bytes = shape.exchange_bytes() + _CHECK_BYTES_PER_ELEMENT * shape.tokens * shape.hidden
         self._shape, self._options = shape, options
         self._row_bytes = {"dispatch": shape.hidden * shape.token_type.itemsize, "combine": 2 * shape.hidden}
-        self._ceilings: dict[str, list[Ceiling]] = defaultdict(list)
+        self._ceilings: dict[str, list[CopyTime]] = defaultdict(list)
         self._samples: dict[tuple[str, str], list[Samples]] = defaultdict(list)
         self._alone_s: dict[tuple[str, str], list[float]] = defaultdict(list)
 

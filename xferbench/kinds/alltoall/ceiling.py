@@ -15,13 +15,13 @@ from xferbench.ranks.options import RankOptions
 _FILLER = 0x5A
 
 
-class Ceiling(NamedTuple):
+class CopyTime(NamedTuple):
     seconds: float
     path: str
     alone_seconds: float | None = None
 
 
-def measure_ceiling(group: Group, traffic: Traffic, row_bytes: int, pull: bool, options: RankOptions) -> Ceiling:
+def measure_ceiling(group: Group, traffic: Traffic, row_bytes: int, pull: bool, options: RankOptions) -> CopyTime:
     """`traffic` is that of dispatch. With `pull`, the rows travel the other way."""
     most_rows = max(*map(sum, traffic), *map(sum, zip(*traffic, strict=True)))
     rows = Buffer((most_rows, row_bytes), torch.uint8)
@@ -35,7 +35,7 @@ def measure_ceiling(group: Group, traffic: Traffic, row_bytes: int, pull: bool, 
     seconds, path = min((timing.median_s(timing.time_steps(group, [step], pace)), path) for path, step in steps.items())
     alone_seconds = min(timing.time_alone(group, step) for step in steps.values()) if group.on_gpu else None
     heap.close()
-    return Ceiling(seconds, path, alone_seconds)
+    return CopyTime(seconds, path, alone_seconds)
 
 
 def _copies(group: Group, traffic: Traffic, local: Tensor, remote: list[Tensor], pull: bool) -> dict[str, timing.Step]:
@@ -62,9 +62,9 @@ def _copying(moves: list[tuple[Tensor, Tensor]]) -> timing.Step:
     return lambda: [destination.copy_(source) for destination, source in moves]
 
 
-def _time_collective(group: Group, traffic: Traffic, source: Tensor, options: RankOptions) -> Ceiling:
+def _time_collective(group: Group, traffic: Traffic, source: Tensor, options: RankOptions) -> CopyTime:
     inboxes = open_inboxes(group, {"rows": Buffer(source.shape, source.dtype)})
     rows = {"rows": source[: sum(traffic[group.rank])]}
     samples = timing.time_steps(group, [lambda: inboxes.all_to_all(rows, traffic)], options)
     inboxes.close()
-    return Ceiling(timing.median_s(samples), f"a bare all-to-all by {inboxes.route}")
+    return CopyTime(timing.median_s(samples), f"a bare all-to-all by {inboxes.route}")
