@@ -1,0 +1,146 @@
+"""The one way in which any kind of run starts, grows, shows, concludes and writes its result."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from xferbench import files, interrupts
+from xferbench.results import store
+from xferbench.results.host import describe_build
+from xferbench.results.model import Point, Result
+from xferbench.results.observer import Observer
+from xferbench.system.facts import Build
+
+# Rewriting after every point would make a long sweep quadratic, so beyond these points writes get a share of the time.
+_PROMPT_POINTS, _TIME_SHARE = 100, 0.05
+
+
+class Recorder:
+    """Any thread may call it. Points that come after the conclusion, as from an abandoned thread, are dropped."""
+
+    def __init__(self, result: Result[Any], output: Path | None = None, observer: Observer | None = None) -> None:
+        if output is not None:
+            files.check_writable(output)
+        self.result = result
+        self._output, self._observer = output, observer or Observer()
+        self._lock = threading.RLock()
+        self._started_s = time.monotonic()
+        self._planned: tuple[Sequence[Point], int] = ([], 1)
+        self._is_shown = self._is_stale = False
+        self._unshown_steps = self._final_points = self._shown_points = 0
+        self._next_write_s = 0.0
+
+    @classmethod
+    def start(
+        cls,
+        kind: str,
+        command: list[str],
+        output: Path | None = None,
+        observer: Observer | None = None,
+        label: str | None = None,
+        seed: int | None = None,
+    ) -> "Recorder":
+        result: Result[Any] = Result(
+            kind=kind,
+            command=[os.fsencode(word).decode(errors="replace") for word in command],  # JSON holds UTF-8 alone
+            started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            build=describe_build(),
+            label=label,
+            ci_url=_ci_url(),
+            seed=seed,
+        )
+        return cls(result, output, observer)
+
+    def warn(self, message: str) -> None:
+        with self._lock:
+            self.result.warnings.append(message)
+            self._observer.warn(message)
+
+    def warn_of_build(self, role: str, build: Build | None) -> None:
+        if build is not None and build.mode != "release":
+            self.warn(
+                f"the {role} is a {build.mode} build, so its numbers are low; use a release build for real figures"
+            )
+
+    def plan(self, points: Sequence[Point], repeats: int) -> None:
+        self._planned = (points, repeats)
+
+    def spare_existing_file(self) -> None:
+        """For a run that is refused outright: its record is not worth an earlier result."""
+        if self._output is not None and self._output.is_file():
+            self._output = None
+
+    def advance(self) -> None:
+        """One more repeat of one point is done."""
+        with self._lock:
+            if self.result.status == "running":
+                self._unshown_steps += 1
+                if self._is_shown:
+                    self.show()
+
+    def record(self, point: Point, index: int | None = None, is_final: bool = True) -> None:
+        """Adds a point, or replaces an earlier repeat's at `index`."""
+        with self._lock:
+            if self.result.status != "running":
+                return
+            index = len(self.result.points) if index is None else index
+            self.result.points[index : index + 1] = [point]
+            self._final_points = index + 1 if is_final else 0
+            self._is_stale = True
+            self.catch_up()
+            # If nothing at all can run, one message says more than a table of skipped rows.
+            if self._is_shown or point.status == "ok":
+                self.show()
+
+    def show(self) -> None:
+        """Tells the observer all that it has not heard. The first good point starts this, unless the caller has."""
+        with self._lock:
+            if not self._is_shown:
+                self._observer.planned(self.result, *self._planned)
+            for _ in range(self._unshown_steps):
+                self._observer.advanced()
+            for point in self.result.points[self._shown_points : self._final_points]:
+                self._observer.finished(point)
+            self._is_shown, self._unshown_steps, self._shown_points = True, 0, self._final_points
+
+    def conclude(self, error: str | None = None, interrupted: bool = False) -> None:
+        with self._lock:
+            result = self.result
+            if interrupts.resumed_since(self._started_s):
+                self.warn(interrupts.SUSPENSION_WARNING)
+            result.error = None if interrupted else error or _fault_of(result.points)
+            result.status = "interrupted" if interrupted else "failed" if result.error else "ok"
+            self._final_points = len(result.points)
+            if self._is_shown:
+                self.show()
+            self.write()
+
+    def catch_up(self) -> None:
+        """Writes points that a long run has held back, if it is time."""
+        with self._lock:
+            if self._is_stale and (len(self.result.points) < _PROMPT_POINTS or time.monotonic() >= self._next_write_s):
+                self.write()
+
+    def write(self) -> None:
+        with self._lock:
+            started_s, self._is_stale = time.monotonic(), False
+            if self._output is not None:
+                store.save(self.result, self._output)
+            self._next_write_s = started_s + (time.monotonic() - started_s) / _TIME_SHARE
+
+
+def _fault_of(points: Sequence[Point]) -> str | None:
+    if failed := [point.reason for point in points if point.status == "failed"]:
+        return interrupts.explain(str(failed[0]))
+    if all(point.status == "skipped" for point in points):
+        return f"nothing could run: {'. '.join(dict.fromkeys(str(point.reason) for point in points))}"
+    return None
+
+
+def _ci_url() -> str | None:
+    github = [os.environ.get(f"GITHUB_{name}") for name in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
+    return "{}/{}/actions/runs/{}".format(*github) if all(github) else os.environ.get("CI_JOB_URL")
