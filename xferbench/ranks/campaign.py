@@ -9,11 +9,11 @@ import torch
 
 from xferbench.control.messages import Message, encode
 from xferbench.errors import RunError
-from xferbench.measure.watchdog import SLOWEST_MEMORY_BYTES_S
 from xferbench.ranks import messages, timing
 from xferbench.ranks.group import Group
 from xferbench.ranks.options import RankOptions
 from xferbench.results.ranks import RanksPoint
+from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
 
 P = TypeVar("P", bound=RanksPoint)
 

@@ -1,9 +1,11 @@
 """A command's own process: it starts ranks, serves as their hub and keeps the result. It never loads torch."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,13 @@ from xferbench import interrupts
 from xferbench.control.launchers import LOOPBACK, Seat
 from xferbench.errors import PeerLost, UsageError, XferbenchError
 from xferbench.gpu import driver
-from xferbench.measure.ledger import DEBUG_WARNING
 from xferbench.ranks import messages, rank
 from xferbench.ranks.hub import Hub, RankInterrupted
 from xferbench.ranks.options import MAX_LOCAL_RANKS, RankOptions
-from xferbench.results import store
-from xferbench.results.host import describe_build
 from xferbench.results.kinds import POINT_TYPES
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
+from xferbench.results.recorder import Recorder
 from xferbench.system import limits, processes
 from xferbench.system.address import Address
 from xferbench.system.facts import Host
@@ -53,25 +53,27 @@ def run_job(
     size = seats[0].size
     if len(seats) == size:
         token = os.urandom(32).hex()
-    result = store.start_result(
-        options.kind, ["xferbench", options.kind, *options.arguments()], describe_build(), label
-    )
-    result.seed = options.seed
-    scribe = _Scribe(result, output, observer, options.repeats)
+    command = ["xferbench", options.kind, *options.arguments()]
+    recorder = Recorder.start(options.kind, command, output, observer, label, options.seed)
+    result = recorder.result
     hub = Hub(seats[0].listen_address, token, size, options.timeout, may_idle=False)
     children: list[subprocess.Popen[bytes]] = []
     ending = messages.Stop(1, "rank 0 failed")
     try:
-        scribe.warn(hub.warning)
+        if hub.warning is not None:
+            recorder.warn(hub.warning)
         for seat in seats:
             own_seat = dataclasses.replace(seat, address=seat.address._replace(port=hub.address.port))
             briefing = {rank.BRIEFING_VARIABLE: rank.briefing(own_seat, token, options)}
             children.append(processes.spawn(rank.__name__, environment=briefing))
+        error = _supervise(hub, children, functools.partial(_note, recorder, options.repeats, {}))
         # The result is on disk before the ranks hear of the end, as a launcher kills the rest once one has left.
-        scribe.conclude(_supervise(hub, children, scribe))
+        recorder.conclude(
+            None if error is None else interrupts.explain(str(error)), interrupted=isinstance(error, RankInterrupted)
+        )
         ending = messages.Stop(_EXIT_STATUSES.get(result.status, 1), result.error or "")
-    except UsageError as error:
-        ending = messages.Stop(error.exit_status, str(error))
+    except UsageError as refusal:
+        ending = messages.Stop(refusal.exit_status, str(refusal))
         raise
     finally:
         hub.close(ending.exit_status, ending.error)
@@ -82,11 +84,13 @@ def run_job(
     return result
 
 
-def _supervise(hub: Hub, children: "list[subprocess.Popen[bytes]]", scribe: "_Scribe") -> XferbenchError | None:
+def _supervise(
+    hub: Hub, children: "list[subprocess.Popen[bytes]]", note: Callable[[int, messages.Report], None]
+) -> XferbenchError | None:
     """What ended the job early, if anything did."""
     try:
         while not hub.is_finished:
-            hub.serve(scribe.note)
+            hub.serve(note)
             if death := _death(hub, children):
                 return death
             if interrupts.take():
@@ -109,60 +113,27 @@ def _death(hub: Hub, children: "list[subprocess.Popen[bytes]]") -> PeerLost | No
     return None
 
 
-class _Scribe:
-    """Writes what the ranks report into the result, and shows it."""
+def _note(recorder: Recorder, repeats: int, hosts: dict[int, Host], rank_number: int, report: messages.Report) -> None:
+    result = recorder.result
+    if isinstance(report, messages.Described):
+        hosts[rank_number] = report.host
+        result.hosts = [host for _, host in sorted(hosts.items())]
+    elif isinstance(report, messages.Planned):
+        recorder.warn_of_build("core", result.build)
+        for warning in report.warnings:
+            recorder.warn(warning)
+        planned = _decode(result.kind, report.points)
+        recorder.plan(planned, repeats)
+        recorder.write()
+        if any(point.status != "skipped" for point in planned):
+            recorder.show()
+    elif isinstance(report, messages.Advanced):
+        recorder.advance()
+    else:
+        for point in _decode(result.kind, report.points):
+            recorder.record(point)
 
-    def __init__(self, result: Result[Any], output: Path, observer: Observer, repeats: int) -> None:
-        self._result, self._observer, self._repeats = result, observer, repeats
-        self._recorder = store.Recorder(result, output)
-        self._started_s = time.monotonic()
-        self._hosts: dict[int, Host] = {}
-        self._points_type: Any = list.__class_getitem__(POINT_TYPES[result.kind])
 
-    def warn(self, message: str | None) -> None:
-        if message is not None:
-            self._result.warnings.append(message)
-            self._observer.warn(message)
-
-    def note(self, number: int, report: messages.Report) -> None:
-        result = self._result
-        if isinstance(report, messages.Described):
-            self._hosts[number] = report.host
-            result.hosts = [host for _, host in sorted(self._hosts.items())]
-        elif isinstance(report, messages.Planned):
-            if result.build.mode != "release":
-                self.warn(DEBUG_WARNING.format(role="core", mode=result.build.mode))
-            for warning in report.warnings:
-                self.warn(warning)
-            planned = self._decode(report.points)
-            self._recorder.write()
-            if all(point.status == "skipped" for point in planned):
-                self._observer = Observer()  # one error says more than a table of skipped rows
-            self._observer.planned(result, planned, self._repeats)
-        elif isinstance(report, messages.Advanced):
-            self._observer.advanced()
-        else:
-            for point in self._decode(report.points):
-                result.points.append(point)
-                self._observer.finished(point)
-            self._recorder.changed()
-
-    def conclude(self, ending: XferbenchError | None) -> None:
-        result = self._result
-        if interrupts.resumed_since(self._started_s):
-            self.warn(interrupts.SUSPENSION_WARNING)
-        failed = [point.reason for point in result.points if point.status == "failed"]
-        if isinstance(ending, RankInterrupted):
-            result.status = "interrupted"
-        elif ending is not None or failed:
-            result.status, result.error = "failed", interrupts.explain(str(ending or failed[0]))
-        elif all(point.status == "skipped" for point in result.points):
-            reasons = dict.fromkeys(str(point.reason) for point in result.points)
-            result.status, result.error = "failed", f"nothing could run: {'. '.join(reasons)}"
-        else:
-            result.status = "ok"
-        self._recorder.write()
-
-    def _decode(self, points: bytes) -> list[Point]:
-        decoded: list[Point] = msgspec.msgpack.decode(points, type=self._points_type)
-        return decoded
+def _decode(kind: str, points: bytes) -> list[Point]:
+    decoded: list[Point] = msgspec.msgpack.decode(points, type=list.__class_getitem__(POINT_TYPES[kind]))
+    return decoded

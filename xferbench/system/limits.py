@@ -10,6 +10,9 @@ from xferbench.system.facts import Limits
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
+# The slowest that touching memory may be, in a virtual machine under load, without counting as a stall.
+SLOWEST_MEMORY_BYTES_S = 100e6
+
 
 def read_text(path: str | Path) -> str:
     """A kernel file's text, or nothing where the system hides it."""
