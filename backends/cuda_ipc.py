@@ -12,6 +12,7 @@ from xferbench.gpu import driver, engines
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.traits import Traits
 
 
 @dataclass
@@ -75,6 +76,12 @@ class _IpcLink(Link):
             job.engine or "copy", job.op, job.blocks, self._local, self._remote, self._gpu, job.depth
         )
         transfer.path += f", {self._route}"
+        transfer.traits = Traits(
+            direct=True,
+            fills_link="gpu",
+            one_launch=job.engine in ("kernel", "kernel-graph"),
+            lacks_kernels=bool(self._kernel_absence),
+        )
         if self._kernel_absence:
             transfer.warnings.append(self._kernel_absence)
         return transfer

@@ -14,6 +14,7 @@ from xferbench.backends.support.file_region import FileRegion, OpenFile
 from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
 from xferbench.errors import Unavailable
 from xferbench.memory.region import Region
+from xferbench.traits import Traits
 from xferbench.units import MIB
 
 _ENGINES = {"sync": "sync", "aio": "Linux AIO", "io-uring": "io_uring"}  # in the order of file.c's enum
@@ -71,8 +72,10 @@ class _FileLink(Link):
             file.timed,
             job.op == "write",
         )
-        path = self._path(engine, job.op)
+        modes = self._modes(job.op)
+        path = ", ".join([f"p{job.op}" if engine == "sync" else _ENGINES[engine], *modes])
         transfer = NativeTransfer(path, context, "xb_file_post", "xb_file_poll", self._staging.enter_thread)
+        transfer.traits = Traits(staged=self._region.seg == "vram", modes=modes)
         transfer.warnings = self._warnings(engine, job.depth, file)
         return transfer
 
@@ -92,15 +95,14 @@ class _FileLink(Link):
         while self._queues:
             _close_queue(self._queues.popitem()[1][1])
 
-    def _path(self, engine: str, op: str) -> str:
+    def _modes(self, op: str) -> tuple[str, ...]:
         is_synced = self._files.options.storage_sync and op == "write"
-        modes = ["direct"] * self._is_direct + ["synced"] * is_synced or ["cached"]
-        words = [f"p{op}" if engine == "sync" else _ENGINES[engine], *modes]
+        words = ["direct"] * self._is_direct + ["synced"] * is_synced or ["cached"]
         if len(self._files.files) > 1:
             words.append(f"{len(self._files.files)} files")
         if self._region.seg == "vram":
             words.append(staging.LABEL)
-        return ", ".join(words)
+        return tuple(words)
 
     def _warnings(self, engine: str, depth: int, file: OpenFile) -> list[str]:
         warnings = []

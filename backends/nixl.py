@@ -23,6 +23,7 @@ from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.memory.region import Region
 from xferbench.system import network
+from xferbench.traits import Traits
 
 _MAX_KEPT_REQUESTS = 1 << 16  # each takes a call of its own to make
 _CHECKS_IN_POST = 256  # then the loop takes over, since it can be stopped
@@ -31,6 +32,11 @@ _DOING = "a NIXL transfer"
 _SLOW_READ_WARNING = (
     "UCX emulates this read in software; between GPUs of one host, UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on may avoid that"
 )
+_SLOW_READ_REMEDY = (
+    "UCX emulates reads between GPUs in software; "
+    "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
+)
+_RDMA_TRANSPORTS = ("rc", "dc", "ud", "srd")
 
 
 class _AgentPair:
@@ -199,6 +205,7 @@ class _NixlLink(Link):
         super().__init__()
         self._segs = (setup.seg, setup.peer_seg)
         self._timeout_s = setup.timeout_s
+        self._has_progress_thread = setup.options.enable_pt
         self._lanes: list[_AgentPair] = []
         self._protocols: dict[str, list[ucx_log.Protocol]] = {}
         try:
@@ -236,10 +243,28 @@ class _NixlLink(Link):
         how = f"{' + '.join(_transports(protocol))}, {protocol.method}" if protocol else "transport not known"
         kind = _MadeOnTheClock if job.blocks.slots > _MAX_KEPT_REQUESTS else _Requests if job.depth > 1 else _OneAtATime
         transfer = kind(f"NIXL {lane.agent.plugin}, {how}", lane, job)
+        transfer.traits = self._traits(job, protocol)
         transfer.warnings += self._complaints
-        if job.op == "read" and self._segs == ("vram", "vram") and protocol and "emulation" in protocol.method:
+        if job.op == "read" and self._segs == ("vram", "vram") and transfer.traits.emulated_by:
             transfer.warnings.append(_SLOW_READ_WARNING)
         return transfer
+
+    def _traits(self, job: Job, protocol: ucx_log.Protocol | None) -> Traits:
+        method = protocol.method if protocol else ""
+        transports = {name.partition("/")[0] for name in (_transports(protocol) if protocol else ())}
+        reads_vram = job.op == "read" and self._segs == ("vram", "vram")
+        return Traits(
+            fills_link="rdma",
+            waits="in post" if "tcp" in transports else "polling",
+            target_spins=self._has_progress_thread,
+            over_sockets="tcp" in transports,
+            over_rdma=self._lanes[job.lane].agent.plugin == "LIBFABRIC"
+            or any(name.partition("_")[0] in _RDMA_TRANSPORTS for name in transports),
+            over_gpu_ipc="cuda_ipc" in transports,
+            staged=any(word in method for word in ("staged", "staging")),
+            emulated_by="UCX" if "emulation" in method else None,
+            local_remedy=_SLOW_READ_REMEDY if reads_vram and "zero-copy" not in method else None,
+        )
 
     def _protocol_for(self, job: Job) -> ucx_log.Protocol | None:
         fitting = [each for each in self._protocols.get(job.op, ()) if each.from_bytes <= job.blocks.block_bytes]

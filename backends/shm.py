@@ -8,6 +8,7 @@ from xferbench.core.transfer import Transfer
 from xferbench.errors import Unavailable
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
+from xferbench.traits import Traits
 
 
 class _ShmLink(Link):
@@ -22,6 +23,7 @@ class _ShmLink(Link):
 
     def prepare(self, job: Job) -> Transfer:
         transfer = cpu_copy.prepare(job.engine or "memcpy", job.op, job.blocks, self._region, self._remote)
+        transfer.traits = Traits(direct=True)
         if self._region.huge_pages and self._remote.huge_pages:
             transfer.path += ", huge pages"
         return transfer

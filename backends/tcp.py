@@ -17,6 +17,7 @@ from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
 from xferbench.system.address import Address
+from xferbench.traits import Traits
 from xferbench.units import KIB, MIB
 
 _COPY, _ZERO_COPY = "send", "splice"
@@ -92,10 +93,11 @@ class _Lanes:
         tcp.signals_per_send = min(job.depth // 8, _SIGNAL_EVERY_BYTES // (blocks.block_bytes * blocks.batch))
         tcp.slots = ctypes.cast((c_uint64 * job.depth)(), c_void_p)
         path = "splice, zero-copy send" if zero_copy else "send"
-        if "vram" in (setup.seg, setup.peer_seg):
+        if staged := "vram" in (setup.seg, setup.peer_seg):
             path += f", VRAM {staging.LABEL}"
         post, poll = _HOOKS[setup.role, job.op if job.reply is None else "ping-pong"]
         transfer = NativeTransfer(path, tcp, post, poll, self._enter_thread)
+        transfer.traits = Traits(fills_link="ip", waits="asleep", over_sockets=True, staged=staged)
         if job.engine == _ZERO_COPY and not zero_copy:
             transfer.warnings.append("splice lends DRAM pages only; this point sends from VRAM, so it used send")
         return transfer

@@ -14,6 +14,7 @@ from xferbench.core.transfer import Transfer
 from xferbench.gpu import driver
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
+from xferbench.traits import Traits
 from xferbench.units import round_up
 
 if TYPE_CHECKING:
@@ -121,14 +122,17 @@ class _CopyLink(Link):
         gpus = sorted({tensor.device.index for tensor in self._tensors if tensor.is_cuda})
         self._streams = [[torch.cuda.Stream(gpu) for gpu in gpus] for _ in range(setup.lanes)]
         dram = [tensor for tensor in self._tensors if not tensor.is_cuda]
+        self._staged = False
         if not gpus:
             self._route = f"shared memory, intra-op threads: {torch.get_num_threads()}"
         elif dram:
-            self._route = "pinned DRAM" if self._pin(dram[0], driver.device(gpus[0])) else "pageable DRAM"
+            self._staged = not self._pin(dram[0], driver.device(gpus[0]))
+            self._route = "pageable DRAM" if self._staged else "pinned DRAM"
         elif len(gpus) == 1:
             self._route = "one GPU"
         else:
-            self._route = "peer access" if torch.cuda.can_device_access_peer(*gpus) else "staged through the host"
+            self._staged = not torch.cuda.can_device_access_peer(*gpus)
+            self._route = "staged through the host" if self._staged else "peer access"
 
     def _pin(self, tensor: "Tensor", gpu: driver.Device) -> bool:
         try:
@@ -154,6 +158,7 @@ class _CopyLink(Link):
             _GpuTensorCopy(self._route, *ends, streams, job.depth) if streams else _TensorCopy(self._route, *ends)
         )
         transfer.warnings += self._warnings
+        transfer.traits = Traits(staged=self._staged)
         return transfer
 
 

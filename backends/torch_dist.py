@@ -20,6 +20,7 @@ from xferbench.core.transfer import Blocks, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.traits import Traits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -150,6 +151,8 @@ class _TorchLink(Link):
 
     def prepare(self, job: Job) -> Transfer:
         transfer = _TorchTransfer(self._groups[job.lane], self._tensor, job, asking=True)
+        # gloo always takes sockets. NCCL joins two ranks of one GPU through the host.
+        transfer.traits = Traits(waits="asleep", over_sockets=not self._tensor.is_cuda, staged=self._shared_gpu)
         if self._shared_gpu:
             transfer.warnings.append(_SHARED_GPU_WARNING)
         return transfer

@@ -114,6 +114,7 @@ def _bells_of(bells: DramRegion, lane: int) -> tuple[int, int]:
 
 def _with_doorbell(send: Transfer, post: str, ring: int, listen: int) -> Transfer:
     transfer = NativeTransfer(send.path, _Doorbell(send.hooks(), ring, listen), post, enter_thread=send.enter_thread)
+    transfer.traits = send.traits
     transfer.warnings = send.warnings
     transfer.cleanup.callback(send.close)
     return transfer

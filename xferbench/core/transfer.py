@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xferbench import core
+from xferbench.traits import Traits
 
 Offsets = NDArray[np.uint64]
 
@@ -72,6 +73,7 @@ class Transfer:
 
     def __init__(self, path: str) -> None:
         self.path = path  # the route that the bytes really take, in a few words
+        self.traits = Traits()
         self.warnings: list[str] = []
         self.is_plain_copy = False  # one of the copies that ceilings are measured with, and nothing around it
         self.cleanup = contextlib.ExitStack()

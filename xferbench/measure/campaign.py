@@ -34,7 +34,7 @@ class _Group:
     region_bytes: dict[int, int] = field(default_factory=dict)
     candidates: list[Backend] = field(default_factory=list)
     obstacle: Unavailable | None = None
-    notes: list[str] = field(default_factory=list)
+    passed_over: dict[str, Unavailable] = field(default_factory=dict)
     transfer_s: dict[int, float] = field(default_factory=dict)  # by index: as first measured, or as foreseen
 
 
@@ -125,7 +125,7 @@ class Campaign:
             except Unavailable as obstacle:
                 pairing.close()
                 group.obstacle = obstacle
-                group.notes.append(f"{backends.AUTO} passed over {group.candidates.pop(0).name}: {obstacle}")
+                group.passed_over[group.candidates.pop(0).name] = obstacle
             except BaseException as error:
                 self._ledger.note_failure(error, self._watchdog.where)
                 self._abandon(pairing)
@@ -176,7 +176,9 @@ class Campaign:
         reference = None if reference_case is None else measure(reference_case)
         point = measure(case)
         if point.status == "ok":
-            point.warnings += group.notes + self._cache_warnings(case, point)
+            point.passed_over = list(group.passed_over)
+            point.warnings += (f"{backends.AUTO} passed over {name}: {why}" for name, why in group.passed_over.items())
+            point.warnings += self._cache_warnings(case, point)
             if point.latency_us is not None:
                 group.transfer_s.setdefault(index, point.latency_us.mean / 1e6)
             if reference_case is not None and reference is not None:

@@ -14,7 +14,7 @@ _NAMED_RDMA_PORT = re.compile(r"/([\w.-]+:\d+)")  # as in UCX's "rc_mlx5/mlx5_0:
 
 def settle_route(point: SweepPoint, hosts: Sequence[Host]) -> None:
     """Sets `crosses_network`, having corrected what the sides saw by what the backend's path says."""
-    if point.backend == "null" or "target" not in point.placement:
+    if not point.moves_data or "target" not in point.placement:
         point.crosses_network = False
         return
     near, far = point.placement["initiator"], point.placement["target"]

@@ -52,6 +52,7 @@ class PointMeasurement:
         trial = self._try_engines(pairing, schedule.measure_s * _TRIAL_SHARE)
         runner = BackendRunner(pairing, trial.winner, case.depth, study.sweep.renew)
         self._engine, point.path = runner.engine, runner.transfers[0].path
+        point.traits, point.moves_data = runner.transfers[0].traits, pairing.backend.moves_data
         before_timing = functools.partial(study.before_timing, case)
         passes.measure(runner, schedule, self._tally, before_timing, lambda: keep(self._so_far(point, pairing)))
         point.warnings += dict.fromkeys(warning for transfer in runner.transfers for warning in transfer.warnings)

@@ -92,6 +92,7 @@ class Tally:
         point.spread_percent = windows.spread_percent
         point.timeline = windows.timeline if self._is_soak else []
         if any(statistics.is_unstable(sample.rates_gb_s) for sample in self._repeat_samples):
+            point.unstable = True
             point.warnings.append(UNSTABLE_WARNING)
 
     def _fill_in_latencies(self, point: SweepPoint) -> None:

@@ -5,8 +5,10 @@ from typing import Generic, Literal, TypeVar
 from msgspec import Struct
 
 from xferbench.system.facts import Build, GpuState, Host
+from xferbench.traits import Traits
 
 FORMAT_VERSION = 1
+LINE_RATE = "line rate"  # the `ceiling_path` of a ceiling that was read from the port, not measured
 
 RunStatus = Literal["ok", "failed", "interrupted", "running"]
 PointStatus = Literal["ok", "skipped", "failed"]
@@ -76,7 +78,10 @@ class Point(Struct, kw_only=True):
 
 class SweepPoint(Point, kw_only=True):
     backend: str
-    path: str | None = None
+    path: str | None = None  # for people; `traits` says it for programs
+    traits: Traits = Traits()
+    moves_data: bool = True
+    passed_over: list[str] = []  # the backends that `auto` tried first, in vain
     engine: str | None = None  # as asked for; None when the fastest was taken, which `path` names
     op: str
     initiator_seg: str
@@ -102,12 +107,13 @@ class SweepPoint(Point, kw_only=True):
     limit_path: str | None = None  # that link
     limit_kind: str | None = None  # "pcie", "nvlink", "c2c", "vram", "ethernet", "rdma" or "given"
     ceiling_gb_s: float | None = None
-    ceiling_is_own: bool | None = None  # it came from the point's own engine; None in files from before this field
+    ceiling_is_own: bool | None = None  # it came from the point's own engine
     repeats_ceiling_gb_s: list[float] = []
     ceiling_path: str | None = None
     windows: int = 0
     worst_window_gb_s: float | None = None
     spread_percent: float | None = None
+    unstable: bool = False  # the rate changed by more than half during a pass
     timeline: list[Moment] = []
     latency_us: Latency | None = None
     round_trip_us: Latency | None = None
@@ -129,6 +135,8 @@ class Result(Struct, Generic[P], kw_only=True):
     status: RunStatus = "running"
     error: str | None = None
     command: list[str] = []
+    options: dict[str, list[str]] = {}  # those that are not at their defaults, by field name
+    from_table: bool = False  # read from what nixlbench printed
     started: str
     label: str | None = None
     ci_url: str | None = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from xferbench.errors import UsageError
 from xferbench.results.model import Latency, Result, SweepPoint
+from xferbench.results.upgrade import upgrade
 from xferbench.system.facts import Build
 
 TOOL = "nixlbench"
@@ -54,7 +55,7 @@ class _Prefix:
 
 
 @dataclass
-class _Table:
+class _PrintedTable:
     options: dict[str, str]
     titles: list[str]
     prefix: _Prefix
@@ -68,8 +69,7 @@ class _Table:
 
 
 def is_table(result: Result[Any]) -> bool:
-    """`xferbench nixlbench` writes real result files, and those name their hosts."""
-    return result.command[:1] == [TOOL] and not result.hosts
+    return result.from_table
 
 
 def holds_table(text: str) -> bool:
@@ -78,14 +78,14 @@ def holds_table(text: str) -> bool:
 
 def parse(text: str, name: str) -> list[Result[Any]]:
     """One result for each table in `text`."""
-    tables: list[_Table] = []
+    tables: list[_PrintedTable] = []
     options: dict[str, str] = {}
     for number, line in enumerate(_COLOUR.sub("", text).split("\n"), 1):
         if header := _HEADER.search(line):
             titles = _TITLE.findall(" ".join(line[header.start() :].lower().split()))
             if _RATE not in titles:
                 raise UsageError(f"{name}, line {number}: this nixlbench table has no column 'B/W (GB/Sec)'")
-            tables.append(_Table(options, titles, _Prefix(line[: header.start()])))
+            tables.append(_PrintedTable(options, titles, _Prefix(line[: header.start()])))
             options = {}
         elif option := _OPTION.search(line):
             if option[1].lower() in _KEPT_OPTIONS:
@@ -99,7 +99,7 @@ def parse(text: str, name: str) -> list[Result[Any]]:
     return [_result(table) for table in tables]
 
 
-def _read_row(table: _Table, line: str, number: int) -> None:
+def _read_row(table: _PrintedTable, line: str, number: int) -> None:
     words = table.prefix.split(line)
     is_like_a_row, start = False, 0
     for is_number, group in itertools.groupby(words, _is_number):
@@ -131,7 +131,7 @@ def _numbers(cells: list[str], titles: list[str]) -> dict[str, float] | None:
     return row if is_whole and row[_BLOCK] and row[_BATCH] else None
 
 
-def _point(table: _Table, row: dict[str, float]) -> SweepPoint:
+def _point(table: _PrintedTable, row: dict[str, float]) -> SweepPoint:
     options = {name: value.lower() for name, value in table.options.items()}
     backend = table.options.get("backend") or table.options.get("worker_type", "")
     is_storage = backend.lower() in _STORAGE_BACKENDS
@@ -166,7 +166,7 @@ def _latency(row: dict[str, float]) -> Latency | None:
     return Latency(samples=0, mean=mean_us) if mean_us else None
 
 
-def _result(table: _Table) -> Result[Any]:
+def _result(table: _PrintedTable) -> Result[Any]:
     last = table.points[-1] if table.points else None
     sizes = {"max_block_size": last.block_bytes, "max_batch_size": last.batch} if last else {}
     if last is None or any(2 * size <= table.count(option) for option, size in sizes.items()):
@@ -175,7 +175,7 @@ def _result(table: _Table) -> Result[Any]:
         table.warnings.append("the table has no banner, so its backend, operation and memory types are unknown")
     for point in table.points if table.error else ():  # the message does not say which row it is about
         point.status, point.reason = "failed", table.error
-    return Result(
+    result = Result(
         kind="sweep",
         status="failed" if table.error else "ok",
         error=table.error,
@@ -184,4 +184,7 @@ def _result(table: _Table) -> Result[Any]:
         build=Build(version="", mode=UNKNOWN),
         warnings=table.warnings,
         points=table.points,
+        from_table=True,
     )
+    upgrade(result, [()] * len(result.points))
+    return result

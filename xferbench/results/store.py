@@ -11,8 +11,8 @@ import msgspec
 from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results.kinds import POINT_TYPES
-from xferbench.results.model import FORMAT_VERSION, Result, SweepPoint
-from xferbench.results.wires import recorded_streams, set_limit
+from xferbench.results.model import FORMAT_VERSION, Result
+from xferbench.results.upgrade import upgrade
 from xferbench.system.facts import Build
 from xferbench.units import MIB
 
@@ -66,9 +66,7 @@ def decode(text: str, name: str) -> Result[Any]:
         result: Result[Any] = msgspec.convert(document, result_type, str_keys=True)
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} is not a valid result file: {error}") from None
-    for point, stored in zip(result.points, document.get("points", ()), strict=True):
-        if isinstance(point, SweepPoint) and point.bandwidth_gb_s and "limit_gb_s" not in stored:  # an older file
-            set_limit(point, recorded_streams(point, result.hosts), in_step=kind == "matrix")
+    upgrade(result, document.get("points", ()))
     return result
 
 

@@ -1,6 +1,5 @@
 """The links that a point's bytes cross, and what they could carry together. It needs only the hosts' descriptions."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from xferbench.system.facts import NVSWITCH, Gpu, Host
 PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 GPU_KINDS = ("pcie", "nvlink", "c2c", "vram")
 
-_LEAVES_THE_GPUS = re.compile(r"staged|staging|emulation|pageable|\btcp\b|(?i:gloo)|\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
 _TIMING_SLACK = 1.02
 
 
@@ -78,7 +76,7 @@ def set_limit(
     """`in_step` says that the streams keep to their weights, so that the first full link holds them all back."""
     point.limit_gb_s = point.limit_path = point.limit_kind = None
     paths = [_path(point, stream, network) for stream in streams]
-    if point.backend == "null" or not paths or not all(paths):
+    if not point.moves_data or not paths or not all(paths):
         return
     gb_s, full = _fill(paths, [stream.weight if in_step else 1.0 for stream in streams], in_step)
     if full[0].kind in GPU_KINDS and (point.bandwidth_gb_s or 0) > _TIMING_SLACK * gb_s:
@@ -119,12 +117,12 @@ def _path(point: SweepPoint, stream: Stream, network: NetworkWires) -> list[Wire
     """Empty if the narrowest link may be one that is not known."""
     source, destination = stream.source, stream.destination
     one_machine = source.host.machine == destination.host.machine
-    if source.gpu and destination.gpu and "cuda_ipc" in (point.path or "") and not one_machine:
+    if source.gpu and destination.gpu and point.traits.over_gpu_ipc and not one_machine:
         return _nvlink_path(source, destination)  # a rack that is one NVLink domain
     ports = network(stream)
     if not (one_machine or ports):
         return []
-    if source.gpu and destination.gpu and not ports and not leaves_the_gpus(point):
+    if source.gpu and destination.gpu and not ports and not point.traits.leaves_the_gpus:
         if source.gpu.uuid == destination.gpu.uuid:
             return _within_card(point, source.gpu)
         if nvlinks := _nvlink_path(source, destination):
@@ -138,12 +136,6 @@ def _path(point: SweepPoint, stream: Stream, network: NetworkWires) -> list[Wire
         out, into = out[:1], into[:1]
     # Ports come first, so that both directions of a tie are named alike.
     return ports + out + into
-
-
-def leaves_the_gpus(point: SweepPoint) -> bool:
-    """Whether the backend carries VRAM through DRAM or a NIC. NCCL joins two ranks of one GPU by sockets."""
-    path = point.path or ""
-    return bool(_LEAVES_THE_GPUS.search(f"{point.backend} {path}")) or ("NCCL" in path and point.shared_gpu)
 
 
 def _within_card(point: SweepPoint, gpu: Gpu) -> list[Wire]:

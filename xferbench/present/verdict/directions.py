@@ -9,7 +9,6 @@ from msgspec import structs
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import leaves_the_gpus
 from xferbench.units import MIB
 
 _TITLE = "one direction is much slower than the other"
@@ -68,7 +67,7 @@ def find_lopsided(subject: Subject) -> Iterator[Finding]:
 
 
 def _has_link(point: SweepPoint) -> bool:
-    return point.crosses_network or (point.limit_kind in ("pcie", "nvlink", "c2c") and not leaves_the_gpus(point))
+    return point.crosses_network or (point.limit_kind in ("pcie", "nvlink", "c2c") and not point.traits.leaves_the_gpus)
 
 
 def _lopsided(subject: Subject) -> list[_Rates]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import PCIE_LANE_GB_S, leaves_the_gpus, recorded_streams
+from xferbench.results.wires import PCIE_LANE_GB_S, recorded_streams
 from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
 from xferbench.units import MIB
 
@@ -168,7 +168,7 @@ def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
 def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> tuple[str, str] | None:
     """The rest of the evidence, and the remedy."""
     peers = {link.peer for link in near.nvlinks if link.up}
-    if leaves_the_gpus(point) and peers & {NVSWITCH, far.pci_address}:
+    if point.traits.leaves_the_gpus and peers & {NVSWITCH, far.pci_address}:
         return f"as {point.backend} takes the path {point.path}", "--backend cuda-ipc uses their NVLinks"
     if partner := next((gpu for gpu in host.gpus if gpu.pci_address in peers), None):
         pair = f"--initiator-device {near.index} --target-device {partner.index}"

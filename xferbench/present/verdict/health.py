@@ -8,7 +8,7 @@ from xferbench.present.text import counted, format_number, format_share
 from xferbench.present.verdict.gpu_links import UsedGpu, links_down, pcie_fault, used_gpus
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import GPU_KINDS, Terminal, leaves_the_gpus, recorded_streams
+from xferbench.results.wires import GPU_KINDS, Terminal, recorded_streams
 from xferbench.units import KIB
 
 # For each kind of limit: the share that healthy links reach, and the share under which one is called slow.
@@ -138,7 +138,7 @@ def _least_share(point: SweepPoint) -> float:
     if point.limit_kind in ("pcie", "c2c"):
         if len({(part.initiator_device, part.target_device) for part in point.shares}) > 1:
             share *= _SEVERAL_PAIRS_FACTOR
-        if point.initiator_seg == point.target_seg and not leaves_the_gpus(point):
+        if point.initiator_seg == point.target_seg and not point.traits.leaves_the_gpus:
             share *= _PCIE_PEERS_FACTOR
     return share
 

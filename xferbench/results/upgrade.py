@@ -1,0 +1,86 @@
+"""Gives older files and nixlbench tables the fields that they lack. Nothing else reads meaning out of their text."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from xferbench.results.model import LINE_RATE, Result, SweepPoint
+from xferbench.results.wires import recorded_streams, set_limit
+from xferbench.traits import Traits
+
+# The backends and wordings of the releases that wrote such files. They do not follow today's.
+_DIRECT = ("shm", "cuda-ipc")
+_FILLED_LINKS: dict[str, Any] = {"cuda-ipc": "gpu", "nixl": "rdma", "tcp": "ip"}
+_SOCKETS = re.compile(r"\btcp\b|gloo", re.IGNORECASE)
+_RDMA = re.compile(r"\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
+_STAGED = re.compile(r"staged|staging|pageable")
+_PASSED_OVER = re.compile(r"passed over ([\w-]+)")
+_ZERO_COPY_READ = (
+    "UCX emulates reads between GPUs in software; "
+    "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
+)
+
+
+def upgrade(result: Result[Any], stored_fields: Sequence[Collection[str]]) -> None:
+    """`stored_fields` names, for each point, the fields that its source had."""
+    result.options = result.options or _options(result.command)
+    for point, stored in zip(result.points, stored_fields, strict=True):
+        if not isinstance(point, SweepPoint):
+            continue
+        if "traits" not in stored:
+            read_facts(point, target_spins="--enable-pt" in result.command)
+        if "limit_gb_s" not in stored and point.bandwidth_gb_s:
+            set_limit(point, recorded_streams(point, result.hosts), in_step=result.kind == "matrix")
+        read_ceiling(point)
+
+
+def _options(command: Sequence[str]) -> dict[str, list[str]]:
+    """From `--name value`, `--name=value` or a bare `--name`."""
+    options: dict[str, list[str]] = {}
+    for word, following in zip(command, [*command[1:], "--"], strict=False):
+        if word.startswith("--"):
+            name, has_value, value = word[2:].partition("=")
+            value = value if has_value else "true" if following.startswith("--") else following
+            options.setdefault(name.replace("-", "_"), []).append(value)
+    if "nixlbench" in command[:2]:
+        options.pop("total_buffer_size", None)  # there it only reserves memory
+    return options
+
+
+def read_facts(point: SweepPoint, target_spins: bool = False) -> None:
+    backend, path = point.backend, point.path or ""
+    route = f"{backend} {path}"
+    over_sockets = bool(_SOCKETS.search(route))
+    reads_vram = (backend, point.op, point.initiator_seg, point.target_seg) == ("nixl", "read", "vram", "vram")
+    point.moves_data = backend != "null"
+    point.unstable = any(warning.startswith("unstable") for warning in point.warnings)
+    point.passed_over = [name for warning in point.warnings for name in _PASSED_OVER.findall(warning)]
+    point.traits = Traits(
+        direct=backend in _DIRECT,
+        fills_link=_FILLED_LINKS.get(backend),
+        waits="asleep"
+        if backend in ("tcp", "torch")
+        else "in post"
+        if backend == "nixl" and over_sockets
+        else "polling",
+        target_spins=target_spins,
+        over_sockets=over_sockets,
+        over_rdma=bool(_RDMA.search(route)),
+        over_gpu_ipc="cuda_ipc" in path,
+        staged=bool(_STAGED.search(path)) or ("NCCL" in path and point.shared_gpu),
+        emulated_by="UCX" if "emulation" in path else None,
+        local_remedy=_ZERO_COPY_READ if reads_vram and "zero-copy" not in path else None,
+        one_launch=path.startswith("kernel"),
+        lacks_kernels=any(warning.startswith("the kernel engines cannot run") for warning in point.warnings),
+        modes=tuple(path.split(", ")[1:]) if point.target_seg == "file" else (),
+    )
+
+
+def read_ceiling(point: SweepPoint) -> None:
+    if point.ceiling_is_own is not None or not point.ceiling_path:
+        return
+    if point.ceiling_path == LINE_RATE and not point.limit_gb_s:  # before points had limits, it stood in for one
+        point.limit_gb_s, point.limit_path = point.ceiling_gb_s, LINE_RATE
+    had_the_same_choice = point.engine is None and point.batch == 1
+    same_engine = point.ceiling_path.partition(": ")[2] == (point.path or "").partition(",")[0]
+    point.ceiling_is_own = point.backend in _DIRECT and (had_the_same_choice or same_engine)
