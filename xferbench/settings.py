@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from xferbench import files
 from xferbench.errors import UsageError, suggestion, unknown_choice
@@ -22,14 +22,22 @@ Changes = Literal["case", "place", "nothing"]
 
 
 def setting(
-    default: T, parse: Parser[Any], metavar: str, help_text: str, *, changes: Changes | None = None, held_in: str = ""
+    default: T,
+    parse: Parser[Any],
+    metavar: str,
+    help_text: str,
+    *,
+    changes: Changes | None = None,
+    held_in: str = "",
+    secret: bool = False,
 ) -> T:
     """An option is part of a case's identity, unless it `changes` only the place, or nothing that is measured.
 
     One that sweeps over a list needs a field of the point: that of its own name, or the one that it is `held_in`.
+    The value of a `secret` one is never recorded.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help_text, "changes": changes, "held_in": held_in}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"secret": secret})
 
 
 def option_name(field_name: str) -> str:
@@ -60,22 +68,39 @@ class Settings:
         fields = dataclasses.fields(self)
         return {field.name: getattr(self, field.name) for field in fields if getattr(self, field.name) != field.default}
 
+    def texts(self) -> dict[str, list[str]]:
+        """The values that are not the defaults, as the command line takes them, less any secret."""
+        return {name: _texts(value, self.__dataclass_fields__[name]) for name, value in self.changed().items()}
+
     def arguments(self) -> list[str]:
         """The command-line options that give these settings, less any secret."""
         words: list[str] = []
-        for field_name, value in self.changed().items():
-            name = option_name(field_name)
-            if self.__dataclass_fields__[field_name].metadata["parse"] is key_values:
-                words += [word for pair in value for word in (name, _SECRET_PAIR.sub(r"\1=HIDDEN", pair))]
-            elif value is True:
-                words.append(name)
-            else:
-                words += [name, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+        for name, texts in self.texts().items():
+            for each in texts:
+                words += [option_name(name)] if getattr(self, name) is True else [option_name(name), each]
         return words
 
     def part(self, kind: type[T]) -> T:
-        """The same values as an instance of a base class."""
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+        """The same values as an instance of another class, such as a base class or a backend's own options."""
+        values = vars(self)
+        return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values})  # type: ignore[arg-type]
+
+    def input_paths(self) -> list[str]:
+        """The files that these settings name for reading, which no output may replace."""
+        return []
+
+    @classmethod
+    def accepting(cls, names: Iterable[str] | None = None) -> type[Self]:
+        """This class, with such of `names` added as backends declare for it. None stands for all that they do."""
+        return cls
+
+
+def _texts(value: Any, field: "dataclasses.Field[Any]") -> list[str]:
+    if field.metadata["secret"]:
+        return ["HIDDEN"]
+    if field.metadata["parse"] is key_values:
+        return [_SECRET_PAIR.sub(r"\1=HIDDEN", pair) for pair in value]
+    return [",".join(map(str, value)) if isinstance(value, tuple) else "true" if value is True else str(value)]
 
 
 def _is_default(value: Any, field: "dataclasses.Field[Any]") -> bool:

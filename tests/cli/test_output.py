@@ -11,7 +11,8 @@ import pytest
 
 from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import make_point, make_result
-from xferbench.cli.output import Output, output_options
+from xferbench.cli.options import decorated
+from xferbench.cli.output import OUTPUT_OPTIONS, Output
 from xferbench.errors import UsageError
 
 RUN_IN_CHILD = """
@@ -36,13 +37,12 @@ def run_in_child(stdout=subprocess.PIPE, stderr=subprocess.PIPE, **variables):
     return subprocess.run(command, stdout=stdout, stderr=stderr, text=True, cwd=root, env=os.environ | variables)
 
 
-def test_the_options_arrive_as_one_keyword(tmp_path):
-    @click.command()
-    @output_options
-    @click.option("--size")
-    def command(output, size):
+def test_the_options_make_an_output(tmp_path):
+    def measure(output_path, plot_path, data_format, label, size):
+        output = Output(output_path, plot_path, data_format, label)
         return output.path, output.label, size
 
+    command = click.command()(decorated(measure, [*OUTPUT_OPTIONS, click.option("--size")]))
     arguments = ["-o", str(tmp_path / "r.json"), "--format", "JSON", "--label", "a\udcff", "--size", "4K"]
     assert command.main(arguments, standalone_mode=False) == (tmp_path / "r.json", "a?", "4K")
 

@@ -7,7 +7,7 @@ from xferbench.present.identity import run_options
 from xferbench.present.kinds import view_of
 from xferbench.present.table import Table, format_table
 from xferbench.present.text import format_number
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency, Share
 from xferbench.system.facts import Build
 
@@ -19,10 +19,10 @@ def rows_of(result):
     return "\n".join(rows).strip().splitlines()
 
 
-@pytest.mark.parametrize("kind", POINT_TYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_option_that_sweeps_has_a_field_in_the_point(kind):
     options = view_of(kind).settings
-    of_the_run = run_options(options, POINT_TYPES[kind], "case")
+    of_the_run = run_options(options, KINDS[kind].point, "case")
     lists = {name for name in of_the_run if isinstance(options.__dataclass_fields__[name].default, tuple)}
     assert lists <= {"device_list", "backend_param"}  # these are one value each
 

@@ -7,7 +7,7 @@ import pytest
 
 import xferbench
 from xferbench.results import store
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name("results")
@@ -29,4 +29,4 @@ def test_every_stored_value_survives_loading(path):
 
 
 def test_each_kind_has_a_file_of_the_current_format():
-    assert [kind for kind in POINT_TYPES if not (FOLDER / f"format-{FORMAT_VERSION}-{kind}.json").exists()] == []
+    assert [kind for kind in KINDS if not (FOLDER / f"format-{FORMAT_VERSION}-{kind}.json").exists()] == []

@@ -23,7 +23,7 @@ from xferbench.system.address import parse_address
               show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
 @format_option(["table", "json"])
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
-@settings_options(BackendOptions, "options", omit=("filenames", "overwrite_files", "num_files"))
+@settings_options(BackendOptions, omit=("filenames", "overwrite_files", "num_files"))
 def doctor(
     backend: str | None,
     target: str | None,

@@ -1,7 +1,6 @@
 """Finds the command, and turns its outcome into an exit status."""
 
 import contextlib
-import importlib
 import os
 import sys
 import traceback
@@ -12,20 +11,17 @@ import click
 
 from xferbench import interrupts, tracebacks
 from xferbench.errors import XferbenchError, unknown_choice
+from xferbench.registry import locate
 from xferbench.system import descriptors
 
 INTERRUPTED = 130
 _DESCRIPTORS_TO_START = 24
 
-# Imported when used. A command returns its exit status, or None for 0.
+# Each kind of run but the sweep adds a command of its own name. A command returns its exit status, or None for 0.
 COMMANDS = {
-    "run": "sweep:run",
+    "run": "kinds:run",
     "target": "target:target",
-    "initiator": "sweep:initiator",
-    "kv": "kv:kv",
-    "matrix": "matrix:matrix",
-    "alltoall": "ranks:alltoall",
-    "gemm-scatter": "ranks:gemm_scatter",
+    "initiator": "kinds:initiator",
     "nixlbench": "nixlbench:nixlbench",
     "plot": "plot:plot",
     "report": "report:report",
@@ -40,13 +36,20 @@ class PollingCommand(click.Command):
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        from xferbench.results.kinds import KINDS
+
+        return list(dict.fromkeys([*COMMANDS, *(name for name in KINDS.loadable() if name != "sweep")]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
-            raise unknown_choice("command", cmd_name, COMMANDS)
-        module, name = COMMANDS[cmd_name].split(":")
-        command: click.Command = getattr(importlib.import_module(f"xferbench.cli.{module}"), name)
+        if cmd_name in COMMANDS:
+            command: click.Command = locate(f"xferbench.cli.{COMMANDS[cmd_name]}")
+        else:
+            from xferbench.cli.kinds import command_of
+            from xferbench.results.kinds import KINDS
+
+            if cmd_name == "sweep" or cmd_name not in KINDS:
+                raise unknown_choice("command", cmd_name, self.list_commands(ctx))
+            command = command_of(cmd_name)
         command.short_help = (command.help or "").strip().partition("\n")[0]  # click would cut it to fit
         if not isinstance(command, PollingCommand):
             interrupts.release()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,15 @@ def format_option(formats: Collection[str]) -> Decorator:
     return click.option("--format", "data_format", type=choice, default="table", show_default=True, help=help_text)
 
 
-def settings_options(kind: type[settings.Settings], keyword: str, omit: Collection[str] = ()) -> Decorator:
-    """Adds an option for each field of `kind`, --config and --verbose. The command gets one instance, as `keyword`."""
+def decorated(function: Callable[..., Any], decorators: Sequence[Decorator]) -> Callable[..., Any]:
+    """As if `decorators` stood above `function`, in this order."""
+    for decorator in reversed(decorators):
+        function = decorator(function)
+    return function
+
+
+def settings_options(kind: type[settings.Settings], omit: Collection[str] = ()) -> Decorator:
+    """Adds an option for each field of `kind`, --config and --verbose. The command gets one instance, as `options`."""
     fields = [field for field in dataclasses.fields(kind) if field.name not in omit]
     # A class's own options come first in the help, ahead of those it inherits.
     declared = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
@@ -61,14 +68,13 @@ def settings_options(kind: type[settings.Settings], keyword: str, omit: Collecti
             values = dict(config)
             given = {field.name: keywords.pop(field.name) for field in fields}
             values |= {name: value for name, value in given.items() if value not in (None, (), False)}
-            return command(**{keyword: kind(**values)}, **keywords)
+            return command(options=kind(**values), **keywords)
 
         config_option = click.option(
             "--config", metavar="FILE.toml", is_eager=True, help="Read options from TOML. The command line wins.",
             callback=lambda context, _, path: _read_config(context, path, [field.name for field in fields]),
         )  # fmt: skip
-        options = [*map(_option, fields), config_option, _verbose_option]
-        return functools.reduce(lambda function, option: option(function), reversed(options), gather)
+        return decorated(gather, [*map(_option, fields), config_option, _verbose_option])
 
     return decorate
 

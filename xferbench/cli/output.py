@@ -1,11 +1,10 @@
 """What every measuring command shows while it runs and when it ends."""
 
 import contextlib
-import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +25,13 @@ from xferbench.results.observer import Observer
 if TYPE_CHECKING:
     from xferbench.present.progress import Progress
 
-FORMATS = ("table", "json", "csv")
+OUTPUT_OPTIONS = (
+    click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
+                 help="Where to write the result.  [default: results/runs/<time>.json]"),
+    click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf."),
+    format_option(["table", "json", "csv"]),
+    click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots."),
+)  # fmt: skip
 
 
 class Output(Observer):
@@ -201,26 +206,3 @@ def _identity(path: Path) -> tuple[int, int] | None:
 def _write_stderr(text: str) -> None:
     with contextlib.suppress(OSError):
         click.echo(text, err=True, nl=False)
-
-
-def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add -o, --plot, --format and --label to a command's function, which gets them as one keyword, `output`."""
-
-    @click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
-                  help="Where to write the result.  [default: results/runs/<time>.json]")  # fmt: skip
-    @click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf.")
-    @format_option(FORMATS)
-    @click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots.")
-    @functools.wraps(command)
-    def gather(
-        *arguments: Any,
-        output_path: Path | None,
-        plot_path: Path | None,
-        data_format: str,
-        label: str | None,
-        **options: Any,
-    ) -> Any:
-        with contextlib.closing(Output(output_path, plot_path, data_format, label)) as output:
-            return command(*arguments, output=output, **options)
-
-    return gather

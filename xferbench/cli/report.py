@@ -13,7 +13,7 @@ from xferbench.present.report.content import Report, report_all, report_latest
 from xferbench.present.report.runs import Run
 from xferbench.present.text import printable
 from xferbench.results.collect import collect
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import BUILT_IN, KINDS
 
 _FORMATS = ("table", "html", "markdown", "csv", "json")
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table"}
@@ -25,12 +25,12 @@ _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", 
 @click.option("--format", "data_format", type=click.Choice(_FORMATS, case_sensitive=False),
               help="Default: by the name of the file, else table. json holds the verdicts.")  # fmt: skip
 @click.option("--latest", is_flag=True, help="Only the newest successful run of each kind.")
-@click.option("--kind", metavar="KIND,...", help=f"Only these kinds: {', '.join(POINT_TYPES)}.")
+@click.option("--kind", metavar="KIND,...", help=f"Only these kinds: {', '.join(BUILT_IN)}.")
 def report(
     paths: tuple[Path, ...], output: Path | None, data_format: str | None, latest: bool, kind: str | None
 ) -> None:
     """Show recorded results: the verdict, plots, the table, the machines, and trends over many runs."""
-    kinds = tuple(POINT_TYPES) if kind is None else settings.many(settings.choice("kind", *POINT_TYPES))(kind)
+    kinds = tuple(KINDS) if kind is None else settings.many(settings.choice("kind", *KINDS))(kind)
     data_format = data_format or ("table" if output is None else _SUFFIXES.get(output.suffix.lower()))
     if data_format is None:
         raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")

@@ -36,7 +36,7 @@ def _log(message: str) -> None:
 @click.option(
     "--allow-backend", type=settings.many(settings.word), metavar="NAME,...", help="Serve these alone. Default: all."
 )
-@settings_options(NetworkOptions, "options")
+@settings_options(NetworkOptions)
 def target(
     listen: str,
     once: bool,

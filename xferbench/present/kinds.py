@@ -1,20 +1,12 @@
 """The view of each kind of result."""
 
-import importlib
 from typing import Any
 
 from xferbench.present.view import View
-
-# Imported when used. Each module has a `VIEW`.
-VIEW_MODULES = {
-    "sweep": "xferbench.kinds.sweep.view",
-    "kv": "xferbench.kinds.kv.view",
-    "matrix": "xferbench.kinds.matrix.view",
-    "alltoall": "xferbench.kinds.alltoall.view",
-    "gemm-scatter": "xferbench.kinds.gemm_scatter.view",
-}
+from xferbench.registry import locate
+from xferbench.results.kinds import KINDS
 
 
 def view_of(kind: str) -> View[Any]:
-    view: View[Any] = importlib.import_module(VIEW_MODULES[kind]).VIEW
+    view: View[Any] = locate(KINDS[kind].view)
     return view

@@ -9,7 +9,7 @@ import msgspec
 import msgspec.inspect
 
 from xferbench.present.text import printable
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Point, Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -22,7 +22,7 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
         run = _run_fields(result)
         rows += [dict(_flatten(_point_fields(point))) | run for point in result.points]
         # From the type, so that a column does not come and go with what was measured.
-        names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(POINT_TYPES[result.kind])), *run])
+        names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(KINDS[result.kind].point)), *run])
     names |= dict.fromkeys(name for row in rows for name in row)
     return format_rows(list(names), rows)
 

@@ -18,7 +18,7 @@ from xferbench.gpu import driver
 from xferbench.ranks import messages, rank
 from xferbench.ranks.hub import Hub, RankInterrupted
 from xferbench.ranks.options import MAX_LOCAL_RANKS, RankOptions
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
 from xferbench.results.recorder import Recorder
@@ -135,5 +135,5 @@ def _note(recorder: Recorder, repeats: int, hosts: dict[int, Host], rank_number:
 
 
 def _decode(kind: str, points: bytes) -> list[Point]:
-    decoded: list[Point] = msgspec.msgpack.decode(points, type=list.__class_getitem__(POINT_TYPES[kind]))
+    decoded: list[Point] = msgspec.msgpack.decode(points, type=list.__class_getitem__(KINDS[kind].point))
     return decoded

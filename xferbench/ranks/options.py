@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xferbench.settings import Settings, choice, integer, seconds, setting, text
-from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
+from xferbench.settings import choice, integer, seconds, setting, text
+from xferbench.sweep.options import RunOptions
 
 MAX_LOCAL_RANKS = 64
 MAX_RANKS = 256
@@ -12,7 +12,7 @@ MAX_ITERATIONS = 100_000  # one rank's samples must fit in one control message
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankOptions(Settings):
+class RankOptions(RunOptions):
     kind: ClassVar[str] = ""  # of the result, and the name of the command
 
     ranks: int | None = setting(
@@ -30,9 +30,6 @@ class RankOptions(Settings):
         "KIND",
         "What carries the torch method: nccl, gloo, or heap (copies into peers' memory). Default: the best that works.",
     )
-    repeats: int = setting(
-        1, integer(1, 1000), "N", "Measure each case this often, each time on fresh memory.", changes="nothing"
-    )
     num_iter: int | None = setting(
         None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.", changes="nothing"
     )
@@ -45,14 +42,6 @@ class RankOptions(Settings):
     )
     measure_time: float = setting(
         0.2, seconds(0.001, 3600), "SECONDS", "About how long to time a step. Default: 0.2.", changes="nothing"
-    )
-    seed: int = setting(1, integer(0, (1 << 63) - 1), "N", "Seeds the inputs. Default: 1.", changes="nothing")
-    timeout: float = setting(
-        30.0,
-        seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
-        "SECONDS",
-        "Longest silence or stall of a rank. One step must fit in it. Default: 30.",
-        changes="nothing",
     )
     rendezvous: str | None = setting(
         None,

@@ -1,14 +1,60 @@
-"""The point type of each kind of result."""
+"""The kinds of run, by name. Other packages add theirs through the entry-point group `xferbench.kinds`."""
 
-from xferbench.kinds.kv.point import KvPoint
-from xferbench.kinds.matrix.point import MatrixPoint
-from xferbench.results.model import Point, SweepPoint
-from xferbench.results.ranks import AllToAllPoint, GemmScatterPoint
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-POINT_TYPES: dict[str, type[Point]] = {
-    "sweep": SweepPoint,
-    "kv": KvPoint,
-    "matrix": MatrixPoint,
-    "alltoall": AllToAllPoint,
-    "gemm-scatter": GemmScatterPoint,
+from xferbench.registry import Registry
+from xferbench.results.model import Point
+from xferbench.results.observer import Observer
+from xferbench.settings import Settings
+
+BUILT_IN = {
+    "sweep": "xferbench.kinds.sweep:KIND",
+    "kv": "xferbench.kinds.kv:KIND",
+    "matrix": "xferbench.kinds.matrix:KIND",
+    "alltoall": "xferbench.kinds.alltoall:KIND",
+    "gemm-scatter": "xferbench.kinds.gemm_scatter:KIND",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """What a run is told besides its options: where its peer is, and where its result goes."""
+
+    target: str | None = None
+    token: str | None = None
+    output: Path | None = None
+    label: str | None = None
+    observer: Observer = field(default_factory=Observer)
+    may_fork: bool = False  # true of a command's own process, which has no threads yet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    """All that the command line and the result files know of a kind of run.
+
+    Code that may be slow to import is named as "package.module:name".
+    """
+
+    help: str
+    options: type[Settings]
+    point: type[Point]
+    view: str  # a View
+    run: str  # (options, Invocation) -> the Result; in a process that only follows another, the exit status
+    rank_cases: str | None = None  # (Group, options) -> the cases of one rank, if it runs on ranks
+    plan: str | None = None  # (options, format, warn) -> the text that --plan prints in place of measuring
+    takes_target: bool = False
+    argument: str | None = None  # an option that may also be given without its name
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # another tool's flags for our options
+    ignored_switches: tuple[tuple[str, ...], ...] = ()  # another tool's, for what is always on here
+
+
+def _checked(_name: str, declared: Any) -> Kind:
+    if not isinstance(declared, Kind):
+        raise TypeError(f"{declared!r} is not a Kind")
+    return declared
+
+
+KINDS = Registry("kind", BUILT_IN, _checked)

@@ -10,7 +10,7 @@ import msgspec
 
 from xferbench import files
 from xferbench.errors import UsageError
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import FORMAT_VERSION, Result
 from xferbench.results.upgrade import upgrade
 from xferbench.system.facts import Build
@@ -59,9 +59,9 @@ def decode(text: str, name: str) -> Result[Any]:
         raise UsageError(f"{name} is not an xferbench result file: it has no format number")
     if version > FORMAT_VERSION:
         raise UsageError(f"{name} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade xferbench")
-    if not isinstance(kind, str) or kind not in POINT_TYPES:
+    if not isinstance(kind, str) or kind not in KINDS:
         raise UsageError(f"{name} holds the unknown result kind {kind!r}; upgrade xferbench if a newer one wrote it")
-    result_type: Any = Result.__class_getitem__(POINT_TYPES[kind])  # type: ignore[attr-defined]
+    result_type: Any = Result.__class_getitem__(KINDS[kind].point)  # type: ignore[attr-defined]
     try:
         result: Result[Any] = msgspec.convert(document, result_type, str_keys=True)
     except msgspec.ValidationError as error:

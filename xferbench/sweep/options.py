@@ -1,11 +1,23 @@
-"""The sweep's options: the Python API, the command line and the config file all come from this class."""
+"""The sweep's options, in groups that other kinds take too. Python, the command line and the config file use them."""
 
 from dataclasses import dataclass
 
 from xferbench import backends
 from xferbench.backends.options import BackendOptions
 from xferbench.errors import UsageError, unknown_choice
-from xferbench.settings import choice, flag, integer, many, option_name, positive_number, seconds, setting, size, word
+from xferbench.settings import (
+    Settings,
+    choice,
+    flag,
+    integer,
+    many,
+    option_name,
+    positive_number,
+    seconds,
+    setting,
+    size,
+    word,
+)
 from xferbench.sweep.bounds import LAYOUTS, MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S, TRAFFIC
 from xferbench.units import KIB, MIB, format_size
 
@@ -14,11 +26,38 @@ _segs = many(choice("memory type", "dram", "vram"))
 _batch = integer(1, MAX_BATCH)
 _device = integer(0, 255)
 _MAX_ITERATIONS = 1 << 40
+_ONE_STREAM = "--reregister-mem needs one stream, one thread and depth 1: it would pull memory from under the others"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(BackendOptions):
-    """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
+class RunOptions(Settings):
+    """What every kind of run takes."""
+
+    seed: int = setting(
+        1, integer(0, (1 << 63) - 1), "N", "Seeds the data and its scattering. Default: 1.", changes="nothing"
+    )
+    repeats: int = setting(
+        1, integer(1, 1000), "N", "Measure each case this often, each time on fresh memory.", changes="nothing"
+    )
+    link_gbit_s: float | None = setting(
+        None,
+        positive_number(100_000),
+        "N",
+        "The rate of each network port that carries data, as the limit. Default: what the ports were built for.",
+        changes="nothing",
+    )
+    timeout: float = setting(
+        30.0,
+        seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
+        "SECONDS",
+        "Longest silence from a peer, or stall of a transfer or step. Default: 30.",
+        changes="nothing",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairOptions(RunOptions, BackendOptions):
+    """How transfers between an initiator and a target are made and timed, whatever their shape."""
 
     backend: tuple[str, ...] = setting(
         ("auto",), many(word), "NAME,...", f"auto (the best that works), {', '.join(backends.BUILT_IN)}."
@@ -37,31 +76,14 @@ class Sweep(BackendOptions):
         (),
         _segs,
         "SEG,...",
-        "dram, vram. Default: dram, or all four pairs if both sides have a GPU.",
+        "dram, vram. Default: dram; if both sides have a GPU, all four pairs in a sweep, and otherwise vram.",
         held_in="initiator_seg",
     )
     target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg")
-    initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
-    target_device: int | None = setting(None, _device, "GPU", "Default: 1 if there are two GPUs, else 0.")
     initiator_cpus: str | None = setting(None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).")
     target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.")
-    start_block_size: int | None = setting(
-        None, size, "SIZE", "First block size; sizes double. Default: 4KiB.", held_in="block_bytes"
-    )
-    max_block_size: int | None = setting(None, size, "SIZE", "Default: 64MiB.", held_in="block_bytes")
-    block_size: tuple[int, ...] = setting(
-        (), many(size), "SIZE,...", "Exactly these block sizes.", held_in="block_bytes"
-    )
-    start_batch_size: int | None = setting(
-        None, _batch, "N", "First number of blocks per transfer. Default: 1.", held_in="batch"
-    )
-    max_batch_size: int | None = setting(None, _batch, "N", "Default: 1.", held_in="batch")
-    batch_size: tuple[int, ...] = setting((), many(_batch), "N,...", "Exactly these batch sizes.", held_in="batch")
     layout: tuple[str, ...] = setting(
         ("contiguous",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "contiguous (default), strided, scattered."
-    )
-    seed: int = setting(
-        1, integer(0, (1 << 63) - 1), "N", "Seeds the scattering and the data pattern. Default: 1.", changes="nothing"
     )
     cache: tuple[str, ...] = setting(
         ("cold",),
@@ -101,62 +123,25 @@ class Sweep(BackendOptions):
         "Soak: run each point this long and report its worst window.",
         changes="nothing",
     )
-    repeats: int = setting(
-        1, integer(1, 1000), "N", "Run the sweep this often, each time on fresh regions.", changes="nothing"
-    )
     num_threads: tuple[int, ...] = setting(
         (1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.", held_in="threads"
     )
     pipeline_depth: tuple[int, ...] = setting(
         (1,), many(integer(1, MAX_DEPTH)), "N,...", "Transfers in flight per thread.", held_in="depth"
     )
-    traffic: tuple[str, ...] = setting(
-        ("stream",), many(choice("traffic", *TRAFFIC)), "KIND,...", "stream (default), ping-pong, bidirectional."
-    )
     recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.", held_in="renew")
     reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.", held_in="renew")
-    scheme: str = setting(
-        "pairwise",
-        choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
-        "SCHEME",
-        "How several devices pair up: pairwise (default), onetomany, manytoone, tp.",
-    )
-    num_initiator_dev: int = setting(1, integer(1, 64), "N", "Initiator devices that move data at once.")
-    num_target_dev: int = setting(1, integer(1, 64), "N", "Target devices.")
-    link_gbit_s: float | None = setting(
-        None,
-        positive_number(100_000),
-        "N",
-        "The rate of each network port that carries data, as the limit. Default: what the ports were built for.",
-        changes="nothing",
-    )
     no_ceiling: bool = setting(
         False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing"
-    )
-    timeout: float = setting(
-        30.0,
-        seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S),
-        "SECONDS",
-        "Longest silence from the peer, or stall of a transfer. Default: 30.",
-        changes="nothing",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.block_sizes()
-        self.batch_sizes()
         self._check_engines()
-        self._check_scheme()
         if self.duration is not None and self.num_iter is not None:
             raise UsageError("--duration and --num-iter both set a point's length; give one")
-        if self.renew and "ping-pong" in self.traffic:
-            raise UsageError("--recreate-xfer and --reregister-mem do not go with --traffic ping-pong")
-        if self.reregister_mem and ({*self.num_threads, *self.pipeline_depth} != {1} or self.traffic != ("stream",)):
-            raise UsageError(
-                "--reregister-mem needs one stream, one thread and depth 1: it would pull memory from under the others"
-            )
-        if self.traffic == ("ping-pong",) and self.pipeline_depth != (1,):
-            raise UsageError("ping-pong has one transfer in flight; drop --pipeline-depth")
+        if self.reregister_mem and {*self.num_threads, *self.pipeline_depth} != {1}:
+            raise UsageError(_ONE_STREAM)
 
     @property
     def renew(self) -> str | None:
@@ -165,6 +150,88 @@ class Sweep(BackendOptions):
     @property
     def needs_target(self) -> bool:
         return any(name == backends.AUTO or not backends.get(name).own_target_seg for name in self.backend)
+
+    def _check_engines(self) -> None:
+        named = [backends.get(name) for name in self.backend if name != backends.AUTO]
+        if self.engine == (backends.AUTO,):
+            return
+        if backends.AUTO in self.backend:
+            named += map(backends.get, backends.AUTO_ORDER)
+        known = [backends.AUTO, *dict.fromkeys(engine for backend in named for engine in backend.engines)]
+        for engine in self.engine:
+            if engine not in known:
+                raise unknown_choice(f"{','.join(self.backend)} engine", engine, known)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlowOptions(Settings):
+    """Which devices move data at once."""
+
+    initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
+    target_device: int | None = setting(None, _device, "GPU", "Default: 1 if there are two GPUs, else 0.")
+    scheme: str = setting(
+        "pairwise",
+        choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
+        "SCHEME",
+        "How several devices pair up: pairwise (default), onetomany, manytoone, tp.",
+    )
+    num_initiator_dev: int = setting(1, integer(1, 64), "N", "Initiator devices that move data at once.")
+    num_target_dev: int = setting(1, integer(1, 64), "N", "Target devices.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        initiators, targets = self.num_initiator_dev, self.num_target_dev
+        holds, need = {
+            "pairwise": (initiators == targets, "equal device counts"),
+            "onetomany": (initiators == 1, "one initiator device"),
+            "manytoone": (targets == 1, "one target device"),
+            "tp": (max(initiators, targets) % min(initiators, targets) == 0, "one count to divide the other"),
+        }[self.scheme]
+        if not holds:
+            raise UsageError(
+                f"--scheme {self.scheme} needs {need}, not --num-initiator-dev {initiators} --num-target-dev {targets}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeOptions(PairOptions):
+    """For kinds whose user gives the transfers' sizes and direction."""
+
+    block_size: tuple[int, ...] = setting(
+        (), many(size), "SIZE,...", "Exactly these block sizes.", held_in="block_bytes"
+    )
+    batch_size: tuple[int, ...] = setting((), many(_batch), "N,...", "Exactly these batch sizes.", held_in="batch")
+    traffic: tuple[str, ...] = setting(
+        ("stream",), many(choice("traffic", *TRAFFIC)), "KIND,...", "stream (default), ping-pong, bidirectional."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.renew and "ping-pong" in self.traffic:
+            raise UsageError("--recreate-xfer and --reregister-mem do not go with --traffic ping-pong")
+        if self.reregister_mem and self.traffic != ("stream",):
+            raise UsageError(_ONE_STREAM)
+        if self.traffic == ("ping-pong",) and self.pipeline_depth != (1,):
+            raise UsageError("ping-pong has one transfer in flight; drop --pipeline-depth")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(ShapeOptions, FlowOptions):
+    """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
+
+    start_block_size: int | None = setting(
+        None, size, "SIZE", "First block size; sizes double. Default: 4KiB.", held_in="block_bytes"
+    )
+    max_block_size: int | None = setting(None, size, "SIZE", "Default: 64MiB.", held_in="block_bytes")
+    start_batch_size: int | None = setting(
+        None, _batch, "N", "First number of blocks per transfer. Default: 1.", held_in="batch"
+    )
+    max_batch_size: int | None = setting(None, _batch, "N", "Default: 1.", held_in="batch")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.block_sizes()
+        self.batch_sizes()
 
     def block_sizes(self) -> tuple[int, ...]:
         return self._listed_or_doubling("block_size", *_DEFAULT_BLOCK_BYTES)
@@ -187,27 +254,3 @@ class Sweep(BackendOptions):
                 f"{option_name(start_name)} ({show(start)}) is above {option_name(max_name)} ({show(largest)})"
             )
         return listed or tuple(start << step for step in range((largest // start).bit_length()))
-
-    def _check_engines(self) -> None:
-        named = [backends.get(name) for name in self.backend if name != backends.AUTO]
-        if self.engine == (backends.AUTO,):
-            return
-        if backends.AUTO in self.backend:
-            named += map(backends.get, backends.AUTO_ORDER)
-        known = [backends.AUTO, *dict.fromkeys(engine for backend in named for engine in backend.engines)]
-        for engine in self.engine:
-            if engine not in known:
-                raise unknown_choice(f"{','.join(self.backend)} engine", engine, known)
-
-    def _check_scheme(self) -> None:
-        initiators, targets = self.num_initiator_dev, self.num_target_dev
-        holds, need = {
-            "pairwise": (initiators == targets, "equal device counts"),
-            "onetomany": (initiators == 1, "one initiator device"),
-            "manytoone": (targets == 1, "one target device"),
-            "tp": (max(initiators, targets) % min(initiators, targets) == 0, "one count to divide the other"),
-        }[self.scheme]
-        if not holds:
-            raise UsageError(
-                f"--scheme {self.scheme} needs {need}, not --num-initiator-dev {initiators} --num-target-dev {targets}"
-            )

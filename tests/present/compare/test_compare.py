@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 from tests.fixtures.comparing import WOBBLE, point, save
 from tests.fixtures.harness import COMMAND, ROOT, SMALL, environment
 from tests.fixtures.samples import make_point, make_result
+from xferbench.kinds.alltoall.point import AllToAllPoint
 from xferbench.results import store
 from xferbench.results.model import Latency
-from xferbench.results.ranks import AllToAllPoint
 from xferbench.system.facts import Build
 
 

@@ -5,8 +5,9 @@ import pytest
 from tests.fixtures.comparing import point, save
 from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import gpu_sweep
+from xferbench.kinds.alltoall.point import AllToAllPoint, Phase
+from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
 from xferbench.results.model import Latency
-from xferbench.results.ranks import AllToAllPoint, GemmScatterPoint, Phase
 
 
 @pytest.fixture

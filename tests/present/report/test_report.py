@@ -12,10 +12,10 @@ from tests.fixtures.findings import VRAM, line, on_server, retyped
 from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.cli.report import report
 from xferbench.errors import RunError, UsageError
+from xferbench.kinds.alltoall.point import Phase
 from xferbench.results import store
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency
-from xferbench.results.ranks import Phase
 from xferbench.system.facts import Build
 
 MARKUP = "=<script>x</script> **b** [a](http://e.test) | `c` $\\frac{$ &amp; www.e.test"
@@ -59,7 +59,7 @@ def save(name, result, day=2, commit=None):
 def gemm(tflops, **fields):
     shape = {"device": "cuda", "ranks": 8, "m": 16384, "n": 16384, "k": 16384, "datatype": "fp16", "verified": True}
     points = [
-        POINT_TYPES["gemm-scatter"](method=method, tflops=rate, total_ms=8800 / rate, **shape)
+        KINDS["gemm-scatter"].point(method=method, tflops=rate, total_ms=8800 / rate, **shape)
         for method, rate in (("torch", tflops / 2), ("fused", tflops))
     ]
     return make_result(points, kind="gemm-scatter", **fields)
@@ -73,12 +73,12 @@ def every_kind():
     kv = {"model": "llama", "tokens": 1000, "page_size": 16, "kv_dtype": "bf16", "ms_per_request": 4.25}
     points = {
         "sweep": line(),
-        "kv": [retyped(make_point(), POINT_TYPES["kv"], **kv)],
-        "matrix": [retyped(make_point(**VRAM, target_device=far), POINT_TYPES["matrix"]) for far in range(2)],
-        "alltoall": [POINT_TYPES["alltoall"](method="graph", dispatch=phase, combine=phase, total_us=18, **moe)],
+        "kv": [retyped(make_point(), KINDS["kv"].point, **kv)],
+        "matrix": [retyped(make_point(**VRAM, target_device=far), KINDS["matrix"].point) for far in range(2)],
+        "alltoall": [KINDS["alltoall"].point(method="graph", dispatch=phase, combine=phase, total_us=18, **moe)],
         "gemm-scatter": gemm(600).points,
     }
-    return [make_result(points[kind], kind=kind) for kind in POINT_TYPES]
+    return [make_result(points[kind], kind=kind) for kind in KINDS]
 
 
 def test_the_page_is_complete_and_needs_nothing_else(show):
@@ -112,7 +112,7 @@ def test_any_mix_of_kinds_and_runs_that_measured_nothing(show, name):
     save("runs/empty.json", make_result([], status="failed", error="no target answered", hosts=[]))
     text = show("runs", "-o", name)
     if name == "r.csv":
-        assert {row["run.kind"] for row in csv.DictReader(io.StringIO(text))} == set(POINT_TYPES)
+        assert {row["run.kind"] for row in csv.DictReader(io.StringIO(text))} == set(KINDS)
     else:
         assert all(fact in text for fact in ("10.0 GB/s", "4.25 ms", "77.0 GB/s", "600 TFLOPS", "no target answered"))
         assert text.count("Verdict: ") == 6 and "each pair by itself" in text

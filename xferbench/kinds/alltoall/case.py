@@ -12,12 +12,12 @@ from xferbench.kinds.alltoall.ceiling import CopyTime, measure_ceiling
 from xferbench.kinds.alltoall.exchange import Exchange, Shape
 from xferbench.kinds.alltoall.expert_parallel import method_absences, open_exchange
 from xferbench.kinds.alltoall.options import METHODS, AllToAll
+from xferbench.kinds.alltoall.point import AllToAllPoint, Phase
 from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.ranks import timing
 from xferbench.ranks.campaign import Case, WrongResult
 from xferbench.ranks.group import Group
 from xferbench.ranks.timing import Samples, median_s
-from xferbench.results.ranks import AllToAllPoint, Phase
 from xferbench.units import gb_per_s
 
 _DEFAULT_TOKENS = {"cuda": (128, 4096), "cpu": (16, 256)}

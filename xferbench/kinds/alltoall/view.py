@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.alltoall.options import AllToAll
+from xferbench.kinds.alltoall.point import AllToAllPoint, Phase
 from xferbench.present.text import MISSING, format_number, format_share
 from xferbench.present.view import Column, Figure, Option, View
-from xferbench.results.ranks import AllToAllPoint, Phase
 from xferbench.results.yardsticks import unbeaten
 
 _PHASES = ("dispatch", "combine")

@@ -1,1 +1,22 @@
 """A matrix product whose columns are computed by all ranks and delivered to all."""
+
+from xferbench.kinds.gemm_scatter.options import GemmScatter
+from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
+from xferbench.results.kinds import Kind
+
+KIND = Kind(
+    help="Multiply two matrices on several ranks, and deliver the product to all.",
+    options=GemmScatter,
+    point=GemmScatterPoint,
+    view=f"{__name__}.view:VIEW",
+    run="xferbench.kinds.start:on_ranks",
+    rank_cases=f"{__name__}.case:plan",
+    spellings={  # Iris's
+        "--m": ("-m", "--m"),
+        "--n": ("-n", "--n"),
+        "--k": ("-k", "--k"),
+        "--ranks": ("-r", "--ranks", "--num-ranks"),
+        "--output": ("-o", "--output", "--output-file"),
+    },
+    ignored_switches=(("-v", "--validate"), ("-b", "--benchmark")),
+)

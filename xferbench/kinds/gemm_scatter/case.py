@@ -8,6 +8,7 @@ import torch
 
 from xferbench.kinds.gemm_scatter.methods import Operands, open_method
 from xferbench.kinds.gemm_scatter.options import GemmScatter
+from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
 from xferbench.kinds.gemm_scatter.reference import CHUNK_ELEMENTS, Reference, wider_type
 from xferbench.kinds.gemm_scatter.tiling import cpu_tile, gpu_tiling
 from xferbench.measure.statistics import latency_of, unless_beaten
@@ -16,7 +17,6 @@ from xferbench.ranks.campaign import Case, kernel_absence
 from xferbench.ranks.group import Group
 from xferbench.ranks.inputs import RandomRows
 from xferbench.ranks.timing import Samples, median_s
-from xferbench.results.ranks import GemmScatterPoint
 from xferbench.units import round_up
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

@@ -2,9 +2,9 @@
 
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.gemm_scatter.options import GemmScatter
+from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
 from xferbench.present.text import MISSING, format_number, format_share
 from xferbench.present.view import Column, Figure, Option, View
-from xferbench.results.ranks import GemmScatterPoint
 from xferbench.results.yardsticks import unbeaten
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from xferbench.errors import UsageError, unknown_choice
-from xferbench.kinds.device_options import DeviceOptions
 from xferbench.kinds.kv.document import MAX_COUNT
 from xferbench.settings import choice, integer, many, option_name, setting, text, word
 from xferbench.sweep.bounds import LAYOUTS
+from xferbench.sweep.options import Sweep
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _LONG_DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
@@ -29,7 +29,7 @@ def dtype(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvOptions(DeviceOptions):
+class KvOptions(Sweep):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: str | None = setting(None, text, "PATH", "A Hugging Face config.json, its folder, or kvbench's model YAML.")
@@ -56,3 +56,6 @@ class KvOptions(DeviceOptions):
         for name, other in (("tokens", "isl"), ("requests", "num_requests")):
             if getattr(self, name) and getattr(self, other):
                 raise UsageError(f"{option_name(name)} and {option_name(other)} are the same option; give one")
+
+    def input_paths(self) -> list[str]:
+        return list(filter(None, [self.model, f"{self.model}/config.json", self.model_config]))

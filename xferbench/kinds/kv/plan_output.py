@@ -1,15 +1,20 @@
 """Plans as a table, JSON or CSV."""
 
+from collections.abc import Callable
+
 import msgspec
 from msgspec import structs
 
+from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import Plan
+from xferbench.kinds.kv.planner import read_plans
 from xferbench.present.spreadsheet import format_rows
 from xferbench.present.text import counted
 from xferbench.units import format_size
 
 
-def format_plans(plans: list[Plan], data_format: str) -> str:
+def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], None]) -> str:
+    plans = read_plans(options, warn)
     if data_format == "json":
         return msgspec.json.format(msgspec.json.encode(plans if len(plans) > 1 else plans[0]), indent=1).decode() + "\n"
     if data_format == "csv":

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
@@ -14,8 +15,12 @@ from xferbench.sweep.bounds import MAX_POINTS
 from xferbench.units import MAX_SIZE_BYTES, format_size
 
 
-def input_paths(options: KvOptions) -> list[str | None]:
-    return [options.model, f"{options.model}/{hugging_face.FILE_NAME}", options.model_config]
+def read_plans(options: KvOptions, warn: Callable[[str], None]) -> list[Plan]:
+    model = read_model(options)
+    plans = make_plans(model, options)
+    for warning in model.warnings:
+        warn(warning)
+    return plans
 
 
 def read_model(options: KvOptions) -> Model:

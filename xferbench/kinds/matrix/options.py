@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from xferbench.errors import UsageError
-from xferbench.kinds.device_options import DeviceOptions
 from xferbench.settings import choice, integer, many, option_name, setting, size, text
+from xferbench.sweep.options import Sweep
 
 NOT_FOR_MATRIX = (
     "start_block_size", "max_block_size", "start_batch_size", "max_batch_size",
@@ -14,7 +14,7 @@ _SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixOptions(DeviceOptions):
+class MatrixOptions(Sweep):
     matrix_file: str | None = setting(
         None, text, "FILE", "The traffic matrix; the same as the argument FILE.", held_in="matrix_digest"
     )
@@ -34,3 +34,6 @@ class MatrixOptions(DeviceOptions):
         super().__post_init__()
         if self.matrix_file and (name := next((name for name in _SET_BY_THE_FILE if name in self.changed()), None)):
             raise UsageError(f"{option_name(name)} does not go with a matrix file, which says who sends how much")
+
+    def input_paths(self) -> list[str]:
+        return [self.matrix_file] if self.matrix_file else []

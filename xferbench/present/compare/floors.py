@@ -9,12 +9,12 @@ from typing import Any
 
 from xferbench import files, settings
 from xferbench.errors import UsageError, suggestion
+from xferbench.kinds.alltoall.point import AllToAllPoint
 from xferbench.present.compare import selectors
 from xferbench.present.compare.matching import field_name
 from xferbench.present.compare.side import Case
 from xferbench.present.view import View
 from xferbench.results.model import SweepPoint
-from xferbench.results.ranks import AllToAllPoint
 
 _MAX_FLOORS = 1000
 

@@ -8,7 +8,7 @@ from xferbench.present.compare.side import Case
 from xferbench.present.identity import point_fields
 from xferbench.present.kinds import view_of
 from xferbench.results import nixlbench_table
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.settings import word
 
 Pair = tuple[Case | None, Case | None]
@@ -24,7 +24,7 @@ def field_name(name: str) -> str:
     # Their values are not the field's.
     if name.startswith(("start_", "max_")) or name in ("recreate_xfer", "reregister_mem"):
         return name
-    return point_fields(view_of("sweep").settings, POINT_TYPES["sweep"]).get(name, name)
+    return point_fields(view_of("sweep").settings, KINDS["sweep"].point).get(name, name)
 
 
 def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = ()) -> list[Pair]:

@@ -14,7 +14,7 @@ from xferbench.errors import UsageError, unknown_choice
 from xferbench.present.compare.side import Case
 from xferbench.present.identity import HOSTS, point_fields, run_options
 from xferbench.present.kinds import view_of
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.units import parse_size
 
 # Values of points that are no value of the option.
@@ -42,7 +42,8 @@ def _values(case: Case, field: str) -> list[Any]:
 def fields() -> dict[str, list[tuple[Any, settings.Parser[Any]]]]:
     """Each field that selects, with its type and the parser of every option that sets it."""
     found: dict[str, list[tuple[Any, settings.Parser[Any]]]] = {"kind": [], HOSTS: []}
-    for kind, point_type in POINT_TYPES.items():
+    for kind, declared in KINDS.loadable().items():
+        point_type = declared.point
         options = view_of(kind).settings
         declared = options.__dataclass_fields__
         types = {field.name: field.type for field in structs.fields(point_type)}
@@ -67,7 +68,7 @@ def parse(field: str, value: Any) -> Selector:
         return Selector(field, settings.many(parse_size)(value).__contains__)
     if bool in types:
         return Selector(field, settings.many(settings.flag)(value).__contains__)
-    words = settings.many(settings.choice("kind", *POINT_TYPES) if field == "kind" else settings.word)(value)
+    words = settings.many(settings.choice("kind", *KINDS) if field == "kind" else settings.word)(value)
     if field == HOSTS:
         return Selector(field, lambda found: any(fnmatchcase(settings.word(found), pattern) for pattern in words))
     return Selector(field, lambda found: not set(words).isdisjoint(_words(found)), words)

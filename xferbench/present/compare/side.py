@@ -13,7 +13,7 @@ from xferbench.present.identity import Conditions
 from xferbench.present.kinds import view_of
 from xferbench.present.view import Figure, View
 from xferbench.results import nixlbench_table
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result, SweepPoint
 
 Run = tuple[Path, Result[Any]]
@@ -85,7 +85,7 @@ class Side:
         pooled: dict[tuple[object, ...], Case] = {}
         for _, result in self.runs:
             view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
-            conditions = Conditions.of(result, view.settings, POINT_TYPES[result.kind])
+            conditions = Conditions.of(result, view.settings, KINDS[result.kind].point)
             for point in result.points:
                 key = (result.kind, from_table, conditions.key, view.key(point))
                 case = pooled.setdefault(key, Case(result.kind, from_table, conditions, []))

@@ -12,7 +12,7 @@ from xferbench.present.identity import Conditions
 from xferbench.present.kinds import view_of
 from xferbench.present.text import printable
 from xferbench.present.verdict.assess import Verdict, assess
-from xferbench.results.kinds import POINT_TYPES
+from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result
 
 _UNDATED = datetime.min.replace(tzinfo=UTC)
@@ -28,7 +28,7 @@ class Run:
         self.measured: list[Any] = list(filter(self.view.has_figures, result.points))
         self.started = _parse_time(result.started)
         self.hardware = describe_hardware(result)
-        self.conditions = Conditions.of(result, self.view.settings, POINT_TYPES[result.kind])
+        self.conditions = Conditions.of(result, self.view.settings, KINDS[result.kind].point)
         self.name = printable(result.label or path.name)
 
     @functools.cached_property

@@ -1,0 +1,94 @@
+"""The commands that measure, each made from its Kind."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from xferbench import files
+from xferbench.cli.main import PollingCommand
+from xferbench.cli.options import Decorator, decorated, settings_options, target_option, token_file_option
+from xferbench.cli.output import OUTPUT_OPTIONS, Output, print_text
+from xferbench.control.secret import find_token
+from xferbench.errors import UsageError
+from xferbench.present.text import printable
+from xferbench.registry import locate
+from xferbench.results.kinds import KINDS, Invocation, Kind
+from xferbench.settings import Settings, option_name
+from xferbench.system.address import DEFAULT_ADDRESS
+
+_ANY_CASE = {"token_normalize_func": lambda token: token.lower().replace("_", "-")}  # as in Iris's --BLK_M
+
+
+def command_of(name: str) -> click.Command:
+    kind = KINDS[name]
+    peer = [target_option("Where an `xferbench target` listens. Default: start one on this machine.")]
+    return _command(name, kind, [*peer * kind.takes_target, token_file_option])
+
+
+def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Command:
+    def measure(
+        options: Settings,
+        output_path: Path | None,
+        plot_path: Path | None,
+        data_format: str,
+        label: str | None,
+        target: str | None = None,
+        token_file: str | None = None,
+        argument: str | None = None,
+        plan: bool = False,
+    ) -> int:
+        if kind.argument and argument is not None:
+            if getattr(options, kind.argument) not in (None, argument):
+                raise UsageError(f"give {_metavar(kind)} or {option_name(kind.argument)}, not both")
+            options = dataclasses.replace(options, **{kind.argument: argument})
+        for path in options.input_paths():
+            if output_path is not None and files.is_same(output_path, Path(path)):
+                raise UsageError(f"-o would overwrite the input {path}; give it another name")
+        if kind.plan and plan:
+            return _show_plan(locate(kind.plan), options, output_path, plot_path, data_format)
+        token = None if kind.takes_target and target is None else find_token(token_file)
+        with contextlib.closing(Output(output_path, plot_path, data_format, label)) as output:
+            invocation = Invocation(
+                target=target, token=token, output=output.path, label=output.label, observer=output, may_fork=True
+            )
+            outcome = locate(kind.run)(options, invocation)
+            return outcome if isinstance(outcome, int) else output.conclude(outcome)
+
+    own = [click.option(*flags, is_flag=True, hidden=True, expose_value=False) for flags in kind.ignored_switches]
+    if kind.argument:
+        own.append(click.argument("argument", metavar=f"[{_metavar(kind)}]", required=False))
+    if kind.plan:
+        own.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
+    omit = getattr(__import__(kind.options.__module__, fromlist=["_"]), f"NOT_FOR_{name.upper()}", ())
+    function = decorated(measure, [*own, *peer_options, *OUTPUT_OPTIONS, settings_options(kind.options, omit)])
+    command = click.command(name, cls=PollingCommand, help=kind.help, context_settings=_ANY_CASE)(function)
+    for parameter in command.params:
+        parameter.opts = list(kind.spellings.get(parameter.opts[-1], parameter.opts))
+    return command
+
+
+def _metavar(kind: Kind) -> str:
+    return str(kind.options.__dataclass_fields__[str(kind.argument)].metadata["metavar"])
+
+
+def _show_plan(plan: Any, options: Settings, path: Path | None, plot_path: Path | None, data_format: str) -> int:
+    text = plan(options, data_format, lambda warning: click.echo(printable(f"warning: {warning}"), err=True))
+    if plot_path is not None:
+        raise UsageError("--plan measures nothing, so there is nothing for --plot to draw")
+    if path is not None:
+        files.check_writable(path)
+        files.write_atomically(path, plan(options, "json", lambda _: None).encode())
+    print_text(text, "utf-8")
+    return 0
+
+
+# The sweep has two commands, which differ in who starts the target.
+run = _command("run", KINDS["sweep"], [])
+initiator = _command(
+    "initiator",
+    dataclasses.replace(KINDS["sweep"], help="Run a sweep against a target. Either side may start first."),
+    [target_option(f"Where it listens. Default: {DEFAULT_ADDRESS}.", DEFAULT_ADDRESS), token_file_option],
+)

@@ -1,0 +1,60 @@
+"""The two ways in which a kind runs: between an initiator and a target, or on ranks."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from xferbench import interrupts
+from xferbench.control.launchers import find_seat
+from xferbench.errors import RunError, UsageError
+from xferbench.present.text import printable
+from xferbench.ranks.options import RankOptions
+from xferbench.results.kinds import Invocation
+from xferbench.results.model import Result
+
+if TYPE_CHECKING:
+    from xferbench.sweep.study import Study
+
+
+def on_pair(study: "Study", invocation: Invocation) -> Result[Any]:
+    from xferbench.measure.initiator import run_study
+    from xferbench.measure.local_target import LocalTarget
+
+    # Forked after those imports, which are most of the time to start.
+    is_local = invocation.target is None and study.sweep.needs_target
+    with (
+        contextlib.closing(LocalTarget(study.sweep, may_fork=invocation.may_fork))
+        if is_local
+        else contextlib.nullcontext() as local
+    ):
+        return run_study(
+            study,
+            target=invocation.target,
+            token=invocation.token,
+            output=invocation.output,
+            label=invocation.label,
+            observer=invocation.observer,
+            local_target=local,
+        )
+
+
+def on_ranks(options: RankOptions, invocation: Invocation) -> Result[Any] | int:
+    """Rank 0 has the result. The other ranks of a launcher have only its exit status."""
+    from xferbench.ranks.job import local_seats, run_job
+    from xferbench.ranks.rank import take_part
+
+    seat = find_seat(options.rendezvous)
+    # A launcher's only process, as in an interactive srun, may start the ranks itself.
+    seats = local_seats(options) if seat is None or (seat.size == 1 and options.ranks) else [seat]
+    if options.ranks not in (None, seats[0].size):
+        raise UsageError(f"--ranks is {options.ranks}, but the launcher started {seats[0].size}; drop --ranks")
+    options.check(seats[0].size)
+    if seats[0].rank == 0:
+        if options.link_gbit_s:
+            invocation.observer.warn(f"--link-gbit-s has no effect on {options.kind}, which has no network limit")
+        return run_job(options, seats, invocation.token, invocation.output, invocation.label, invocation.observer)
+    stop = take_part(seats[0], invocation.token, options)
+    if stop.error:
+        error = RunError(printable(f"rank {seats[0].rank} stops: {interrupts.explain(stop.error)}"))
+        error.exit_status = stop.exit_status
+        raise error
+    return stop.exit_status
