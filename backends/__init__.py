@@ -1,10 +1,10 @@
 """The backends, by name. Other packages add theirs through the entry-point group `xferbench.backends`."""
 
-import functools
-import importlib
 from typing import TYPE_CHECKING
 
-from xferbench.errors import UsageError, unknown_choice
+from xferbench.errors import unknown_choice
+from xferbench.registry import Registry
+from xferbench.settings import Settings
 
 if TYPE_CHECKING:
     from xferbench.backends.contract import Backend, Route
@@ -40,30 +40,22 @@ def auto_order(route: "Route") -> list[str]:
     return [name for name in AUTO_ORDER if name != "nixl" or has_rdma]
 
 
-@functools.cache
-def _plugins() -> dict[str, str]:
-    from importlib import metadata
+def _make(name: str, backend_type: type["Backend"]) -> "Backend":
+    backend = backend_type()
+    if not issubclass(backend.options, Settings):
+        raise TypeError("its `options` are not a Settings class")
+    backend.name = name
+    return backend
 
-    return {canonical(entry.name): entry.value for entry in metadata.entry_points(group=__name__)}
 
-
-def canonical(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
+BACKENDS = Registry("backend", BUILT_IN, _make)
 
 
 def names() -> list[str]:
-    return list(BUILT_IN | _plugins())
+    return list(BACKENDS)
 
 
-@functools.cache
 def get(name: str) -> "Backend":
-    place = BUILT_IN.get(name) or _plugins().get(name)
-    if place is None:
-        raise unknown_choice("backend", name, [AUTO, *names()])
-    module, _, attribute = place.partition(":")
-    try:
-        backend: Backend = getattr(importlib.import_module(module), attribute)()
-    except Exception as error:
-        raise UsageError(f"backend {name!r} is installed but does not load: {type(error).__name__}: {error}") from error
-    backend.name = name
-    return backend
+    if name not in BACKENDS:
+        raise unknown_choice("backend", name, [AUTO, *BACKENDS])
+    return BACKENDS[name]

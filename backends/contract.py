@@ -24,6 +24,7 @@ from xferbench.core.transfer import Blocks, Memory, Transfer
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.settings import Settings
 from xferbench.system.facts import Gpu, Host
 
 Offer = dict[str, Any]
@@ -141,6 +142,9 @@ class Backend(abc.ABC):
     engines: tuple[str, ...] = ()
     ping_pong = False
     moves_data = True
+
+    options: type[Settings] = Settings
+    """Its own, which every command that can use it then takes. It reads them with `setup.options.part(...)`."""
 
     own_target_seg: str | None = None
     """Set if there is no target process: the far end, of this kind, then lives in the initiator."""

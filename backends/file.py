@@ -9,6 +9,7 @@ import numpy as np
 
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.options import FileOptions
 from xferbench.backends.support import file_region, staging
 from xferbench.backends.support.file_region import FileRegion, OpenFile
 from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
@@ -136,6 +137,7 @@ def _remedy(engine: str, error: int) -> str:
 
 
 class File(Backend):
+    options = FileOptions
     engines = tuple(_ENGINES)
     own_target_seg = "file"
 

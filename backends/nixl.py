@@ -16,6 +16,7 @@ import numpy as np
 
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.options import NixlOptions
 from xferbench.backends.support import nixl_agent, ucx_log
 from xferbench.backends.support.data_address import single_data_address
 from xferbench.backends.support.nixl_agent import Agent
@@ -280,6 +281,7 @@ def _transports(protocol: ucx_log.Protocol) -> list[str]:
 
 
 class Nixl(Backend):
+    options = NixlOptions
     # No ping-pong: to answer, the target would load the peer's metadata, which can name any process and address.
 
     def probe(self, route: Route) -> None:

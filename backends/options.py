@@ -1,22 +1,25 @@
-"""Settings that only some backends read. Each side has its own; they never travel to the peer."""
+"""Settings that only some backends read. Each side has its own; they never travel to the peer.
 
+A backend names the class of its own options in `Backend.options`, and they join these classes when one is given.
+The three classes at the top stand here because they are in the released signatures of `Sweep` and `BackendOptions`,
+and their backends are too slow to import for every command.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeVar
 
-from xferbench import settings
-from xferbench.settings import setting
+from xferbench import backends, settings
+from xferbench.settings import Settings, setting
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkOptions(settings.Settings):
-    """The part that a target takes too."""
-
-    data_address: str | None = setting(
-        None,
-        settings.text,
-        "ADDRESS",
-        "This side's address for data. Default: the one that control uses.",
-        changes="place",
-    )
+class TcpOptions(Settings):
     data_port: int | None = setting(
         None,
         settings.integer(1, 65535),
@@ -24,9 +27,10 @@ class NetworkOptions(settings.Settings):
         "tcp: the port on which this side's target takes data. Default: any.",
         changes="nothing",
     )
-    device_list: tuple[str, ...] = setting(
-        (), settings.many(settings.text), "NIC,...", "This side's network devices for data."
-    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NixlOptions(Settings):
     nixl_backend: str = setting("UCX", settings.text, "NAME", "nixl: the NIXL plugin.")
     backend_param: tuple[str, ...] = setting(
         (), settings.key_values, "KEY=VALUE", "nixl: a parameter for the plugin; may be repeated."
@@ -35,7 +39,7 @@ class NetworkOptions(settings.Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackendOptions(NetworkOptions):
+class FileOptions(Settings):
     filepath: str | None = setting(None, settings.text, "FOLDER", "file: where the files go.", changes="place")
     num_files: int | None = setting(
         None, settings.integer(1, 1024), "N", "file: spread the threads over this many files. Default: 1."
@@ -48,3 +52,67 @@ class BackendOptions(NetworkOptions):
     )
     storage_enable_direct: bool = setting(False, settings.flag, "", "file: bypass the page cache with O_DIRECT.")
     storage_sync: bool = setting(False, settings.flag, "", "file: a write is done only once it is durable.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(TcpOptions, NixlOptions):
+    """The part that a target takes too."""
+
+    added: ClassVar[frozenset[str]] = frozenset()  # the options that `accepting` has brought in
+
+    data_address: str | None = setting(
+        None,
+        settings.text,
+        "ADDRESS",
+        "This side's address for data. Default: the one that control uses.",
+        changes="place",
+    )
+    device_list: tuple[str, ...] = setting(
+        (), settings.many(settings.text), "NIC,...", "This side's network devices for data."
+    )
+
+    def __new__(cls, **values: Any) -> Self:
+        return super().__new__(cls.accepting(values))
+
+    @classmethod
+    def accepting(cls, names: Iterable[str] | None = None) -> type[Self]:
+        missing = None if names is None else frozenset(names) - cls.__dataclass_fields__.keys()
+        return cls if missing == frozenset() else _extended(cls, missing)  # type: ignore[arg-type]
+
+    def part(self, kind: type[T]) -> T:
+        return super().part(kind.accepting(self.added) if issubclass(kind, NetworkOptions) else kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions(NetworkOptions, FileOptions):
+    def idle(self, used: Collection[str]) -> dict[str, str]:
+        """The options that were given but that no backend in `used` reads, each with the backend that does."""
+        given = self.part(BackendOptions).changed().keys() - {"data_address", "device_list"}
+        if any(name not in backends.BUILT_IN for name in used):  # a plug-in may read any of the released ones
+            given &= self.added
+        given -= {option for name in used for option in _own_fields(name)}
+        owners = backends.BACKENDS.loadable() if given else ()
+        return {option: name for name in owners for option in _own_fields(name) if option in given}
+
+
+def _own_fields(backend_name: str) -> dict[str, "dataclasses.Field[Any]"]:
+    return {field.name: field for field in dataclasses.fields(backends.get(backend_name).options)}
+
+
+@functools.cache
+def _extended(base: type[NetworkOptions], wanted: frozenset[str] | None) -> Any:
+    """A subclass with the `wanted` options that backends declare. Loading them all is slow, so it waits until now."""
+    fields = {
+        option: field
+        for name, backend in backends.BACKENDS.loadable().items()
+        if issubclass(base, BackendOptions) or not backend.own_target_seg  # which has no target to take them
+        for option, field in _own_fields(name).items()
+        if not hasattr(base, option) and (wanted is None or option in wanted)
+    }
+    if not fields:
+        return base
+    declared = [(option, field.type, copy.copy(field)) for option, field in fields.items()]
+    namespace = {"added": base.added.union(fields), "__module__": base.__module__}
+    return dataclasses.make_dataclass(
+        base.__name__, declared, bases=(base,), namespace=namespace, frozen=True, kw_only=True
+    )

@@ -11,6 +11,7 @@ from ctypes import c_int, c_uint64, c_void_p
 
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Setup
+from xferbench.backends.options import TcpOptions
 from xferbench.backends.support import keyed, staging
 from xferbench.backends.support.data_address import named_address, require_route
 from xferbench.core.transfer import NativeTransfer, Transfer
@@ -191,6 +192,7 @@ def _cause(error: OSError) -> str:
 
 
 class Tcp(Backend):
+    options = TcpOptions
     engines = (_COPY, _ZERO_COPY)
     ping_pong = True
 

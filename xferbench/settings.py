@@ -107,11 +107,18 @@ def _is_default(value: Any, field: "dataclasses.Field[Any]") -> bool:
     return type(value) is type(field.default) and bool(value == field.default)
 
 
-def read_config(path: str | os.PathLike[str], known: Iterable[str]) -> dict[str, Any]:
-    """A flat TOML file whose keys are option names, with dashes or underscores, in any case."""
+def read_config(
+    path: str | os.PathLike[str], known: Iterable[str], more: Callable[[], Iterable[str]] = tuple
+) -> dict[str, Any]:
+    """A flat TOML file whose keys are option names, with dashes or underscores, in any case.
+
+    `more` gives names that are slow to find, so it is called only for a key that is not `known`.
+    """
     names, values = list(known), {}
     for key, value in files.read_toml(path, "config file").items():
         name = key.strip().lstrip("-").lower().replace("-", "_")
+        if name not in names:
+            names += more()
         if isinstance(value, dict) and name not in names:
             raise UsageError(f"config file {path}: keys belong at the top, not under [{key}]")
         if name not in names:

@@ -7,7 +7,7 @@ import msgspec
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
-from xferbench.cli.options import format_option, settings_options, target_option, token_file_option
+from xferbench.cli.options import SettingsCommand, format_option, settings_options, target_option, token_file_option
 from xferbench.cli.output import print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError, unknown_choice
@@ -15,7 +15,7 @@ from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.system.address import parse_address
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @click.option("--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed.")
 @target_option("Probe the way to a running target instead of this machine alone.")
 @token_file_option

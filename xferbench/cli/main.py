@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from xferbench import interrupts, tracebacks
+from xferbench.cli.options import SettingsCommand
 from xferbench.errors import XferbenchError, unknown_choice
 from xferbench.registry import locate
 from xferbench.system import descriptors
@@ -30,7 +31,7 @@ COMMANDS = {
 }
 
 
-class PollingCommand(click.Command):
+class PollingCommand(SettingsCommand):
     """A command that watches `interrupts.pending` itself. Others get KeyboardInterrupt."""
 
 
@@ -38,7 +39,8 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         from xferbench.results.kinds import KINDS
 
-        return list(dict.fromkeys([*COMMANDS, *(name for name in KINDS.loadable() if name != "sweep")]))
+        kinds = [name for name in KINDS.loadable() if name != "sweep"]
+        return list(dict.fromkeys(["run", "target", "initiator", *kinds, *COMMANDS]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name in COMMANDS:

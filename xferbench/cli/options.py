@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from xferbench import settings, tracebacks
+from xferbench import backends, settings, tracebacks
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import UsageError
 
@@ -17,6 +18,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Not checked here: the code that opens a file says what is wrong with it.
 PATH = click.Path(path_type=Path, readable=False)
+_NOT_GIVEN = (None, (), False)
 
 token_file_option = click.option(
     "--token-file", metavar="FILE", help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}."
@@ -48,6 +50,32 @@ def format_option(formats: Collection[str]) -> Decorator:
     return click.option("--format", "data_format", type=choice, default="table", show_default=True, help=help_text)
 
 
+class SettingsCommand(click.Command):
+    """Takes on the options that backends declare, once the help or an unknown flag calls for them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {flag for parameter in self.params for flag in parameter.opts}
+        flags = {settings.word(each.partition("=")[0]) for each in args if each.startswith("--") or each == "-h"}
+        if flags - known:
+            for flag, value in itertools.pairwise(part for each in args for part in each.split("=", 1)):
+                if flag == "--backend":  # if it does not load, that is the fault, and not that its flag is unknown
+                    for name in map(settings.word, value.split(",")):
+                        backends.BACKENDS.get(name)
+            for field in _backend_fields(self.callback.settings):  # type: ignore[union-attr]
+                if settings.option_name(field.name) not in known:
+                    _option(field, expose_value=False, callback=_add_to_config)(self)
+        return super().parse_args(ctx, args)
+
+
+def _backend_fields(kind: type[settings.Settings]) -> list["dataclasses.Field[Any]"]:
+    return [field for field in dataclasses.fields(kind.accepting()) if field.name not in kind.__dataclass_fields__]
+
+
+def _add_to_config(context: click.Context, option: click.Parameter, value: Any) -> None:
+    if value not in _NOT_GIVEN:
+        context.params["config"][option.name] = value  # --config is eager, so it has been read
+
+
 def decorated(function: Callable[..., Any], decorators: Sequence[Decorator]) -> Callable[..., Any]:
     """As if `decorators` stood above `function`, in this order."""
     for decorator in reversed(decorators):
@@ -67,19 +95,22 @@ def settings_options(kind: type[settings.Settings], omit: Collection[str] = ()) 
         def gather(config: dict[str, Any], **keywords: Any) -> Any:
             values = dict(config)
             given = {field.name: keywords.pop(field.name) for field in fields}
-            values |= {name: value for name, value in given.items() if value not in (None, (), False)}
+            values |= {name: value for name, value in given.items() if value not in _NOT_GIVEN}
             return command(options=kind(**values), **keywords)
 
         config_option = click.option(
             "--config", metavar="FILE.toml", is_eager=True, help="Read options from TOML. The command line wins.",
-            callback=lambda context, _, path: _read_config(context, path, [field.name for field in fields]),
+            callback=lambda context, _, path: _read_config(context, path, kind, [field.name for field in fields]),
         )  # fmt: skip
+        gather.settings = kind  # type: ignore[attr-defined]
         return decorated(gather, [*map(_option, fields), config_option, _verbose_option])
 
     return decorate
 
 
-def _read_config(context: click.Context, path: str | None, field_names: list[str]) -> dict[str, Any]:
+def _read_config(
+    context: click.Context, path: str | None, kind: type[settings.Settings], field_names: list[str]
+) -> dict[str, Any]:
     """The values for Settings fields. Those for the command's other options, such as --output, become defaults."""
     if not path:
         return {}
@@ -87,9 +118,13 @@ def _read_config(context: click.Context, path: str | None, field_names: list[str
         spelling[2:].replace("-", "_"): each
         for each in context.command.params
         for spelling in each.opts
-        if spelling.startswith("--") and each.name not in ("config", *field_names)
+        if spelling.startswith("--")
+        and each.callback is not _add_to_config
+        and each.name not in ("config", *field_names)
     }
-    values = settings.read_config(path, [*field_names, *others])
+    values = settings.read_config(
+        path, [*field_names, *others], lambda: [field.name for field in _backend_fields(kind)]
+    )
     context.default_map = defaults = {}
     for key in others.keys() & values.keys():
         if isinstance(value := values.pop(key), dict):
@@ -99,9 +134,11 @@ def _read_config(context: click.Context, path: str | None, field_names: list[str
     return values
 
 
-def _option(field: "dataclasses.Field[Any]") -> Any:
+def _option(field: "dataclasses.Field[Any]", **attributes: Any) -> Any:
     parse, name = field.metadata["parse"], settings.option_name(field.name)
     if parse is settings.flag:
-        return click.option(name, is_flag=True, help=field.metadata["help"])
+        return click.option(name, is_flag=True, help=field.metadata["help"], **attributes)
     multiple = parse is settings.key_values
-    return click.option(name, metavar=field.metadata["metavar"], multiple=multiple, help=field.metadata["help"])
+    return click.option(
+        name, metavar=field.metadata["metavar"], multiple=multiple, help=field.metadata["help"], **attributes
+    )

@@ -137,6 +137,7 @@ class PairOptions(RunOptions, BackendOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_own_options()
         self._check_engines()
         if self.duration is not None and self.num_iter is not None:
             raise UsageError("--duration and --num-iter both set a point's length; give one")
@@ -150,6 +151,12 @@ class PairOptions(RunOptions, BackendOptions):
     @property
     def needs_target(self) -> bool:
         return any(name == backends.AUTO or not backends.get(name).own_target_seg for name in self.backend)
+
+    def _check_own_options(self) -> None:
+        ours = vars(self).keys() - BackendOptions.__dataclass_fields__.keys() - self.added
+        for name in self.backend:
+            if name != backends.AUTO and (taken := ours & vars(self.part(backends.get(name).options)).keys()):
+                raise UsageError(f"backend {name!r} declares {option_name(min(taken))}, which is xferbench's own")
 
     def _check_engines(self) -> None:
         named = [backends.get(name) for name in self.backend if name != backends.AUTO]
