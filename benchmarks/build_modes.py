@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 from msgspec import structs
 
-from xferbench.present.plot_file import save_plot
+from xferbench.present.plot.file import save_plot
 from xferbench.results import store
 from xferbench.results.model import Result, SweepPoint
 from xferbench.units import format_size

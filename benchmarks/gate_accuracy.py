@@ -19,7 +19,7 @@ from pathlib import Path
 import click
 
 from xferbench.present.compare import gate
-from xferbench.present.compare.side import Side
+from xferbench.present.compare.pools import RunSet
 from xferbench.results.collect import collect
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -133,7 +133,7 @@ def record(folder: Path, rounds: int, runs: int) -> None:
 
 
 def summarise(pairs: list[tuple[Path, Path]]) -> str:
-    comparisons = [gate.compare(Side(collect([base])), Side(collect([new]))) for base, new in pairs]
+    comparisons = [gate.compare(RunSet(collect([base])), RunSet(collect([new]))) for base, new in pairs]
     changes = [change for comparison in comparisons for change in comparison.changes]
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(c.verdict for c in changes).most_common())
     percents = [change.change_percent or 0 for change in changes]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from xferbench.present.verdict.plateau import plateau_of
+from xferbench.kinds.sweep.plateau import plateau_of
 from xferbench.results import store
 
 XFERBENCH = (sys.executable, "-P", "-m", "xferbench")

@@ -15,7 +15,7 @@ from xferbench.kinds.alltoall.exchange import Shape
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.kinds.gemm_scatter.reference import Reference
 from xferbench.kinds.gemm_scatter.tiling import gpu_tiling
-from xferbench.present.plot import render_plot
+from xferbench.present.plot.draw import render_plot
 from xferbench.ranks.inputs import RandomRows
 
 CPU = torch.device("cpu")

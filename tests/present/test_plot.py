@@ -4,8 +4,8 @@ import pytest
 from tests.fixtures.plotting import run_plot
 from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.errors import UsageError
-from xferbench.present.plot import render_plot
-from xferbench.present.series import arrange
+from xferbench.present.plot.draw import render_plot
+from xferbench.present.plot.series import arrange
 from xferbench.results import store
 from xferbench.results.model import Moment
 

@@ -4,9 +4,9 @@ import pytest
 from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.present.hardware import SHARED_GPU
 from xferbench.present.identity import run_options
-from xferbench.present.kinds import view_of
 from xferbench.present.table import Table, format_table
 from xferbench.present.text import format_number
+from xferbench.present.view import view_of
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency, Share
 from xferbench.system.facts import Build

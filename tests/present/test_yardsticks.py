@@ -16,7 +16,7 @@ from xferbench.kinds.matrix.point import MatrixPoint
 from xferbench.present.report.content import report_all
 from xferbench.present.report.markdown import format_markdown
 from xferbench.present.report.page import format_page
-from xferbench.present.report.runs import Run
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.report.text import format_text
 from xferbench.present.spreadsheet import format_csv
 from xferbench.present.table import format_table
@@ -34,7 +34,7 @@ GIVEN = {"limit_gb_s": 12.5, "limit_path": "100 Gbit/s", "limit_kind": "given"}
 
 
 def shown(result, render=format_text):
-    return render(report_all([Run(Path("run.json"), result)], []))
+    return render(report_all([RecordedRun(Path("run.json"), result)], []))
 
 
 @pytest.mark.parametrize("render", [format_text, format_markdown])

@@ -13,7 +13,7 @@ from xferbench.errors import RunError, UsageError
 from xferbench.present.compare import gate
 from xferbench.present.compare.floors import read_floors
 from xferbench.present.compare.formats import FORMATS, SUFFIXES
-from xferbench.present.compare.side import Side
+from xferbench.present.compare.pools import RunSet
 from xferbench.present.text import printable
 from xferbench.results.collect import collect
 
@@ -65,8 +65,8 @@ def compare(
     runs = [collect([path], tables=True) for path in paths]
     for output in outputs:
         _check_output(output, [*(path for side in runs for path, _ in side), *filter(None, [floors_path])])
-    new = Side(runs[-1])
-    base = Side(runs[0], without=runs[1]) if len(runs) == 2 else None
+    new = RunSet(runs[-1])
+    base = RunSet(runs[0], without=runs[1]) if len(runs) == 2 else None
     comparison = gate.compare(base, new, floors, threshold, _joined(ignore), _joined(fail_on))
     for output in outputs:
         files.write_atomically(output, FORMATS[SUFFIXES[output.suffix.lower()]](comparison).encode())

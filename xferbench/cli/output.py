@@ -14,10 +14,10 @@ from xferbench import files
 from xferbench.cli.main import INTERRUPTED
 from xferbench.cli.options import PATH, format_option
 from xferbench.errors import RunError, XferbenchError
-from xferbench.present.kinds import view_of
-from xferbench.present.plot_file import can_plot, check_plot_path, save_plot
+from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
 from xferbench.present.table import Table
 from xferbench.present.text import printable
+from xferbench.present.view import view_of
 from xferbench.results import store
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer

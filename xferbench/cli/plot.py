@@ -7,9 +7,8 @@ import click
 
 from xferbench.cli.options import PATH
 from xferbench.errors import UsageError
-from xferbench.present.plot_file import can_plot, check_plot_path, save_plot
+from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
 from xferbench.present.text import printable
-from xferbench.results import nixlbench_table
 from xferbench.results.collect import collect
 from xferbench.results.model import Result
 
@@ -25,9 +24,7 @@ def plot(paths: tuple[Path, ...], output: Path) -> None:
     complaints = [_why_empty(path, result) for path, result in found if not can_plot(result)]
     if not drawn:
         raise UsageError(printable(f"nothing to plot: {'; '.join(complaints)}"))
-    complaints += [
-        f"{path}: {text}" for path, each in drawn if nixlbench_table.is_table(each) for text in each.warnings
-    ]
+    complaints += [f"{path}: {text}" for path, each in drawn if each.from_table for text in each.warnings]
     for complaint in complaints:
         click.echo(printable(f"warning: {complaint}"), err=True)
     stems_differ = len({path.stem for path, _ in drawn}) == len({path for path, _ in drawn})

@@ -10,7 +10,7 @@ from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text
 from xferbench.errors import RunError, UsageError
 from xferbench.present.report.content import Report, report_all, report_latest
-from xferbench.present.report.runs import Run
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.text import printable
 from xferbench.results.collect import collect
 from xferbench.results.kinds import BUILT_IN, KINDS
@@ -35,7 +35,7 @@ def report(
     if data_format is None:
         raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")
     found = collect(paths, lambda error: click.echo(printable(f"warning: left out: {error}"), err=True), tables=True)
-    if not (runs := [Run(path, result) for path, result in found if result.kind in kinds]):
+    if not (runs := [RecordedRun(path, result) for path, result in found if result.kind in kinds]):
         others = ", ".join(sorted({result.kind for _, result in found}))
         raise RunError(f"no recorded run of kind {' or '.join(kinds)}; those found are {others}")
     content = report_latest(runs) if latest else report_all(runs, named=paths)

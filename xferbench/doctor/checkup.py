@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from xferbench.backends.options import BackendOptions
 from xferbench.doctor.advice import advise
-from xferbench.doctor.trial import Trial
+from xferbench.doctor.trial import ProbeRun
 from xferbench.errors import RunError
 from xferbench.present.verdict.subject import Finding
 from xferbench.results.model import SweepPoint
@@ -78,9 +78,9 @@ class Doctor:
             raise RunError(mishap or (result and result.error) or "the target cannot be reached")
         self._seen_hosts.append(result.hosts)
 
-    def _trial(self, sweep: dict[str, Any]) -> Trial:
+    def _trial(self, sweep: dict[str, Any]) -> ProbeRun:
         options = {"filepath": tempfile.gettempdir()} | self._options.changed()
-        return Trial(options | sweep, self._timeout_s, self._target, self._token)
+        return ProbeRun(options | sweep, self._timeout_s, self._target, self._token)
 
     def _probe_backend(self, backend: str) -> list[Probe]:
         """All pairs in one process, as starting it takes longest. A failure ends it, so the rest then go alone."""

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from xferbench.doctor.checkup import Checkup, Probe
 from xferbench.present.hardware import describe_machines
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import format_number, printable
+from xferbench.present.text import Sheet, format_number, printable
 from xferbench.present.verdict.assess import finding_lines
 
 _CELLS = {"ok": "ok", "unverified": "runs", "unavailable": "no", "failed": "FAILED"}

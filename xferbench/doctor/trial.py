@@ -30,7 +30,7 @@ LIMIT_IN_TIMEOUTS = 6  # for the whole trial: loading a library may take longer 
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeRun:
     sweep: dict[str, Any]  # options of a Sweep
     timeout_s: float
     target: str | None
@@ -65,7 +65,7 @@ def _main() -> int:
     from xferbench.sweep.options import Sweep
 
     processes.die_with_parent()
-    trial = Trial(**json.loads(os.environ.pop("XFERBENCH_TRIAL")))
+    trial = ProbeRun(**json.loads(os.environ.pop("XFERBENCH_TRIAL")))
     try:
         sweep = Sweep(**_TINY | trial.sweep, timeout=trial.timeout_s)
         run(sweep, target=trial.target, token=trial.token, output=sys.argv[1])

@@ -11,6 +11,8 @@ def _speedup(point: RanksPoint) -> str:
     return MISSING if point.speedup is None else f"{point.speedup:.2f}x"
 
 
+OWN_GPU_REMEDY = "use no more --ranks than there are GPUs"
+
 METHOD: Option[Any] = Option("method", lambda p: p.method, always_column=True)
 DEVICE: Option[Any] = Option("device", lambda p: p.device)
 RANKS: Option[Any] = Option("ranks", lambda p: str(p.ranks), "ranks {}", number=lambda p: p.ranks)

@@ -10,7 +10,6 @@ from msgspec import structs
 
 from xferbench import settings
 from xferbench.errors import UsageError
-from xferbench.results import nixlbench_table
 from xferbench.results.model import Point, Result
 from xferbench.settings import Settings
 
@@ -37,7 +36,7 @@ def point_fields(options: type[Settings], point_type: type[Point]) -> dict[str, 
 
 
 def run_options(options: type[Settings], point_type: type[Point], changes: settings.Changes) -> tuple[str, ...]:
-    """The other options, which are the same for a whole run and stand in its recorded command."""
+    """The other options, which are the same for a whole run and stand in its `options`."""
     others = (option.name for option in dataclasses.fields(options))
     held = point_fields(options, point_type)
     return tuple(name for name in others if name not in held and _changes(options, name) == changes)
@@ -58,11 +57,10 @@ class Conditions:
 
     @classmethod
     def of(cls, result: Result[Any], options: type[Settings], point_type: type[Point]) -> "Conditions":
-        given = _given(result.command)
-        if nixlbench_table.TOOL in result.command[:2]:
-            given.pop("total_buffer_size", None)  # there it only reserves memory
+        given = dict(result.options)
+        options = options.accepting(given)
         tuning: dict[str, Any] = {}
-        if is_table := nixlbench_table.is_table(result):  # tables that are tuned differently can be compared
+        if result.from_table:  # tables that are tuned differently can be compared
             own = options.__dataclass_fields__.keys() - {"enable_pt"}
             tuning = {name: ",".join(given.pop(name)) for name in list(given) if name not in own}
         case, place = (
@@ -70,7 +68,7 @@ class Conditions:
             for changes in ("case", "place")
         )
         hostnames = tuple(dict.fromkeys(host.hostname for host in result.hosts))
-        unstated = frozenset(case.keys() - given.keys() if is_table else ())
+        unstated = frozenset(case.keys() - given.keys() if result.from_table else ())
         return cls(case, {HOSTS: " and ".join(hostnames) or None} | place | tuning, unstated, hostnames)
 
     @functools.cached_property
@@ -90,17 +88,6 @@ def describe(name: str, value: object) -> str:
     if name == HOSTS:
         return f"on {value}"
     return settings.option_name(name) + ("" if value is True else f" {value}")
-
-
-def _given(command: Sequence[str]) -> dict[str, list[str]]:
-    """The values of each option, from `--name value`, `--name=value` or a bare `--name`."""
-    given: dict[str, list[str]] = {}
-    for word, following in zip(command, [*command[1:], "--"], strict=False):
-        if word.startswith("--"):
-            name, has_value, value = word[2:].partition("=")
-            value = value if has_value else "true" if following.startswith("--") else following
-            given.setdefault(name.replace("-", "_"), []).append(value)
-    return given
 
 
 def _value(options: type[Settings], name: str, texts: list[str] | None) -> Any:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import printable
+from xferbench.present.text import Sheet, printable
 
 # Emphasis, links, HTML, tables and maths; and what GitHub makes a link, a mention or an emoji of.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xferbench.present.hardware import SHARED_GPU, describe_setup
-from xferbench.present.kinds import view_of
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import MISSING, counted, printable
-from xferbench.present.view import Column, Option
+from xferbench.present.text import MISSING, Sheet, counted, printable
+from xferbench.present.view import Column, Option, view_of
 from xferbench.results.model import Point, Result
 
 _GAP = 2

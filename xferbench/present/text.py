@@ -1,6 +1,8 @@
 """Numbers and users' text, fit to be shown."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xferbench.results.yardsticks import exceeds
 
@@ -36,3 +38,19 @@ def format_limit_share(rate: float | None, limit: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    titles: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: frozenset[str] = frozenset()  # the titles of columns that hold words; the others align right
+
+    def lines(self) -> list[str]:
+        table = [[printable(cell) for cell in row] for row in (self.titles, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        pads = [str.ljust if title in self.left else str.rjust for title in self.titles]
+        return [
+            "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip()
+            for row in table
+        ]

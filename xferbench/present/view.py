@@ -1,17 +1,21 @@
-"""What a kind of result declares, so that the table and the plots can show it."""
+"""What a kind of result declares, so that it can be shown, judged and compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from xferbench.present.identity import point_fields
-from xferbench.results.model import Point
+from xferbench.present.text import format_number, printable
+from xferbench.registry import locate
+from xferbench.results.kinds import KINDS
+from xferbench.results.model import Latency, Point
 from xferbench.settings import Settings
 
 if TYPE_CHECKING:
-    from xferbench.present.grid import Grid
+    from xferbench.present.verdict.subject import Finding, Subject
 
 P = TypeVar("P", bound=Point)
+Rows = list[dict[str, str]]  # cells by their columns' titles
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Option(Generic[P]):
     width: int = 0  # room for what replaces it
     always_column: bool = False
     number: Callable[[P], float] | None = None  # its place on a plot's x axis; the first that varies is taken
+    is_load: bool = False  # a number, but no size: each of its values is a route of its own
 
     def values(self, points: Sequence[P]) -> list[str]:
         return list(dict.fromkeys(map(self.text, points)))
@@ -65,6 +70,39 @@ class Figure(Generic[P]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Grid:
+    title: str
+    unit: str
+    row_title: str
+    column_title: str
+    rows: Sequence[str]  # top to bottom
+    columns: Sequence[str]
+    cells: Mapping[tuple[str, str], float | None]  # by row and column; those left out are blank
+    higher_is_better: bool = True
+
+    @classmethod
+    def of(cls, points: Sequence[P], row: Option[P], column: Option[P], figure: Figure[P], title: str = "") -> "Grid":
+        """`points` should differ in `row` and `column` alone, and all have figures."""
+        return cls(
+            title=title or figure.title,
+            unit=figure.unit,
+            row_title=row.title,
+            column_title=column.title,
+            rows=row.values(sorted(points, key=row.number) if row.number else points),
+            columns=column.values(sorted(points, key=column.number) if column.number else points),
+            cells={(row.text(point), column.text(point)): figure.value(point) for point in points},
+            higher_is_better=figure.higher_is_better,
+        )
+
+    def lines(self) -> list[str]:
+        table = [["", *self.columns]]
+        table += [[row, *(format_number(self.cells.get((row, each))) for each in self.columns)] for row in self.rows]
+        width = max(len(cell) for line in table for cell in line) + 2
+        heading = f"{self.title} ({self.unit}; rows: {self.row_title}, columns: {self.column_title})"
+        return [printable(heading), *(printable("".join(cell.rjust(width) for cell in line)) for line in table)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class View(Generic[P]):
     settings: type[Settings]  # the command's options, from which a case's identity follows
     options: tuple[Option[P], ...]
@@ -74,7 +112,18 @@ class View(Generic[P]):
     # These three get the points that have figures.
     notes: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # what the yardsticks are, under tables and plots
     summary: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # lines under the table
-    grids: Callable[[Sequence[P]], Sequence["Grid"]] | None = None  # plotted as heat maps, in place of lines
+    grids: Callable[[Sequence[P]], Sequence[Grid]] | None = None  # plotted as heat maps, in place of lines
+    map_axes: tuple[Option[P], Option[P]] | None = None  # else a report's rows and columns, where both vary
+
+    # For the verdict.
+    headlines: Callable[["Subject"], Rows] | None = None  # else each point's figures
+    findings: Callable[["Subject"], Iterable["Finding"]] = lambda _: ()  # beside those that every kind gets
+    own_gpu_remedy: str = "choose two with --initiator-device and --target-device"  # for processes that share one
+    visits_every_pair: bool = False  # so a GPU with itself, or two that no NVLink joins, is no mistake
+    one_piece_gb_s: Callable[[P], float | None] = lambda _: None  # of the same bytes and backend, in one block
+
+    # For floors, by what was timed.
+    latencies: Callable[[P], Mapping[str, Latency | None]] = lambda point: {"": getattr(point, "latency_us", None)}
 
     @property
     def headline(self) -> Figure[P]:
@@ -109,3 +158,8 @@ class View(Generic[P]):
             for option in (self.options if points else ())
             if option not in without and (text := option.text(points[0])) != option.usual and not option.varies(points)
         )
+
+
+def view_of(kind: str) -> View[Any]:
+    view: View[Any] = locate(KINDS[kind].view)
+    return view

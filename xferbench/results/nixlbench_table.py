@@ -68,10 +68,6 @@ class _PrintedTable:
         return int(value) if value.isdecimal() else 1
 
 
-def is_table(result: Result[Any]) -> bool:
-    return result.from_table
-
-
 def holds_table(text: str) -> bool:
     return _HEADER.search(text) is not None
 

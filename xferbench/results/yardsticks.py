@@ -6,10 +6,6 @@ _ROUNDING = 1.005  # shown as 100%
 _FILLING_S = 15e-6  # a transfer that takes less on the wire shows mostly the cost of starting it
 
 
-def limit_gb_s(point: SweepPoint) -> float | None:
-    return point.limit_gb_s
-
-
 def limit_path(point: SweepPoint) -> str:
     return point.limit_path or "an unnamed link"
 
@@ -20,7 +16,7 @@ def exceeds(rate: float | None, yardstick: float) -> bool:
 
 def fills_limit(point: SweepPoint) -> bool:
     """Whether the transfers are large enough that the limit says what to expect of them."""
-    limit = limit_gb_s(point)
+    limit = point.limit_gb_s
     return bool(limit and point.block_bytes * point.batch >= _FILLING_S * limit * 1e9)
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.fixtures.harness import ROOT
-from xferbench.present.series import arrange
+from xferbench.present.plot.series import arrange
 from xferbench.results import store
 
 LLAMA = ROOT / "examples/llama-3.1-70b"

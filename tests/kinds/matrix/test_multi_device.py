@@ -4,10 +4,10 @@ import matplotlib.figure
 import pytest
 
 from tests.fixtures.harness import SMALL
-from xferbench.present.grid import Grid
-from xferbench.present.heat_map import draw_heat_maps
-from xferbench.present.plot import render_plot
-from xferbench.present.series import arrange
+from xferbench.present.plot.draw import render_plot
+from xferbench.present.plot.heat_map import draw_heat_maps
+from xferbench.present.plot.series import arrange
+from xferbench.present.view import Grid
 from xferbench.results import store
 
 QUICK = ("--op-type write --no-ceiling", *SMALL)

@@ -10,7 +10,7 @@ from tests.fixtures.nixlbench_logs import log
 from tests.fixtures.samples import make_result
 from xferbench import Sweep, settings
 from xferbench.present.identity import Conditions
-from xferbench.present.report.runs import Run
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.report.trends import find_histories
 from xferbench.results import store
 from xferbench.results.model import SweepPoint
@@ -82,7 +82,7 @@ def test_each_host_pair_is_held_to_the_floor_and_is_a_series_of_its_own(compare)
     outcome = compare("fleet --floors floors.toml")
     assert (outcome.status, outcome.verdicts) == (1, ["below"] * 3 + ["met"] * 9)
     assert "on hub and n2" in compare("fleet --floors floors.toml", data_format="table").stdout
-    (history,) = find_histories([Run(path, store.load(path)) for path in Path("fleet").iterdir()])
+    (history,) = find_histories([RecordedRun(path, store.load(path)) for path in Path("fleet").iterdir()])
     assert [case.runs for case in history.cases] == [2] * 12
     assert len({case.name for case in history.cases}) == 12
 

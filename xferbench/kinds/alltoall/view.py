@@ -1,11 +1,13 @@
 """How an all-to-all is shown."""
 
 from collections.abc import Callable
+from functools import partial
 
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.alltoall.options import AllToAll
 from xferbench.kinds.alltoall.point import AllToAllPoint, Phase
 from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.verdict.headlines import best_choice
 from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.yardsticks import unbeaten
 
@@ -55,6 +57,10 @@ def _details(point: AllToAllPoint) -> list[str]:
     return [f"kernels alone: {'; '.join(alone)}"] if alone else []
 
 
+_TOTAL: Figure[AllToAllPoint] = Figure(
+    "Dispatch plus combine", "µs", lambda p: p.total_us, higher_is_better=False, repeats=lambda p: p.repeats_us
+)
+
 VIEW: View[AllToAllPoint] = View(
     settings=AllToAll,
     options=(
@@ -74,11 +80,9 @@ VIEW: View[AllToAllPoint] = View(
         Column("range", _range, needs_repeats=True),
         *ranks.LAST_COLUMNS,
     ),
-    figures=(
-        Figure(
-            "Dispatch plus combine", "µs", lambda p: p.total_us, higher_is_better=False, repeats=lambda p: p.repeats_us
-        ),
-        *map(_phase_figure, _PHASES),
-    ),
+    figures=(_TOTAL, *map(_phase_figure, _PHASES)),
     details=_details,
+    headlines=partial(best_choice, ranks.METHOD, _TOTAL),
+    own_gpu_remedy=ranks.OWN_GPU_REMEDY,
+    latencies=lambda p: {name.capitalize(): getattr(getattr(p, name), "latency_us", None) for name in _PHASES},
 )

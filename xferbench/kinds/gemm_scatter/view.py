@@ -1,9 +1,12 @@
 """How a GEMM with all-scatter is shown."""
 
+from functools import partial
+
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
 from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.verdict.headlines import best_choice
 from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.yardsticks import unbeaten
 
@@ -16,6 +19,16 @@ def _range(point: GemmScatterPoint) -> str:
     rates = point.repeats_tflops
     return format_share(max(rates) - min(rates), point.tflops) if len(rates) > 1 else MISSING
 
+
+_RATE: Figure[GemmScatterPoint] = Figure(
+    "All ranks together",
+    "TFLOPS",
+    lambda p: p.tflops,
+    repeats=lambda p: p.repeats_tflops,
+    reference=_reference_tflops,
+    reference_title="reference GEMM",
+    ceiling=lambda p: p.ceiling_tflops,
+)
 
 VIEW: View[GemmScatterPoint] = View(
     settings=GemmScatter,
@@ -38,15 +51,9 @@ VIEW: View[GemmScatterPoint] = View(
         *ranks.LAST_COLUMNS,
     ),
     figures=(
-        Figure(
-            "All ranks together",
-            "TFLOPS",
-            lambda p: p.tflops,
-            repeats=lambda p: p.repeats_tflops,
-            reference=_reference_tflops,
-            reference_title="reference GEMM",
-            ceiling=lambda p: p.ceiling_tflops,
-        ),
+        _RATE,
         Figure("Time", "ms", lambda p: p.total_ms, higher_is_better=False, repeats=lambda p: p.repeats_ms),
     ),
+    headlines=partial(best_choice, ranks.METHOD, _RATE),
+    own_gpu_remedy=ranks.OWN_GPU_REMEDY,
 )

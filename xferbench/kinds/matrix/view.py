@@ -7,15 +7,13 @@ from typing import Any
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint
 from xferbench.kinds.sweep import view as sweep
-from xferbench.present.grid import Grid
 from xferbench.present.text import MISSING, format_number
-from xferbench.present.view import Column, Figure, Option, View
-from xferbench.results.yardsticks import limit_gb_s, unbeaten
+from xferbench.present.verdict.headlines import each_point, of_limit
+from xferbench.present.verdict.subject import Subject, rate_gb_s
+from xferbench.present.view import Column, Figure, Grid, Option, Rows, View
+from xferbench.results.model import SweepPoint
+from xferbench.results.yardsticks import unbeaten
 from xferbench.units import format_size
-
-_SWEEP_OPTIONS: dict[str, Option[Any]] = {option.title: option for option in sweep.OPTIONS}
-_SWEEP_COLUMNS: tuple[Column[Any], ...] = sweep.COLUMNS
-_BANDWIDTH: Figure[Any] = sweep.BANDWIDTH
 
 
 def _is_pair(point: MatrixPoint) -> bool:
@@ -36,7 +34,7 @@ def _block(point: MatrixPoint) -> str:
 
 
 def _percent_of_limit(point: MatrixPoint) -> float | None:
-    limit = unbeaten(limit_gb_s(point), point.bandwidth_gb_s)
+    limit = unbeaten(point.limit_gb_s, point.bandwidth_gb_s)
     return 100 * (point.bandwidth_gb_s or 0) / limit if limit else None
 
 
@@ -60,7 +58,7 @@ def _grids(points: Sequence[MatrixPoint]) -> list[Grid]:
         if _is_pair(point):
             if any(map(_percent_of_limit, group)):
                 grids.append(_pair_grid(group, Figure("", "%", _percent_of_limit), f"{prefix}share of the limit"))
-            grids.append(_pair_grid(group, _BANDWIDTH, f"{prefix}each pair by itself"))
+            grids.append(_pair_grid(group, sweep.BANDWIDTH, f"{prefix}each pair by itself"))
         elif point.pairs:
             total = format_number(point.bandwidth_gb_s)
             grids.append(_traffic_grid(point, f"{prefix}parts of the total of {total}", "bandwidth_gb_s"))
@@ -72,28 +70,54 @@ def _printed_grids(points: Sequence[MatrixPoint]) -> list[str]:
     return [line for grid in _grids(points) for line in ("", *grid.lines())][1:]
 
 
-_OPTIONS = _SWEEP_OPTIONS | {
-    "init/target": Option("init/target", lambda p: f"{p.initiator_seg}/{p.target_seg}"),
-    "block": replace(_SWEEP_OPTIONS["block"], text=_block, phrase="{}"),
-    "batch": replace(_SWEEP_OPTIONS["batch"], usual="1", always_column=False),
+def _pair_rows(subject: Subject) -> Rows:
+    groups = subject.view.groups(subject.transfers, [_INITIATOR, _TARGET])
+    if len(groups) == len(subject.transfers):
+        return each_point(subject)
+    rows = []
+    for name, points in groups.items():
+        # A device with itself is no link.
+        links = sorted([point for point in points if not point.shared_gpu] or points, key=rate_gb_s)
+        picks = {"slowest pair": links[0], "median": links[len(links) // 2], "fastest": links[-1]}
+        rows.append({"case": name} | {title: _pair(point) for title, point in picks.items()})
+    return rows
+
+
+def _pair(point: SweepPoint) -> str:
+    share = of_limit(point.bandwidth_gb_s, limit) if (limit := point.limit_gb_s) else ""
+    rate = ", ".join(filter(None, [f"{format_number(point.bandwidth_gb_s)} GB/s", share]))
+    return f"{rate} ({point.initiator_device}/{point.target_device})"
+
+
+_REPLACED: dict[Option[Any], Option[Any]] = {
+    sweep.MEMORY: replace(sweep.MEMORY, text=lambda p: f"{p.initiator_seg}/{p.target_seg}"),
+    sweep.BLOCK: replace(sweep.BLOCK, text=_block, phrase="{}"),
+    sweep.BATCH: replace(sweep.BATCH, usual="1", always_column=False),
 }
 
 VIEW: View[MatrixPoint] = View(
     settings=MatrixOptions,
     options=(
         Option("matrix", lambda p: p.matrix_file or MISSING, usual=MISSING),
-        *_OPTIONS.values(),
+        *(_REPLACED.get(option, option) for option in sweep.OPTIONS),
         _INITIATOR,
         _TARGET,
     ),
     columns=(
         Column("ms/round", lambda p: format_number(p.ms_per_round), when=lambda p: not _is_pair(p)),
+        *sweep.RATE_COLUMNS,
+        sweep.REFERENCE,
         # Percentiles over transfers of different sizes would say nothing.
-        *(replace(column, when=_is_pair) if column.title.endswith(" us") else column for column in _SWEEP_COLUMNS),
+        *(replace(column, when=_is_pair) for column in sweep.LATENCY_COLUMNS),
+        *sweep.TRIP_COLUMNS,
+        *sweep.LAST_COLUMNS,
     ),
-    figures=(_BANDWIDTH,),
+    figures=(sweep.BANDWIDTH,),
     details=lambda p: sweep.details(p) if _is_pair(p) else sweep.soak_details(p),
     notes=sweep.notes,
     summary=_printed_grids,
     grids=_grids,
+    headlines=_pair_rows,
+    own_gpu_remedy="use a machine with a GPU for every rank or device",
+    visits_every_pair=True,
 )

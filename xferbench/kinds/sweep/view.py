@@ -1,17 +1,21 @@
 """How a sweep is shown. Kinds whose points extend SweepPoint can start from these parts."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+from xferbench.kinds.sweep.plateau import plateau_rows
 from xferbench.present.text import MISSING, format_limit_share, format_number, format_share
-from xferbench.present.timeline import strip
+from xferbench.present.verdict.subject import via, without_limit
 from xferbench.present.view import Column, Figure, Option, View
-from xferbench.results.model import Latency, Share, SweepPoint
-from xferbench.results.yardsticks import interfaces, limit_gb_s, limit_path, reference_gb_s
+from xferbench.results.model import Latency, Moment, Share, SweepPoint
+from xferbench.results.yardsticks import limit_path, reference_gb_s
 from xferbench.sweep.options import Sweep
 from xferbench.units import format_size
 
 # A calibrated pass ends well before this; a longer one was asked for, to find stalls.
 _SOAK_SECONDS = 1.0
+_STRIP_DIGITS = 60
 
 
 def _memory(point: SweepPoint) -> str:
@@ -49,22 +53,12 @@ def _may_have_reference(point: SweepPoint) -> bool:
     return point.backend != "auto" or point.engine is not None or point.batch > 1
 
 
-def _via(point: SweepPoint) -> str:
-    return f"via {' to '.join(names)}" if (names := interfaces(point)) else ""
-
-
 def _path(point: SweepPoint) -> str:
-    return ", ".join(filter(None, [point.path, _via(point)])) or MISSING
-
-
-def without_limit(points: Sequence[SweepPoint]) -> str:
-    """Names what has no known limit."""
-    names = (f"{p.initiator_seg}/{p.target_seg} {_via(p)}".strip() for p in points if not limit_gb_s(p))
-    return ", ".join(dict.fromkeys(names))
+    return ", ".join(filter(None, [point.path, via(point)])) or MISSING
 
 
 def notes(points: Sequence[SweepPoint]) -> list[str]:
-    limits = (f"{format_number(limit)} GB/s is {limit_path(p)}" for p in points if (limit := limit_gb_s(p)))
+    limits = (f"{format_number(limit)} GB/s is {limit_path(p)}" for p in points if (limit := p.limit_gb_s))
     parts = [*dict.fromkeys(limits), f"none is known for {unknown}" if (unknown := without_limit(points)) else ""]
     lines = [f"Limit: {'; '.join(filter(None, parts))}."] if points else []
     if any(map(reference_gb_s, points)):
@@ -97,46 +91,68 @@ def soak_details(point: SweepPoint) -> list[str]:
             f"{format_number(point.worst_window_gb_s)} GB/s"
         )
     if point.timeline[1:]:
-        lines.append(strip(point.timeline))
+        lines.append(_strip(point.timeline))
     return lines
 
 
-OPTIONS: tuple[Option[SweepPoint], ...] = (
+def _strip(timeline: Sequence[Moment]) -> str:
+    """Each digit is an equal stretch of time, and shows its slowest window, so that no dip is averaged away."""
+    starts_s = [0.0, *(moment.seconds for moment in timeline)]
+    spans = [(start_s, moment.seconds, moment.gb_s) for start_s, moment in zip(starts_s, timeline, strict=False)]
+    count = min(_STRIP_DIGITS, len(timeline))
+    best_gb_s, step_s = max(moment.gb_s for moment in timeline), timeline[-1].seconds / count
+    digits = ""
+    for step in range(count):
+        rates = [gb_s for start_s, end_s, gb_s in spans if start_s < (step + 1) * step_s and end_s > step * step_s]
+        digits += str(min(9, int(10 * min(rates, default=0) / (best_gb_s or 1))))
+    return f"over time, in tenths of {format_number(best_gb_s)} GB/s: {digits}"
+
+
+MEMORY: Option[Any] = Option("init/target", _memory)
+BLOCK: Option[Any] = Option("block", _block, "block {}", always_column=True, number=lambda p: p.block_bytes)
+BATCH: Option[Any] = Option("batch", lambda p: str(p.batch), "batch {}", always_column=True, number=lambda p: p.batch)
+OPTIONS: tuple[Option[Any], ...] = (
     Option("backend", lambda p: p.backend, undecided="auto", width=len("cuda-ipc")),
     Option("engine", lambda p: p.engine or "fastest", "{} engine", usual="fastest"),
-    Option("init/target", _memory),
+    MEMORY,
     Option("scheme", lambda p: p.scheme or MISSING, "{} scheme", usual=MISSING),
     Option("op", lambda p: p.op),
     Option("layout", lambda p: p.layout),
     Option("cache", lambda p: p.cache, "{} cache"),
     Option("traffic", lambda p: p.traffic, usual="stream"),
     Option("renew", lambda p: p.renew or "nothing", "renew {}", usual="nothing"),
-    Option("block", _block, "block {}", always_column=True, number=lambda p: p.block_bytes),
-    Option("batch", lambda p: str(p.batch), "batch {}", always_column=True, number=lambda p: p.batch),
-    Option("threads", lambda p: str(p.threads), "threads {}", usual="1", number=lambda p: p.threads),
-    Option("depth", lambda p: str(p.depth), "depth {}", usual="1", number=lambda p: p.depth),
+    BLOCK,
+    BATCH,
+    Option("threads", lambda p: str(p.threads), "threads {}", usual="1", number=lambda p: p.threads, is_load=True),
+    Option("depth", lambda p: str(p.depth), "depth {}", usual="1", number=lambda p: p.depth, is_load=True),
 )  # fmt: skip
 
-COLUMNS: tuple[Column[SweepPoint], ...] = (
+RATE_COLUMNS: tuple[Column[Any], ...] = (
     Column("GB/s", lambda p: format_number(p.bandwidth_gb_s), 6),
     Column("range", _spread, needs_repeats=True),
-    Column("limit", lambda p: format_number(limit_gb_s(p)), 6),
-    Column("share", lambda p: format_limit_share(p.bandwidth_gb_s, limit_gb_s(p))),
-    Column("reference", lambda p: format_number(reference_gb_s(p)), when=_may_have_reference),
+    Column("limit", lambda p: format_number(p.limit_gb_s), 6),
+    Column("share", lambda p: format_limit_share(p.bandwidth_gb_s, p.limit_gb_s)),
+)
+REFERENCE: Column[Any] = Column("reference", lambda p: format_number(reference_gb_s(p)), when=_may_have_reference)
+LATENCY_COLUMNS: tuple[Column[Any], ...] = (
     Column("p50 us", lambda p: _percentile(p.latency_us, "p50")),
     Column("p99 us", lambda p: _percentile(p.latency_us, "p99")),
+)
+TRIP_COLUMNS: tuple[Column[Any], ...] = (
     Column("trip p50", lambda p: _percentile(p.round_trip_us, "p50"), when=_ping_pong),
     Column("trip p99", lambda p: _percentile(p.round_trip_us, "p99"), when=_ping_pong),
+)
+LAST_COLUMNS: tuple[Column[Any], ...] = (
     Column("verified", lambda p: "yes" if p.verified else "no", left=True),
     Column("path", _path, left=True),
 )
 
-BANDWIDTH: Figure[SweepPoint] = Figure(
+BANDWIDTH: Figure[Any] = Figure(
     "Bandwidth",
     "GB/s",
     lambda p: p.bandwidth_gb_s,
     repeats=lambda p: p.repeats_gb_s,
-    limit=limit_gb_s,
+    limit=lambda p: p.limit_gb_s,
     reference=reference_gb_s,
     ceiling=lambda p: p.ceiling_gb_s,
     repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
@@ -148,8 +164,10 @@ LATENCY: Figure[SweepPoint] = Figure(
 VIEW = View(
     settings=Sweep,
     options=OPTIONS,
-    columns=COLUMNS,
+    columns=(*RATE_COLUMNS, REFERENCE, *LATENCY_COLUMNS, *TRIP_COLUMNS, *LAST_COLUMNS),
     figures=(BANDWIDTH, LATENCY),
     details=details,
     notes=notes,
+    map_axes=(BATCH, BLOCK),
+    headlines=partial(plateau_rows, LATENCY),
 )  # fmt: skip

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 
 from xferbench.present.compare import statistics
 from xferbench.present.compare.matching import Pair
-from xferbench.present.compare.side import Case
+from xferbench.present.compare.pools import PooledCase
 from xferbench.present.compare.statistics import Interval
 
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")
@@ -37,12 +37,12 @@ class Judged:
 
 @dataclass
 class Change(Judged):
-    base: Case | None
-    new: Case | None
+    base: PooledCase | None
+    new: PooledCase | None
     note: str = ""
 
     @property
-    def case(self) -> Case:
+    def case(self) -> PooledCase:
         case = self.new or self.base
         assert case is not None
         return case
@@ -64,29 +64,29 @@ class Change(Judged):
 
 
 @dataclass
-class Route(Judged):
+class RouteChange(Judged):
     """The points of one backend between two kinds of memory, taken together."""
 
-    cases: list[Case]  # of NEW
+    cases: list[PooledCase]  # of NEW
 
     @property
     def fields(self) -> dict[str, str]:
         return {name: value for name, value in self.cases[0].identity.items() if name in _ROUTE}
 
 
-_Pairs = list[tuple[Case, Case]]
+_Pairs = list[tuple[PooledCase, PooledCase]]
 
 
-def repeats_of(case: Case | None) -> int:
+def repeats_of(case: PooledCase | None) -> int:
     return sum(map(len, case.speeds)) if case else 0
 
 
-def _speed_ratio(base: Case, new: Case) -> float:
+def _speed_ratio(base: PooledCase, new: PooledCase) -> float:
     assert base.figure and new.figure
     return new.figure / base.figure if new.view.headline.higher_is_better else base.figure / new.figure
 
 
-def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[Change], list[Route]]:
+def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[Change], list[RouteChange]]:
     changes, tested = [], []
     for base, new in pairs:
         if new is not None and new.failure:
@@ -104,12 +104,12 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[
     for change, base, new in tested:
         change.note = "; ".join(_clues(change, base, new, threshold_percent))
         by_route.setdefault((_route_key(base), _route_key(new)), []).append((base, new))
-    routes = [(Route([new for _, new in pairs]), pairs) for pairs in by_route.values() if len(pairs) > 1]
+    routes = [(RouteChange([new for _, new in pairs]), pairs) for pairs in by_route.values() if len(pairs) > 1]
     _judge(routes, threshold_percent)
     return changes, [route for route, _ in routes]
 
 
-def _route_key(case: Case) -> tuple[object, ...]:
+def _route_key(case: PooledCase) -> tuple[object, ...]:
     """With the counts of repeats, since points are averaged repeat by repeat."""
     return (case.kind, case.conditions.key, *map(case.identity.get, _ROUTE), *map(len, case.speeds))
 
@@ -142,12 +142,12 @@ def _common_statistic(pairs: _Pairs) -> str | None:
     return next((name for name in ("p50", "mean") if all(case.latencies_us(name) for case in cases)), None)
 
 
-def _latencies_us(cases: Sequence[Case], statistic: str) -> list[float]:
+def _latencies_us(cases: Sequence[PooledCase], statistic: str) -> list[float]:
     """For each run, the geometric mean over the cases."""
     return list(map(geometric_mean, zip(*(case.latencies_us(statistic) for case in cases), strict=True)))
 
 
-def _clues(change: Change, base: Case, new: Case, threshold_percent: float) -> list[str]:
+def _clues(change: Change, base: PooledCase, new: PooledCase, threshold_percent: float) -> list[str]:
     """What else moved, to tell a change in the code from one in the machine."""
     clues = []
     if (latency := change.latency) and latency.verdict == "slower":

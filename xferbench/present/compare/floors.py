@@ -9,10 +9,9 @@ from typing import Any
 
 from xferbench import files, settings
 from xferbench.errors import UsageError, suggestion
-from xferbench.kinds.alltoall.point import AllToAllPoint
 from xferbench.present.compare import selectors
 from xferbench.present.compare.matching import field_name
-from xferbench.present.compare.side import Case
+from xferbench.present.compare.pools import PooledCase
 from xferbench.present.view import View
 from xferbench.results.model import SweepPoint
 
@@ -44,13 +43,7 @@ def _of_limit(_: View[Any], point: Any) -> _Readings:
 
 
 def _latencies(percentile: str) -> Callable[[View[Any], Any], _Readings]:
-    def read(_: View[Any], point: Any) -> _Readings:
-        timed = (
-            {"Dispatch": point.dispatch, "Combine": point.combine} if isinstance(point, AllToAllPoint) else {"": point}
-        )
-        return {title: getattr(each and each.latency_us, percentile, None) for title, each in timed.items()}
-
-    return read
+    return lambda view, point: {title: getattr(each, percentile, None) for title, each in view.latencies(point).items()}
 
 
 @dataclass(frozen=True)
@@ -82,10 +75,10 @@ class Floor:
 
 
 @dataclass(frozen=True)
-class Check:
+class FloorCheck:
     floor: Floor
     quantity: Quantity
-    case: Case | None  # None if the floor selects nothing
+    case: PooledCase | None  # None if the floor selects nothing
     value: float | None
     note: str = ""
 
@@ -106,31 +99,31 @@ class Check:
         return self.verdict not in ("met", "skipped")
 
 
-def check_floors(floors: Sequence[Floor], cases: Sequence[Case]) -> list[Check]:
+def check_floors(floors: Sequence[Floor], cases: Sequence[PooledCase]) -> list[FloorCheck]:
     return [check for floor in floors for check in _checks(floor, cases)]
 
 
-def _checks(floor: Floor, cases: Sequence[Case]) -> Iterator[Check]:
+def _checks(floor: Floor, cases: Sequence[PooledCase]) -> Iterator[FloorCheck]:
     try:
         selected = selectors.select(floor.selectors, cases, floor.optional)
     except UsageError as error:
         raise UsageError(f"{floor.origin}: {error}") from None
     for quantity in floor.bounds:
         made = [_check(floor, quantity, case) for case in selected if quantity.read(case.view, case.points[0])]
-        yield from made or [Check(floor, quantity, None, None, f"it selects no point that has {quantity.unit}")]
+        yield from made or [FloorCheck(floor, quantity, None, None, f"it selects no point that has {quantity.unit}")]
 
 
-def _check(floor: Floor, quantity: Quantity, case: Case) -> Check:
+def _check(floor: Floor, quantity: Quantity, case: PooledCase) -> FloorCheck:
     if not case.measured:
-        return Check(floor, quantity, case, None, case.why_unmeasured)
+        return FloorCheck(floor, quantity, case, None, case.why_unmeasured)
     if not case.from_table and any(isinstance(point, SweepPoint) and not point.verified for point in case.measured):
-        return Check(floor, quantity, case, None, "it moved no verified data")
+        return FloorCheck(floor, quantity, case, None, "it moved no verified data")
     runs = [quantity.read(case.view, point) for point in case.measured]
     values = {title: [value for run in runs if (value := run[title]) is not None] for title in runs[0]}
     if not all(values.values()):
-        return Check(floor, quantity, case, None, quantity.absence)
+        return FloorCheck(floor, quantity, case, None, quantity.absence)
     value, title = (max if quantity.is_most else min)((fmean(each), title) for title, each in values.items())
-    return Check(floor, quantity, case, value, title if len(values) > 1 else "")
+    return FloorCheck(floor, quantity, case, value, title if len(values) > 1 else "")
 
 
 def read_floors(path: Path) -> list[Floor]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from xferbench.present import markdown
 from xferbench.present.compare import sections
-from xferbench.present.compare.changes import Change, LatencyChange, Route, repeats_of
-from xferbench.present.compare.floors import Check
+from xferbench.present.compare.changes import Change, LatencyChange, RouteChange, repeats_of
+from xferbench.present.compare.floors import FloorCheck
 from xferbench.present.compare.gate import Comparison
 from xferbench.present.compare.junit import format_junit
-from xferbench.present.compare.side import Case, Side
+from xferbench.present.compare.pools import PooledCase, RunSet
 from xferbench.present.compare.statistics import Interval
 from xferbench.present.text import printable
 
@@ -62,7 +62,7 @@ def format_json(comparison: Comparison) -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
-def _files(side: Side | None) -> list[str]:
+def _files(side: RunSet | None) -> list[str]:
     return list(dict.fromkeys(str(path) for path, _ in side.runs)) if side else []
 
 
@@ -70,11 +70,11 @@ def _interval_fields(interval: Interval | None) -> dict[str, Any]:
     return {"low_percent": interval and interval.low, "high_percent": interval and interval.high}
 
 
-def _hostnames(case: Case | None) -> list[str]:
+def _hostnames(case: PooledCase | None) -> list[str]:
     return list(case.conditions.hostnames) if case else []
 
 
-def _route_fields(route: Route) -> dict[str, Any]:
+def _route_fields(route: RouteChange) -> dict[str, Any]:
     return {
         "kind": route.cases[0].kind,
         "route": route.fields,
@@ -113,7 +113,7 @@ def _change_fields(change: Change, threshold_percent: float) -> dict[str, Any]:
     }
 
 
-def _check_fields(check: Check) -> dict[str, Any]:
+def _check_fields(check: FloorCheck) -> dict[str, Any]:
     return {
         "floor": check.floor.name,
         "kind": check.case.kind if check.case else None,

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from xferbench.present.compare import setups
-from xferbench.present.compare.changes import Change, Route, find_changes
-from xferbench.present.compare.floors import Check, Floor, check_floors
+from xferbench.present.compare.changes import Change, RouteChange, find_changes
+from xferbench.present.compare.floors import Floor, FloorCheck, check_floors
 from xferbench.present.compare.matching import match
-from xferbench.present.compare.side import Side
+from xferbench.present.compare.pools import RunSet
 from xferbench.present.compare.statistics import FEWEST_REPEATS
 from xferbench.present.identity import describe
 from xferbench.present.text import counted
-from xferbench.results import nixlbench_table
 
 _TABLE_WARNING = (
     "a nixlbench table is one unverified repeat from a hot cache, on hardware that it does not name; "
@@ -23,20 +22,20 @@ _TABLE_WARNING = (
 
 @dataclass(frozen=True)
 class Comparison:
-    base: Side | None
-    new: Side
+    base: RunSet | None
+    new: RunSet
     threshold_percent: float
     changes: list[Change]
-    routes: list[Route]
-    checks: list[Check]
+    routes: list[RouteChange]
+    checks: list[FloorCheck]
     warnings: list[str]
     failures: list[str]  # why the gate does not pass
     failing_verdicts: tuple[str, ...]
 
 
 def compare(
-    base: Side | None,
-    new: Side,
+    base: RunSet | None,
+    new: RunSet,
     floors: Sequence[Floor] = (),
     threshold_percent: float = 5.0,
     ignore: Collection[str] = (),
@@ -65,7 +64,7 @@ def compare(
     return Comparison(base, new, threshold_percent, changes, routes, checks, warnings, failures, failing)
 
 
-def _why_nothing_matches(base: Side, new: Side) -> str:
+def _why_nothing_matches(base: RunSet, new: RunSet) -> str:
     base_cases, new_cases = ([case for case in side.cases if case.measured] for side in (base, new))
     if not base_cases or not new_cases:
         return f"{'NEW' if base_cases else 'BASE'} has no measured point"
@@ -78,15 +77,15 @@ def _why_nothing_matches(base: Side, new: Side) -> str:
     return f"the nearest points differ in {', '.join(fields)}; --ignore {','.join(fields)} matches them even so"
 
 
-def _floor_failures(checks: Sequence[Check]) -> Iterator[str]:
+def _floor_failures(checks: Sequence[FloorCheck]) -> Iterator[str]:
     for verdict, phrase in (("below", "not reached"), ("above", "exceeded"), ("unmeasured", "not measured")):
         if names := {check.floor.name for check in checks if check.verdict == verdict}:
             yield f"{counted(len(names), 'floor')} {phrase}"
 
 
-def _run_warnings(base: Side | None, new: Side) -> Iterator[str]:
+def _run_warnings(base: RunSet | None, new: RunSet) -> Iterator[str]:
     sides = {name: side for name, side in (("BASE", base), ("NEW", new)) if side}
-    tables = [run for side in sides.values() for run in side.runs if nixlbench_table.is_table(run[1])]
+    tables = [run for side in sides.values() for run in side.runs if run[1].from_table]
     if tables:
         yield _TABLE_WARNING
         yield from (f"{path}: {warning}" for path, table in tables for warning in table.warnings)

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Collection, Sequence
 
 from xferbench.errors import unknown_choice
-from xferbench.present.compare.side import Case
+from xferbench.present.compare.pools import PooledCase
 from xferbench.present.identity import point_fields
-from xferbench.present.kinds import view_of
 from xferbench.results import nixlbench_table
-from xferbench.results.kinds import KINDS
+from xferbench.results.model import SweepPoint
 from xferbench.settings import word
+from xferbench.sweep.options import Sweep
 
-Pair = tuple[Case | None, Case | None]
+Pair = tuple[PooledCase | None, PooledCase | None]
 
 # nixlbench has other backends and does not print its devices. Its cache is always hot, which the output then shows.
 _NOT_IN_TABLES = ("backend", "engine", "cache", "initiator_device", "target_device")
@@ -24,10 +24,10 @@ def field_name(name: str) -> str:
     # Their values are not the field's.
     if name.startswith(("start_", "max_")) or name in ("recreate_xfer", "reregister_mem"):
         return name
-    return point_fields(view_of("sweep").settings, KINDS["sweep"].point).get(name, name)
+    return point_fields(Sweep, SweepPoint).get(name, name)
 
 
-def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = ()) -> list[Pair]:
+def match(base: Sequence[PooledCase], new: Sequence[PooledCase], ignore: Collection[str] = ()) -> list[Pair]:
     """In the order of `new`; None stands for a missing partner."""
     fields = dict.fromkeys(name for case in (*base, *new) for name in (*case.identity, *case.conditions.place))
     ignored = frozenset(map(field_name, ignore))
@@ -36,13 +36,13 @@ def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = (
     unstated_in_base = sorted(dict.fromkeys(map(_unstated, base)), key=len)
 
     @functools.cache
-    def base_by_key(without: frozenset[str]) -> dict[tuple[object, ...], list[Case]]:
-        index: dict[tuple[object, ...], list[Case]] = {}
+    def base_by_key(without: frozenset[str]) -> dict[tuple[object, ...], list[PooledCase]]:
+        index: dict[tuple[object, ...], list[PooledCase]] = {}
         for case in base:
             index.setdefault(_key(case, without), []).append(case)
         return index
 
-    def alike(case: Case) -> list[Case]:
+    def alike(case: PooledCase) -> list[PooledCase]:
         for loose in (frozenset[str](), ignored):
             if found := base_by_key(loose).get(_key(case, loose)):
                 return found
@@ -65,21 +65,21 @@ def match(base: Sequence[Case], new: Sequence[Case], ignore: Collection[str] = (
     return pairs + [(case, None) for case in base if case not in accounted_for]
 
 
-def _newest_place(cases: list[Case]) -> list[Case]:
+def _newest_place(cases: list[PooledCase]) -> list[PooledCase]:
     newest = max(cases, key=lambda case: case.started, default=None)
     return [case for case in cases if newest and (case.from_table or _place(case) == _place(newest))]
 
 
-def _place(case: Case) -> frozenset[tuple[str, object]]:
+def _place(case: PooledCase) -> frozenset[tuple[str, object]]:
     return frozenset(case.conditions.place.items())
 
 
-def _unstated(case: Case) -> frozenset[str]:
+def _unstated(case: PooledCase) -> frozenset[str]:
     if not case.from_table:
         return frozenset()
     no_banner = case.points[0].op == nixlbench_table.UNKNOWN
     return case.conditions.unstated.union(_NOT_IN_TABLES, _ONLY_IN_BANNERS if no_banner else ())
 
 
-def _key(case: Case, without: frozenset[str]) -> tuple[object, ...]:
+def _key(case: PooledCase, without: frozenset[str]) -> tuple[object, ...]:
     return (case.kind, *(value for name, value in case.identity.items() if name not in without))

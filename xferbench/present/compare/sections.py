@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.present.compare.changes import VERDICTS, Change, Judged, Route, repeats_of
-from xferbench.present.compare.floors import Check
+from xferbench.present.compare.changes import VERDICTS, Change, Judged, RouteChange, repeats_of
+from xferbench.present.compare.floors import FloorCheck
 from xferbench.present.compare.gate import Comparison
-from xferbench.present.compare.side import Case, Side
+from xferbench.present.compare.pools import PooledCase, RunSet
 from xferbench.present.compare.statistics import Interval
 from xferbench.present.hardware import describe_setup
-from xferbench.present.kinds import view_of
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import MISSING, counted, format_number
-from xferbench.present.view import Option
-from xferbench.results import nixlbench_table
+from xferbench.present.text import MISSING, Sheet, counted, format_number
+from xferbench.present.view import Option, view_of
 
 _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
@@ -34,16 +31,16 @@ def describe_sides(comparison: Comparison) -> list[str]:
     return [f"{name}: {_describe(side)}" for name, side in sides if side]
 
 
-def _describe(side: Side) -> str:
+def _describe(side: RunSet) -> str:
     names = list(dict.fromkeys(f"{path} ({run.label})" if run.label else str(path) for path, run in side.runs))
     more = f" and {len(names) - _NAMED_FILES} more" if names[_NAMED_FILES:] else ""
     last = max((run for _, run in side.runs), key=lambda run: run.started)
-    setup = ["nixlbench table"] if nixlbench_table.is_table(last) else describe_setup(last)
+    setup = ["nixlbench table"] if last.from_table else describe_setup(last)
     return "; ".join([", ".join(names[:_NAMED_FILES]) + more, *setup])
 
 
 def tallies(comparison: Comparison) -> list[str]:
-    def tally(items: Sequence[Change | Check], order: Sequence[str]) -> str:
+    def tally(items: Sequence[Change | FloorCheck], order: Sequence[str]) -> str:
         counts = Counter(item.verdict for item in items)
         return ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
 
@@ -59,7 +56,9 @@ def tallies(comparison: Comparison) -> list[str]:
 def outcome(comparison: Comparison) -> str:
     if comparison.failures:
         return "FAILED"
-    compared: list[Change | Route] = [change for change in comparison.changes if change.change_percent is not None]
+    compared: list[Change | RouteChange] = [
+        change for change in comparison.changes if change.change_percent is not None
+    ]
     if compared and all(each.verdict == "unclear" for each in [*compared, *comparison.routes]):
         return "PASSED, but no point could be called faster, slower or the same"
     return "PASSED"
@@ -134,14 +133,14 @@ def _figures(change: Change, unit: str) -> dict[str, str]:
     }
 
 
-def route_namer(cases: Sequence[Case]) -> Callable[[Route], str]:
+def route_namer(cases: Sequence[PooledCase]) -> Callable[[RouteChange], str]:
     name_conditions = conditions_namer(cases)
     return lambda route: ", ".join(
         filter(None, [route.cases[0].kind, *route.fields.values(), name_conditions(route.cases[0])])
     )
 
 
-def _route_section(routes: Sequence[Route], cases: Sequence[Case]) -> Section:
+def _route_section(routes: Sequence[RouteChange], cases: Sequence[PooledCase]) -> Section:
     name_of = route_namer(cases)
     rows = [
         [
@@ -160,7 +159,7 @@ def _route_section(routes: Sequence[Route], cases: Sequence[Case]) -> Section:
     return Section("points together", sheet, [VERDICTS.index(route.verdict) for route in routes])
 
 
-def _floor_section(checks: Sequence[Check], cases: Sequence[Case]) -> Section:
+def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) -> Section:
     name_of = case_namer(cases)
     rows = [
         [
@@ -179,7 +178,7 @@ def _floor_section(checks: Sequence[Check], cases: Sequence[Case]) -> Section:
     return Section("floors", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 
-def conditions_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+def conditions_namer(cases: Sequence[PooledCase]) -> Callable[[PooledCase], str]:
     """Names the hosts and the run's options that set a case apart from the others of its kind."""
     distinct = {(case.kind, case.conditions.key): case.conditions for case in cases}
     names = {
@@ -189,14 +188,14 @@ def conditions_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
     return lambda case: names[case.kind, case.conditions.key]
 
 
-def case_namer(cases: Sequence[Case]) -> Callable[[Case], str]:
+def case_namer(cases: Sequence[PooledCase]) -> Callable[[PooledCase], str]:
     """Names a case by what sets it apart from the others of its kind."""
     kinds = dict.fromkeys(case.kind for case in cases)
     varying = {kind: view_of(kind).varying([case.points[0] for case in cases if case.kind == kind]) for kind in kinds}
 
     name_conditions = conditions_namer(cases)
 
-    def name_of(case: Case) -> str:
+    def name_of(case: PooledCase) -> str:
         parts = [option.phrase.format(option.text(case.points[0])) for option in varying[case.kind]]
         parts += filter(None, [name_conditions(case)])
         return ", ".join(parts if parts and len(kinds) == 1 else [case.kind, *parts])

@@ -11,9 +11,9 @@ from msgspec import structs
 
 from xferbench import backends, settings
 from xferbench.errors import UsageError, unknown_choice
-from xferbench.present.compare.side import Case
+from xferbench.present.compare.pools import PooledCase
 from xferbench.present.identity import HOSTS, point_fields, run_options
-from xferbench.present.kinds import view_of
+from xferbench.present.view import view_of
 from xferbench.results.kinds import KINDS
 from xferbench.units import parse_size
 
@@ -27,14 +27,14 @@ class Selector:
     accepts: Callable[[Any], bool]
     words: tuple[str, ...] = ()
 
-    def selects(self, case: Case) -> bool:
+    def selects(self, case: PooledCase) -> bool:
         if self.field == HOSTS:
             return any(map(self.accepts, case.conditions.hostnames))
         found = _values(case, self.field)
         return bool(found) and self.accepts(*found)
 
 
-def _values(case: Case, field: str) -> list[Any]:
+def _values(case: PooledCase, field: str) -> list[Any]:
     return [each[field] for each in ({"kind": case.kind}, case.identity, case.conditions.place) if field in each]
 
 
@@ -42,8 +42,8 @@ def _values(case: Case, field: str) -> list[Any]:
 def fields() -> dict[str, list[tuple[Any, settings.Parser[Any]]]]:
     """Each field that selects, with its type and the parser of every option that sets it."""
     found: dict[str, list[tuple[Any, settings.Parser[Any]]]] = {"kind": [], HOSTS: []}
-    for kind, declared in KINDS.loadable().items():
-        point_type = declared.point
+    for kind in KINDS.loadable():
+        point_type = KINDS[kind].point
         options = view_of(kind).settings
         declared = options.__dataclass_fields__
         types = {field.name: field.type for field in structs.fields(point_type)}
@@ -78,7 +78,7 @@ def _words(found: Any) -> list[str]:
     return [settings.word(each) for each in (found, *str(found).split(","))]
 
 
-def select(selectors: Sequence[Selector], cases: Sequence[Case], is_optional: bool) -> list[Case]:
+def select(selectors: Sequence[Selector], cases: Sequence[PooledCase], is_optional: bool) -> list[PooledCase]:
     """Refuses a word that no point has or could have, since the floor would never hold anything."""
     for selector in selectors:
         found = {word for case in cases for value in _values(case, selector.field) for word in _words(value)}

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from xferbench.present.compare.side import Side
-from xferbench.results import nixlbench_table
+from xferbench.present.compare.pools import RunSet
 from xferbench.results.model import Result
 from xferbench.units import GIB
 
@@ -12,7 +11,7 @@ _Facts = dict[str, str]
 _VARIABLE = "variable "
 
 
-def differences(base: Side | None, new: Side) -> Iterator[str]:
+def differences(base: RunSet | None, new: RunSet) -> Iterator[str]:
     sides = {name: [_facts(run) for _, run in side.runs] for name, side in (("BASE", base), ("NEW", new)) if side}
     for topic in dict.fromkeys(topic for runs in sides.values() for facts in runs for topic in facts):
         values = {name: _values(runs, topic) for name, runs in sides.items()}
@@ -31,11 +30,14 @@ def _values(runs: list[_Facts], topic: str) -> list[str]:
 
 
 def _facts(result: Result[Any]) -> _Facts:
-    if nixlbench_table.is_table(result):
-        options = (option.partition("=") for option in result.command[1:])
+    if result.from_table:
         # The others are part of each point's case.
         telling = ("enable_", "use_", "progress_", "prepared_", "mode", "posix_")
-        return {f"nixlbench {name}": value for name, _, value in options if any(part in name for part in telling)}
+        return {
+            f"nixlbench --{name}": values[0]
+            for name, values in result.options.items()
+            if any(part in name for part in telling)
+        }
     facts: dict[str, set[str]] = {"build mode": {result.build.mode}}
     for host in result.hosts:
         limit = host.limits.cpu_cores

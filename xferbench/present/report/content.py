@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xferbench.errors import RunError
-from xferbench.present.report.runs import Run, newest_first
+from xferbench.present.report.runs import RecordedRun, newest_first
 from xferbench.present.report.trends import History, find_histories
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import counted, printable
+from xferbench.present.text import Sheet, counted, printable
 
 _OVERVIEW_TITLES = ("recorded", "kind", "name", "commit", "hardware", "verdict")
 
 
 @dataclass(frozen=True)
 class Report:
-    runs: list[Run]  # newest first
-    in_full: list[Run]
+    runs: list[RecordedRun]  # newest first
+    in_full: list[RecordedRun]
     histories: list[History]
     notes: list[str]
 
@@ -30,9 +29,9 @@ class Report:
         return Sheet(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES)) if len(rows) > 1 else None
 
 
-def report_all(runs: Sequence[Run], named: Collection[Path]) -> Report:
+def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     """Files that the user `named` are shown in full. Of the runs in a folder that repeat each other, the newest is."""
-    in_full: list[Run] = []
+    in_full: list[RecordedRun] = []
     seen: set[object] = set()
     for run in (runs := newest_first(runs)):
         key = (run.setup, frozenset(map(run.view.key, run.result.points)))
@@ -45,15 +44,15 @@ def report_all(runs: Sequence[Run], named: Collection[Path]) -> Report:
     return Report(runs, in_full, find_histories(runs), notes if older else [])
 
 
-def report_latest(runs: Sequence[Run]) -> Report:
+def report_latest(runs: Sequence[RecordedRun]) -> Report:
     """The newest successful run of each kind."""
-    newest_by_hardware: dict[tuple[str, str], Run] = {}
+    newest_by_hardware: dict[tuple[str, str], RecordedRun] = {}
     for run in newest_first(runs):
         if run.result.status == "ok" and any(point.verified for point in run.measured):
             newest_by_hardware.setdefault((run.result.kind, run.hardware), run)
     if not newest_by_hardware:
         raise RunError(f"no successful run among the {counted(len(runs), 'recorded run')}")
-    latest: dict[str, Run] = {}
+    latest: dict[str, RecordedRun] = {}
     notes = []
     for (kind, hardware), run in newest_by_hardware.items():
         if latest.setdefault(kind, run) is not run:

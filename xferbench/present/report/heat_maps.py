@@ -1,26 +1,25 @@
-"""The heat maps of a run: those that its kind declares, or block size by batch."""
+"""The heat maps of a run: as its kind declares them."""
 
 import math
 from collections.abc import Sequence
 
-from xferbench.present.grid import Grid
-from xferbench.present.report.runs import Run
+from xferbench.present.report.runs import RecordedRun
+from xferbench.present.view import Grid
 
 _MAX_MAPS = 16
 _MAX_CELLS = 4096
 _LOG_RATIO = 30  # over a wider range, a linear scale would paint most cells alike
 
 
-def grids_of(run: Run) -> tuple[list[Grid], int]:
+def grids_of(run: RecordedRun) -> tuple[list[Grid], int]:
     """Those to show, and how many were left out."""
     view = run.view
-    axes = {option.title: option for option in view.varying(run.measured) if option.title in ("block", "batch")}
     grids: Sequence[Grid] = []
     if view.grids is not None:
         grids = view.grids(run.measured)
-    elif len(axes) == 2:
-        groups = view.groups(run.measured, list(axes.values()))
-        grids = [Grid.of(points, axes["batch"], axes["block"], view.headline, name) for name, points in groups.items()]
+    elif (axes := view.map_axes) and all(axis.varies(run.measured) for axis in axes):
+        groups = view.groups(run.measured, axes)
+        grids = [Grid.of(points, *axes, view.headline, name) for name, points in groups.items()]
     shown = [grid for grid in grids if len(grid.rows) * len(grid.columns) <= _MAX_CELLS][:_MAX_MAPS]
     return shown, len(grids) - len(shown)
 

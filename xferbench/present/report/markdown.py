@@ -7,10 +7,9 @@ from xferbench.present.hardware import describe_machines
 from xferbench.present.markdown import code_block, escape, table
 from xferbench.present.report.content import Report
 from xferbench.present.report.heat_maps import grids_of
-from xferbench.present.report.runs import Run
-from xferbench.present.sheet import Sheet
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.table import Table
-from xferbench.present.text import format_number
+from xferbench.present.text import Sheet, format_number
 
 
 def format_markdown(report: Report) -> str:
@@ -25,7 +24,7 @@ def format_markdown(report: Report) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _run_blocks(run: Run, has_heading: bool) -> Iterator[list[str]]:
+def _run_blocks(run: RecordedRun, has_heading: bool) -> Iterator[list[str]]:
     verdict, points, level = run.verdict, Table.of(run.result), "###" if has_heading else "##"
     yield [f"## {run.result.kind}: {escape(run.name)}"] * has_heading
     yield [f"**Verdict: {escape(verdict.summary)}**"]

@@ -9,10 +9,10 @@ from msgspec import structs
 
 import xferbench
 from xferbench.present.hardware import describe_machines
+from xferbench.present.plot.series import arrange, has_timeline
 from xferbench.present.report.content import Report
 from xferbench.present.report.heat_maps import Scale, grids_of
-from xferbench.present.report.runs import Run
-from xferbench.present.series import arrange, has_timeline
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.table import Table
 from xferbench.present.text import format_number, printable
 
@@ -43,12 +43,12 @@ def format_page(report: Report) -> str:
     return template.render(report=report, plots=_plots(report), version=xferbench.__version__)
 
 
-def _has_plot(run: Run) -> bool:
+def _has_plot(run: RecordedRun) -> bool:
     """The page draws heat maps itself, so a kind that has them needs a picture only for a timeline."""
     return bool(run.measured and run.view.grids is None) or any(map(has_timeline, run.result.points))
 
 
-def _plots(report: Report) -> dict[Run, Plot]:
+def _plots(report: Report) -> dict[RecordedRun, Plot]:
     runs = [run for run in report.in_full if _has_plot(run)]
     newest = {run.result.kind: run for run in reversed(runs)}
     runs.sort(key=lambda run: newest[run.result.kind] is not run)
@@ -58,8 +58,8 @@ def _plots(report: Report) -> dict[Run, Plot]:
     return {run: _plot(run) if number < drawn else left_out for number, run in enumerate(runs)}
 
 
-def _plot(run: Run) -> Plot:
-    from xferbench.present.plot import render_plot
+def _plot(run: RecordedRun) -> Plot:
+    from xferbench.present.plot.draw import render_plot
 
     result, series, note = run.result, arrange([run.result]).series, ""
     if len(series) > _MAX_LINES and run.view.grids is None:

@@ -9,16 +9,16 @@ from typing import Any
 
 from xferbench.present.hardware import describe_hardware
 from xferbench.present.identity import Conditions
-from xferbench.present.kinds import view_of
 from xferbench.present.text import printable
 from xferbench.present.verdict.assess import Verdict, assess
+from xferbench.present.view import view_of
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result
 
 _UNDATED = datetime.min.replace(tzinfo=UTC)
 
 
-class Run:
+class RecordedRun:
     """Its texts are printable, but not yet escaped for any format."""
 
     def __init__(self, path: Path, result: Result[Any]) -> None:
@@ -97,5 +97,5 @@ def _parse_time(text: str) -> datetime:
         return _UNDATED
 
 
-def newest_first(runs: Sequence[Run]) -> list[Run]:
+def newest_first(runs: Sequence[RecordedRun]) -> list[RecordedRun]:
     return sorted(runs, key=lambda run: run.started, reverse=True)

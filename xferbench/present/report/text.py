@@ -1,7 +1,7 @@
 """A report for the terminal."""
 
 from xferbench.present.report.content import Report
-from xferbench.present.report.runs import Run
+from xferbench.present.report.runs import RecordedRun
 from xferbench.present.table import format_table
 
 
@@ -12,7 +12,7 @@ def format_text(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in (*parts, report.notes) if lines) + "\n"
 
 
-def _run_parts(run: Run) -> list[list[str]]:
+def _run_parts(run: RecordedRun) -> list[list[str]]:
     facts = run.facts() | ({"command": run.command} if run.command else {})
     return [
         [f"== {run.result.kind}: {run.name}", *(f"{title:<9} {text}" for title, text in facts.items())],

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.present.report.runs import Run, newest_first
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import MISSING, counted, format_number, printable
+from xferbench.present.report.runs import RecordedRun, newest_first
+from xferbench.present.text import MISSING, Sheet, counted, format_number, printable
 from xferbench.present.view import Figure
 from xferbench.results.model import Point, SweepPoint
 
@@ -38,7 +37,7 @@ class Trend:
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseTrends:
     name: str
     runs: int
     trends: list[Trend | None]  # one for each figure
@@ -51,7 +50,7 @@ class History:
     title: str
     scope: str
     figure_titles: list[str]
-    cases: list[Case]
+    cases: list[CaseTrends]
 
     def sheet(self) -> Sheet:
         rows = [
@@ -61,17 +60,17 @@ class History:
         return Sheet(["case", "runs", *self.figure_titles], rows, frozenset({"case", *self.figure_titles}))
 
 
-def find_histories(runs: Sequence[Run]) -> list[History]:
-    by_setup: dict[tuple[object, ...], list[Run]] = {}
+def find_histories(runs: Sequence[RecordedRun]) -> list[History]:
+    by_setup: dict[tuple[object, ...], list[RecordedRun]] = {}
     for run in newest_first(runs):
         if run.result.hosts:  # else nothing says that the hardware was the same
             by_setup.setdefault((run.result.kind, run.hardware, run.build_mode), []).append(run)
     return list(filter(None, (_history(alike[::-1]) for alike in by_setup.values())))
 
 
-def _history(runs: Sequence[Run]) -> History | None:
+def _history(runs: Sequence[RecordedRun]) -> History | None:
     view, kind, hardware, mode = runs[0].view, runs[0].result.kind, runs[0].hardware, runs[0].build_mode
-    by_case: dict[tuple[object, ...], dict[Run, Point]] = {}
+    by_case: dict[tuple[object, ...], dict[RecordedRun, Point]] = {}
     for run in runs:
         for point in run.measured:
             by_case.setdefault((view.key(point), run.conditions.key, *_modes(point)), {})[run] = point
@@ -87,7 +86,7 @@ def _history(runs: Sequence[Run]) -> History | None:
         parts = [option.phrase.format(option.text(point)) for option in options]
         parts += next(iter(points)).conditions.apart_from(conditions)
         name = ", ".join([*parts, *(_modes(point) if len(modes) > 1 else ())])
-        cases.append(Case(printable(name), len(points), [_trend(figure, points) for figure in view.figures]))
+        cases.append(CaseTrends(printable(name), len(points), [_trend(figure, points) for figure in view.figures]))
     used = [run for run in runs if any(run in points for points in repeated)]
     first, last = (f"{run.date} (commit {run.commit})" for run in (used[0], used[-1]))
     return History(
@@ -102,12 +101,9 @@ def _history(runs: Sequence[Run]) -> History | None:
 
 def _modes(point: Point) -> list[str]:
     """What makes another measurement of a case, though its options are the same."""
-    conditions = ["shared GPU"] * point.shared_gpu
-    if isinstance(point, SweepPoint) and point.target_seg == "file":
-        conditions += (point.path or "").split(", ")[1:]  # after the engine: cached, direct, synced
-    return conditions
+    return ["shared GPU"] * point.shared_gpu + list(point.traits.modes if isinstance(point, SweepPoint) else ())
 
 
-def _trend(figure: Figure[Any], points: dict[Run, Point]) -> Trend | None:
+def _trend(figure: Figure[Any], points: dict[RecordedRun, Point]) -> Trend | None:
     values = [value for value in map(figure.value, points.values()) if value is not None and value > 0]
     return Trend(figure, values) if len(values) > 1 else None

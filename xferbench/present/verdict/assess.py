@@ -4,14 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xferbench.kinds.sweep.view import without_limit
-from xferbench.present.sheet import Sheet
-from xferbench.present.text import counted, printable
+from xferbench.present.text import Sheet, counted, printable
 from xferbench.present.verdict import conditions, directions, gaps, gpu_links, health, network, topology
 from xferbench.present.verdict.headlines import headlines_of
-from xferbench.present.verdict.subject import Finding, Subject, judging_limit_gb_s
+from xferbench.present.verdict.subject import Finding, Subject, judging_limit_gb_s, without_limit
 from xferbench.results.model import Result, SweepPoint
-from xferbench.results.yardsticks import exceeds, limit_gb_s, reference_gb_s
+from xferbench.results.yardsticks import exceeds, reference_gb_s
 
 _MAX_PRINTED_ROWS = 16
 _BY_LIMIT = "judged against the limit"
@@ -66,7 +64,7 @@ def finding_lines(finding: Finding) -> list[str]:
 
 def assess(result: Result[Any]) -> Verdict:
     subject = Subject(result)
-    findings = [finding for check in _CHECKS for finding in check(subject)]
+    findings = [finding for check in (*_CHECKS, subject.view.findings) for finding in check(subject)]
     verified = sum(point.verified for point in subject.measured)
     counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
     counts |= Counter(point.status for point in result.points if point.status != "ok")
@@ -85,9 +83,9 @@ def assess(result: Result[Any]) -> Verdict:
 def _judgement(route: list[SweepPoint]) -> str:
     if any(health.tests_its_link(point) and judging_limit_gb_s(point) for point in route):
         return _BY_LIMIT
-    if any(exceeds(point.bandwidth_gb_s, limit) for point in route if (limit := limit_gb_s(point))):
+    if any(exceeds(point.bandwidth_gb_s, limit) for point in route if (limit := point.limit_gb_s)):
         return "above the limit and so not judged"
-    if any(map(limit_gb_s, route)):
+    if any(point.limit_gb_s for point in route):
         return "not expected to fill the limit"
     return "compared with a reference copy alone" if any(map(reference_gb_s, route)) else _UNJUDGED
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from xferbench.present.text import format_number
-from xferbench.present.verdict.subject import Finding, Subject, rate_gb_s
+from xferbench.present.verdict.subject import Finding, Subject, rate_gb_s, uses_vram
 from xferbench.results.model import SweepPoint
 from xferbench.system.facts import Build
 
@@ -75,7 +75,8 @@ def _is_throttled(point: SweepPoint) -> bool:
 def _is_starved(point: SweepPoint) -> bool:
     """Only a CPU copy is sure never to sleep. A short pass is lost among the messages around it."""
     cores = point.placement["initiator"].cpu_cores if "initiator" in point.placement else None
-    is_telling = point.backend == "shm" and point.traffic == "stream" and _pass_s(point) >= _SHORTEST_PASS_S
+    is_cpu_copy = point.traits.direct and not uses_vram(point)
+    is_telling = is_cpu_copy and point.traffic == "stream" and _pass_s(point) >= _SHORTEST_PASS_S
     return is_telling and cores is not None and cores < _STARVED_SHARE * point.threads
 
 
@@ -113,7 +114,7 @@ def _pass_s(point: SweepPoint) -> float:
 
 def _instability(point: SweepPoint) -> str | None:
     mean, worst = format_number(point.bandwidth_gb_s), format_number(point.worst_window_gb_s)
-    if any(warning.startswith("unstable") for warning in point.warnings):
+    if point.unstable:
         return f"averages {mean} GB/s, but varies by {point.spread_percent or 0:.0f}% and falls to {worst}"
     if _is_long(point) and 0 < (point.worst_window_gb_s or 0) < _STALLED_SHARE * rate_gb_s(point):
         return f"averages {mean} GB/s, but stalls to {worst}"

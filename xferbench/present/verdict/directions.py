@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from xferbench.present.text import format_number
-from xferbench.present.verdict.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes
+from xferbench.present.verdict.subject import Finding, Party, Subject, more_cases, rate_gb_s, transfer_bytes
 from xferbench.results.model import SweepPoint
 from xferbench.units import MIB
 
@@ -117,22 +117,22 @@ def _uneven_alone(subject: Subject) -> Iterator[_Rates]:
 def _are_comparable(write: SweepPoint, read: SweepPoint) -> bool:
     size_bytes, slower_gb_s = transfer_bytes(write), min(rate_gb_s(write), rate_gb_s(read))
     is_telling = size_bytes >= _TELLING_BYTES or size_bytes / slower_gb_s / 1e9 >= _TELLING_S
-    one_is_emulated = ("emulation" in (write.path or "")) != ("emulation" in (read.path or ""))
+    one_is_emulated = write.traits.emulated_by != read.traits.emulated_by
     # Many small blocks show the cost of a descriptor, which also differs between the two.
     return is_telling and not one_is_emulated and (write.batch == 1 or write.block_bytes >= MIB // 4)
 
 
-def _interface(point: SweepPoint, side: Side) -> str | None:
+def _interface(point: SweepPoint, side: Party) -> str | None:
     return point.placement[side.role].interface if side.role in point.placement else None
 
 
-def _name(point: SweepPoint, side: Side) -> str:
+def _name(point: SweepPoint, side: Party) -> str:
     device = _interface(point, side) if point.crosses_network else f"GPU {side.gpu.index}" if side.gpu else "DRAM"
     details = ", ".join(filter(None, [side.host.hostname, device]))
     return f"the {side.role}" + f" ({details})" * bool(details)
 
 
-def _remedy(point: SweepPoint, source: Side, destination: Side) -> str:
+def _remedy(point: SweepPoint, source: Party, destination: Party) -> str:
     if not point.crosses_network:
         view = (
             "`nvidia-smi dmon -s t` shows each direction"

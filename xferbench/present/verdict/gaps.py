@@ -1,12 +1,9 @@
 """Findings that explain a gap to the limit or the reference copy. Each gap gets the most specific one that fits."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from xferbench.gpu.compiler import NO_KERNELS
-from xferbench.kinds.kv.point import KvPoint
 from xferbench.present.text import format_number
 from xferbench.present.verdict.conditions import is_disturbed
 from xferbench.present.verdict.health import tests_its_link
@@ -20,7 +17,7 @@ from xferbench.present.verdict.subject import (
     yardstick_of,
 )
 from xferbench.results.model import SweepPoint
-from xferbench.results.yardsticks import fills_limit, limit_gb_s
+from xferbench.results.yardsticks import fills_limit
 from xferbench.units import KIB
 
 _GAP_SHARE = 0.5
@@ -33,13 +30,7 @@ _FEWER = 4  # how much smaller a batch, or larger a block, must be to serve for 
 _BUSY_CORES = 0.9
 _BUSY_POST_SHARE = 0.8
 
-_DIRECT_BACKENDS = ("shm", "cuda-ipc")
-_SLEEPING_BACKENDS = ("tcp", "torch")  # they wait in the kernel, so their CPU time is work
-_SOCKET = re.compile(r"\btcp\b|gloo", re.IGNORECASE)
-_STAGED = re.compile(r"staged|staging|emulation|pageable")
-_RDMA = re.compile(r"\b(rc|dc|ud|srd)(_\w+)?/|LIBFABRIC")
 _FAR_BELOW = "a path is far below what it could carry"
-_ZERO_COPY_READ = "set UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on on both sides, or write instead of reading"
 
 
 def find_gaps(subject: Subject) -> Iterator[Finding]:
@@ -60,7 +51,7 @@ def _explain_route(subject: Subject, points: Sequence[SweepPoint]) -> Iterator[t
     if _is_emulated(subject, judged):
         yield judged, _far_below(subject, judged)
         return
-    costs = _Costs(points)
+    costs = _Costs(subject, points)
     per_descriptor = [(point, cost_s) for point in points if (cost_s := costs.per_descriptor_s(point))]
     if per_descriptor:
         point, cost_s = min(per_descriptor, key=lambda case: _share(case[0]) or 0)
@@ -81,7 +72,7 @@ def _share(point: SweepPoint) -> float | None:
 
 def _rank(point: SweepPoint) -> float:
     """A point without a share is too small for its limit, or it may have beaten its reference."""
-    return _share(point) or (0 if limit_gb_s(point) and not fills_limit(point) else math.inf)
+    return _share(point) or (0 if point.limit_gb_s and not fills_limit(point) else math.inf)
 
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
@@ -93,24 +84,21 @@ def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
     return ranked[len(ranked) // 2] if large else ranked[-1]
 
 
-def _route_text(point: SweepPoint) -> str:
-    return f"{point.backend} {point.path or ''}"
-
-
 def _is_local(subject: Subject, point: SweepPoint) -> bool:
     """Two containers or namespaces may share a kernel and still have only a network between them."""
     return subject.one_machine and not point.crosses_network
 
 
 def _is_emulated(subject: Subject, point: SweepPoint) -> bool:
-    is_emulated = "software emulation" in (point.path or "") and uses_vram(point) and _is_local(subject, point)
+    is_emulated = bool(point.traits.emulated_by) and uses_vram(point) and _is_local(subject, point)
     return is_emulated and (_share(point) or 0) < _FAR_BELOW_SHARE
 
 
 class _Costs:
     """Splits a transfer's time into what any transfer costs, what its bytes cost, and the rest."""
 
-    def __init__(self, points: Sequence[SweepPoint]) -> None:
+    def __init__(self, subject: Subject, points: Sequence[SweepPoint]) -> None:
+        self._one_piece_gb_s = subject.view.one_piece_gb_s
         self._shortest = min(points, key=lambda point: (point.batch, _seconds(point)))
         self._largest_block_bytes = max(point.block_bytes for point in points)
         self._best_gb_s = max(map(rate_gb_s, points))
@@ -130,19 +118,14 @@ class _Costs:
 
     def _unsplit_gb_s(self, point: SweepPoint) -> float | None:
         """What this path is known to reach when descriptors cost little."""
-        if one_piece_gb_s := _one_piece_gb_s(point):
+        if one_piece_gb_s := self._one_piece_gb_s(point):
             return one_piece_gb_s
-        if point.backend in _DIRECT_BACKENDS and point.ceiling_gb_s:
+        if point.traits.direct and point.ceiling_gb_s:
             return point.ceiling_gb_s  # even by the point's own engine: what is compared is the shape
         known_gb_s = [self._best_gb_s] if self._largest_block_bytes >= _FEWER * point.block_bytes else []
-        copies_once = not (_SOCKET.search(text := _route_text(point)) or _STAGED.search(text))
-        if (yardstick := yardstick_of(point)) and copies_once and self._largest_block_bytes < _LARGE_BYTES:
+        if (yardstick := yardstick_of(point)) and point.traits.copies_once and self._largest_block_bytes < _LARGE_BYTES:
             known_gb_s.append(_FAR_BELOW_SHARE * yardstick.gb_s)  # no large block says better
         return max(known_gb_s, default=None)
-
-
-def _one_piece_gb_s(point: SweepPoint) -> float | None:
-    return point.one_piece_gb_s if isinstance(point, KvPoint) else None
 
 
 def _seconds(point: SweepPoint) -> float:
@@ -151,8 +134,7 @@ def _seconds(point: SweepPoint) -> float:
 
 def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
     remedy = "use larger blocks or pages, or merge neighbouring ones"
-    lacks_kernels = any(warning.startswith(NO_KERNELS) for each in subject.transfers for warning in each.warnings)
-    could_switch = not lacks_kernels and not (point.path or "").startswith("kernel")
+    could_switch = not point.traits.one_launch and not any(each.traits.lacks_kernels for each in subject.transfers)
     if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and could_switch:
         remedy += "; --backend cuda-ipc --engine kernel moves a whole batch in one launch"
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
@@ -161,16 +143,15 @@ def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Find
 
 def _saturated_role(subject: Subject, point: SweepPoint) -> str | None:
     """The measuring thread spins while it waits, so a full core counts only where the CPU is moving the bytes."""
-    text = _route_text(point)
-    is_dma = _RDMA.search(text) or (uses_vram(point) and not _SOCKET.search(text))
+    traits = point.traits
+    is_dma = traits.over_rdma or (uses_vram(point) and not traits.over_sockets)
     if is_dma or point.block_bytes < _LARGE_BYTES or point.threads > 1 or point.traffic != "stream" or point.shares:
         return None
     latency_us = point.latency_us.mean if point.latency_us else 0
     works_in_post = bool(latency_us) and (point.post_us or 0) >= _BUSY_POST_SHARE * latency_us
-    spins_in_post = point.backend == "nixl" and _SOCKET.search(text)
     is_working = {
-        "initiator": point.backend in _SLEEPING_BACKENDS or (works_in_post and not spins_in_post),
-        "target": "--enable-pt" not in subject.result.command,  # that thread spins too
+        "initiator": traits.waits == "asleep" or (works_in_post and traits.waits != "in post"),
+        "target": not traits.target_spins,
     }
     busy = {
         role: cores
@@ -206,37 +187,36 @@ def _has_spare_cpus(subject: Subject) -> bool:
 
 def _could_use_rdma(subject: Subject, point: SweepPoint) -> bool:
     has_devices = bool(subject.result.hosts) and all(host.rdma_devices for host in subject.result.hosts)
-    return has_devices and not _is_local(subject, point) and not _RDMA.search(_route_text(point))
+    return has_devices and not _is_local(subject, point) and not point.traits.over_rdma
 
 
 def _can_run(subject: Subject, point: SweepPoint, direct: str) -> bool:
     """Whether a backend that maps the peer's memory could take the point's route."""
     route = (direct, point.initiator_seg, point.target_seg)
     states = {p.status for p in subject.result.points if (p.backend, p.initiator_seg, p.target_seg) == route}
-    was_refused = states == {"skipped"} or any(f"passed over {direct}" in warning for warning in point.warnings)
+    was_refused = states == {"skipped"} or direct in point.passed_over
     return _is_local(subject, point) and point.target_seg in ("dram", "vram") and not was_refused
 
 
 def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
     direct = "cuda-ipc" if uses_vram(point) else "shm"
-    return direct if point.backend not in _DIRECT_BACKENDS and _can_run(subject, point, direct) else None
+    return direct if not point.traits.direct and _can_run(subject, point, direct) else None
 
 
 def _far_below(subject: Subject, point: SweepPoint) -> Finding:
     direct, is_local = _direct_backend(subject, point), _is_local(subject, point)
     can_overlap = point.traffic != "ping-pong"
-    reads_vram = (point.backend, point.op, point.initiator_seg, point.target_seg) == ("nixl", "read", "vram", "vram")
-    if reads_vram and is_local and "zero-copy" not in (point.path or ""):
-        remedy = f"UCX emulates reads between GPUs in software; {_ZERO_COPY_READ}"
+    if is_local and point.traits.local_remedy:
+        remedy = point.traits.local_remedy
     elif _is_emulated(subject, point):
         instead = f"use --backend {direct}" if direct else "`xferbench doctor` shows the routes that there are"
-        remedy = f"UCX found no direct route and emulates one; {instead}"
+        remedy = f"{point.traits.emulated_by} found no direct route and emulates one; {instead}"
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
-    elif point.block_bytes < _LARGE_BYTES and not _one_piece_gb_s(point):
+    elif point.block_bytes < _LARGE_BYTES and not subject.view.one_piece_gb_s(point):
         deeper = "raise --pipeline-depth, or " * can_overlap
         remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"
-    elif point.engine and point.backend in _DIRECT_BACKENDS:
+    elif point.engine and point.traits.direct:
         remedy = "drop --engine, so that the fastest is taken"
     elif direct:
         remedy = f"--backend {direct} takes the direct route"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
-from xferbench.results.model import SweepPoint
+from xferbench.results.model import LINE_RATE, SweepPoint
 from xferbench.results.wires import PCIE_LANE_GB_S, recorded_streams
 from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
 from xferbench.units import MIB
@@ -68,7 +68,7 @@ def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
     is_telling = {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares
     if not is_telling or transfer_bytes(point) < FILLS_A_LINK_BYTES:
         return 0.0
-    return max(rate_gb_s(point), 0 if point.ceiling_path == "line rate" else point.ceiling_gb_s or 0)
+    return max(rate_gb_s(point), 0 if point.ceiling_path == LINE_RATE else point.ceiling_gb_s or 0)
 
 
 def _degraded_link(used: UsedGpu, best_gb_s: float) -> str | None:
@@ -149,8 +149,8 @@ def links_down(host: Host, gpu: Gpu) -> str | None:
 def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
     """Pairs that a matrix visits, or a backend that was chosen for its sockets, are meant to go that way."""
     cases: dict[tuple[str, str], None] = {}
-    for point in subject.transfers if subject.one_machine and subject.result.kind != "matrix" else ():
-        if point.limit_kind not in ("pcie", "c2c") or point.backend == "tcp" or point.crosses_network:
+    for point in subject.transfers if subject.one_machine and not subject.view.visits_every_pair else ():
+        if point.limit_kind not in ("pcie", "c2c") or point.traits.fills_link == "ip" or point.crosses_network:
             continue
         for stream in recorded_streams(point, subject.result.hosts):
             near, far = stream.source.gpu, stream.destination.gpu

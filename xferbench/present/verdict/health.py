@@ -108,13 +108,14 @@ def tests_its_link(point: SweepPoint) -> bool:
     is_large = point.block_bytes >= _SMALLEST_BLOCK_BYTES
     if not is_large or transfer_bytes(point) / point.limit_gb_s / 1e9 < _start_s(point):
         return False
+    fills_link = point.traits.fills_link
     if point.limit_kind in GPU_KINDS:
-        return point.backend == "cuda-ipc" and not any(side.throttled for side in point.placement.values())
+        return fills_link == "gpu" and not any(side.throttled for side in point.placement.values())
     if point.limit_kind == "rdma":
-        return point.backend == "nixl" and "emulation" not in (point.path or "")
+        return fills_link == "rdma" and not point.traits.emulated_by
     lanes = point.threads * max(1, len(point.shares))
     is_saturated = any((side.cpu_cores or 0) >= _BUSY_CORES * lanes for side in point.placement.values())
-    return point.backend == "tcp" and point.limit_gb_s <= _SOCKET_GB_S * lanes and not is_saturated
+    return fills_link == "ip" and point.limit_gb_s <= _SOCKET_GB_S * lanes and not is_saturated
 
 
 def _start_s(point: SweepPoint) -> float:

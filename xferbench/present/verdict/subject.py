@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.present.kinds import view_of
 from xferbench.present.text import counted, format_number, format_share
-from xferbench.present.view import Option
+from xferbench.present.view import Option, view_of
 from xferbench.results.model import Point, Result, SweepPoint
-from xferbench.results.yardsticks import fills_limit, limit_gb_s, limit_path, reference_gb_s, unbeaten
+from xferbench.results.yardsticks import fills_limit, interfaces, limit_path, reference_gb_s, unbeaten
 from xferbench.system.facts import Gpu, Host
 
 ROLES = ("initiator", "target")
-_LOAD_OPTIONS = ("threads", "depth")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Side:
+class Party:
     role: str
     host: Host
     seg: str
@@ -43,17 +41,17 @@ class Subject:
         self.result = result
         self.view = view_of(result.kind)
         self.measured: list[Any] = list(filter(self.view.has_figures, result.points))
-        # The null backend's rate is that of the loop, and says nothing of a path.
+        # Without data, a rate is that of the loop, and says nothing of a path.
         self.transfers: list[SweepPoint] = [
             point
             for point in self.measured
-            if isinstance(point, SweepPoint) and point.backend != "null" and (point.bandwidth_gb_s or 0) > 0
+            if isinstance(point, SweepPoint) and point.moves_data and (point.bandwidth_gb_s or 0) > 0
         ]
 
     @functools.cached_property
     def routes(self) -> dict[str, list[SweepPoint]]:
         """Points that differ in size alone, by block size and then batch, named by what tells the routes apart."""
-        sizes = [option for option in self.view.options if option.number and option.title not in _LOAD_OPTIONS]
+        sizes = [option for option in self.view.options if option.number and not option.is_load]
         groups = self.view.groups(self.transfers, sizes)
         return {name: sorted(points, key=lambda p: (p.block_bytes, p.batch)) for name, points in groups.items()}
 
@@ -90,25 +88,35 @@ class Subject:
         machines = {host.machine for host in self.result.hosts}
         return len(machines) == 1 and "" not in machines
 
-    def sides(self, point: SweepPoint) -> list[Side]:
+    def sides(self, point: SweepPoint) -> list[Party]:
         """The initiator and the target, or nothing if the result does not describe its hosts."""
         if not (hosts := self.result.hosts):
             return []
         ends = ((point.initiator_seg, point.initiator_device), (point.target_seg, point.target_device))
         return [
-            Side(role, host, seg, next((gpu for gpu in host.gpus if gpu.index == device and seg == "vram"), None))
+            Party(role, host, seg, next((gpu for gpu in host.gpus if gpu.index == device and seg == "vram"), None))
             for role, host, (seg, device) in zip(ROLES, (hosts[0], hosts[-1]), ends, strict=True)
         ]
 
 
 def judging_limit_gb_s(point: SweepPoint) -> float | None:
-    return unbeaten(limit_gb_s(point), point.bandwidth_gb_s) if fills_limit(point) else None
+    return unbeaten(point.limit_gb_s, point.bandwidth_gb_s) if fills_limit(point) else None
 
 
 def yardstick_of(point: SweepPoint) -> Yardstick | None:
     """The lower of the two that may judge a point. A gap to it is one that the path itself does not explain."""
     both = {f"its limit ({limit_path(point)})": judging_limit_gb_s(point), "the reference copy": reference_gb_s(point)}
     return min((Yardstick(gb_s, name) for name, gb_s in both.items() if gb_s), key=lambda one: one.gb_s, default=None)
+
+
+def via(point: SweepPoint) -> str:
+    return f"via {' to '.join(names)}" if (names := interfaces(point)) else ""
+
+
+def without_limit(points: Sequence[SweepPoint]) -> str:
+    """Names what has no known limit."""
+    names = (f"{p.initiator_seg}/{p.target_seg} {via(p)}".strip() for p in points if not p.limit_gb_s)
+    return ", ".join(dict.fromkeys(names))
 
 
 def more_cases(count: int) -> str:

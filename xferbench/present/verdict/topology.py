@@ -5,28 +5,21 @@ from collections.abc import Iterator
 
 from xferbench.present.text import format_number
 from xferbench.present.verdict.gpu_links import FILLS_A_LINK_BYTES
-from xferbench.present.verdict.subject import Finding, Side, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
+from xferbench.present.verdict.subject import Finding, Party, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.model import SweepPoint
 
 _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
-
-_OWN_GPU_REMEDIES = {
-    "matrix": "use a machine with a GPU for every rank or device",
-    "alltoall": "use no more --ranks than there are GPUs",
-    "gemm-scatter": "use no more --ranks than there are GPUs",
-}
 
 PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
 
 
 def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
     points = [point for point in subject.measured if point.shared_gpu]
-    if subject.result.kind == "matrix" and len(points) < len(subject.measured):  # its diagonal is meant to
+    if subject.view.visits_every_pair and len(points) < len(subject.measured):  # the diagonal is meant to
         points = [point for point in points if point.initiator_device != point.target_device or point.shares]
     if points:
-        remedy = _OWN_GPU_REMEDIES.get(subject.result.kind, "choose two with --initiator-device and --target-device")
-        remedy = f"give each process a GPU of its own: {remedy}"
+        remedy = f"give each process a GPU of its own: {subject.view.own_gpu_remedy}"
         if len({gpu.uuid for host in subject.result.hosts for gpu in host.gpus}) == 1:
             remedy = "this run sees one GPU; a link between GPUs takes a machine with more, or a second host"
         yield Finding(
@@ -83,7 +76,7 @@ def _numa_crossing(subject: Subject, point: SweepPoint) -> tuple[str, int, list[
     return None
 
 
-def _user_of_dram(point: SweepPoint, sides: list[Side]) -> tuple[str, list[int]]:
+def _user_of_dram(point: SweepPoint, sides: list[Party]) -> tuple[str, list[int]]:
     """Who reads or writes it, and from which nodes: a GPU of that machine if one takes part, else the CPU."""
     if gpu := next((side.gpu for side in sides if side.gpu), None):
         return f"GPU {gpu.index} is", [] if gpu.numa_node is None or point.shares else [gpu.numa_node]

@@ -16,12 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from xferbench.present.grid import Grid
-from xferbench.present.heat_map import draw_heat_maps
-from xferbench.present.series import Chart, Series, arrange
+from xferbench.present.plot.heat_map import draw_heat_maps
+from xferbench.present.plot.series import Chart, Series, arrange
+from xferbench.present.plot.timeline import draw_timelines, steadiness
 from xferbench.present.text import format_limit_share, format_number, printable
-from xferbench.present.timeline import draw_timelines, steadiness
-from xferbench.present.view import Figure, Option
+from xferbench.present.view import Figure, Grid, Option
 from xferbench.results.model import Point, Result, SweepPoint
 
 _WIDTH_INCHES = 13.0

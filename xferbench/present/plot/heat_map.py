@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 
-from xferbench.present.grid import Grid
 from xferbench.present.text import format_number, printable
+from xferbench.present.view import Grid
 
 _MAX_ACROSS = 3
 _MAX_TICKS = 16

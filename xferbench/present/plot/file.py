@@ -6,8 +6,8 @@ from typing import Any
 
 from xferbench import files
 from xferbench.errors import UsageError
-from xferbench.present.kinds import view_of
-from xferbench.present.series import has_timeline
+from xferbench.present.plot.series import has_timeline
+from xferbench.present.view import view_of
 from xferbench.results.model import Result
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -28,6 +28,6 @@ def can_plot(result: Result[Any]) -> bool:
 
 
 def save_plot(results: Sequence[Result[Any]], path: Path, names: Sequence[str] = ()) -> None:
-    from xferbench.present.plot import render_plot
+    from xferbench.present.plot.draw import render_plot
 
     files.write_atomically(path, render_plot(results, path.suffix.lower().removeprefix("."), names))

@@ -10,17 +10,15 @@ from typing import Any
 import msgspec
 
 from xferbench.present.identity import Conditions
-from xferbench.present.kinds import view_of
-from xferbench.present.view import Figure, View
-from xferbench.results import nixlbench_table
+from xferbench.present.view import Figure, View, view_of
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result, SweepPoint
 
-Run = tuple[Path, Result[Any]]
+ResultFile = tuple[Path, Result[Any]]
 
 
 @dataclass(eq=False)
-class Case:
+class PooledCase:
     """The points, one a run, that stand for the same thing in the same place."""
 
     kind: str
@@ -74,21 +72,21 @@ class Case:
         return values if all(map(_is_possible, values)) else []
 
 
-class Side:
-    def __init__(self, runs: Sequence[Run], without: Sequence[Run] = ()) -> None:
+class RunSet:
+    def __init__(self, runs: Sequence[ResultFile], without: Sequence[ResultFile] = ()) -> None:
         """A copy of a file is no further repeat. The files of `without` are left out, unless there are no others."""
         left_out = {path.resolve() for path, _ in without}
-        by_content: dict[bytes, Run] = {}
+        by_content: dict[bytes, ResultFile] = {}
         for run in [run for run in runs if run[0].resolve() not in left_out] or runs:
             by_content.setdefault(msgspec.json.encode(run[1]), run)
         self.runs = list(by_content.values())
-        pooled: dict[tuple[object, ...], Case] = {}
+        pooled: dict[tuple[object, ...], PooledCase] = {}
         for _, result in self.runs:
-            view, from_table = view_of(result.kind), nixlbench_table.is_table(result)
+            view, from_table = view_of(result.kind), result.from_table
             conditions = Conditions.of(result, view.settings, KINDS[result.kind].point)
             for point in result.points:
                 key = (result.kind, from_table, conditions.key, view.key(point))
-                case = pooled.setdefault(key, Case(result.kind, from_table, conditions, []))
+                case = pooled.setdefault(key, PooledCase(result.kind, from_table, conditions, []))
                 case.points.append(point)
                 case.started = max(case.started, result.started)
         self.cases = list(pooled.values())

@@ -5,8 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xferbench.present.verdict.subject import rate_gb_s, transfer_bytes
+from xferbench.present.text import MISSING, format_limit_share, format_number, format_share
+from xferbench.present.verdict.subject import Subject, rate_gb_s, transfer_bytes
+from xferbench.present.view import Figure, Rows
 from xferbench.results.model import SweepPoint
+from xferbench.results.yardsticks import limit_path, reference_gb_s
+from xferbench.units import format_size
 
 _NEIGHBOURS = 3
 _RISING_RATIO = 1.1
@@ -20,6 +24,28 @@ class Plateau:
     smallest: SweepPoint
     half: SweepPoint  # the smallest transfer that reaches half the plateau
     is_half_a_bound: bool  # half of that size was not measured, so it may reach as much
+
+
+def plateau_rows(latency: Figure[SweepPoint], subject: Subject) -> Rows:
+    title = "plateau" if len(subject.transfers) > len(subject.routes) else "rate"
+    rows = []
+    for name, points in subject.routes.items():
+        plateau = plateau_of(points)
+        best, latency_us = plateau.point, latency.value(plateau.smallest)
+        rows.append({
+            "case": name,
+            title: f"{'>= ' * plateau.is_rising}{format_number(best.bandwidth_gb_s)} GB/s",
+            "of limit": format_limit_share(best.bandwidth_gb_s, best.limit_gb_s),
+            "limit": limit_path(best) if best.limit_gb_s else "unknown",
+            "of reference": format_share(best.bandwidth_gb_s, reference_gb_s(best)),
+            "latency": f"{format_number(latency_us)} us at {_size(plateau.smallest)}" if latency_us else MISSING,
+            "half the plateau": f"{'<= ' * plateau.is_half_a_bound}{_size(plateau.half)}" if points[1:] else MISSING,
+        })  # fmt: skip
+    return rows
+
+
+def _size(point: SweepPoint) -> str:
+    return format_size(point.block_bytes) + (f" x {point.batch}" if point.batch > 1 else "")
 
 
 def plateau_of(points: Sequence[SweepPoint]) -> Plateau:

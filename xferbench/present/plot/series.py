@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xferbench.errors import UsageError
-from xferbench.present.grid import Grid
 from xferbench.present.hardware import SHARED_GPU, describe_setup
-from xferbench.present.kinds import view_of
 from xferbench.present.text import counted, printable
-from xferbench.present.view import Option, View
+from xferbench.present.view import Grid, Option, View, view_of
 from xferbench.results.model import Point, Result, SweepPoint
 
 _MAX_NAME_LENGTH = 48
