@@ -3,6 +3,7 @@
 import re
 
 from tests.fixtures.harness import ROOT, SMALL
+from tests.fixtures.packages import examples, install
 
 
 def test_every_link_leads_to_a_file():
@@ -13,11 +14,7 @@ def test_every_link_leads_to_a_file():
 
 
 def test_the_example_backend_verifies(cli):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/writing-a-backend.md").read_text(), re.DOTALL)[1]
-    (cli.folder / "example.py").write_text(source)
-    (metadata := cli.folder / "example-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: example\n")
-    (metadata / "entry_points.txt").write_text("[xferbench.backends]\nmemmove = example:Memmove\n")
+    env = install(cli.folder, "backends", examples("writing-a-backend.md")[0], memmove="Memmove")
     options = "run --backend memmove --block-size 4097 --traffic stream,ping-pong"
-    points = cli(options, *SMALL, env={"PYTHONPATH": str(cli.folder)}).verified_points()
+    points = cli(options, *SMALL, env=env).verified_points()
     assert {point["path"] for point in points} == {"memmove"}
