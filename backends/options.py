@@ -76,7 +76,7 @@ class NetworkOptions(TcpOptions, NixlOptions):
 
     @classmethod
     def accepting(cls, names: Iterable[str] | None = None) -> type[Self]:
-        missing = None if names is None else frozenset(names) - cls.__dataclass_fields__.keys()
+        missing = None if names is None else frozenset(names).difference(cls.__dataclass_fields__)
         return cls if missing == frozenset() else _extended(cls, missing)  # type: ignore[arg-type]
 
     def part(self, kind: type[T]) -> T:
