@@ -42,7 +42,7 @@ def two_hosts():
 def fake_gpu(tmp_path_factory):
     """Environment variables under which a child process finds the stand-in driver, with two GPUs."""
     folder = tmp_path_factory.mktemp("fake_gpu")
-    source = Path(__file__).with_name("fake_gpu") / "driver.c"
+    source = Path(__file__).with_name("fixtures") / "fake_gpu" / "driver.c"
     subprocess.run(
         ["cc", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True
     )

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from xferbench.errors import RunError, Unavailable
 
-NO_KERNELS = "the kernel engines cannot run"
 
 
 def _library_paths() -> Iterator[str]:

@@ -156,7 +156,7 @@ def kernel_absence(device: driver.Device) -> str | None:
     try:
         _kernel(device)
     except Unavailable as obstacle:
-        return f"{compiler.NO_KERNELS}: {obstacle}"
+        return f"the kernel engines cannot run: {obstacle}"
     return None
 
 

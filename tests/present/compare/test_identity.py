@@ -63,7 +63,7 @@ def test_a_new_option_is_part_of_the_identity_by_default():
     class Later(Sweep):
         turbo: bool = settings.setting(False, settings.flag, "", "")
 
-    results = (make_result([], command=Later(turbo=turbo).arguments()) for turbo in (False, True))
+    results = (make_result([], options=Later(turbo=turbo).texts()) for turbo in (False, True))
     assert [Conditions.of(result, Later, SweepPoint).case["turbo"] for result in results] == [False, True]
 
 
