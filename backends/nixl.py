@@ -252,7 +252,8 @@ class _NixlLink(Link):
 
     def _traits(self, job: Job, protocol: ucx_log.Protocol | None) -> Traits:
         method = protocol.method if protocol else ""
-        transports = {name.partition("/")[0] for name in (_transports(protocol) if protocol else ())}
+        names = _transports(protocol) if protocol else []  # such as "rc_mlx5/mlx5_0:1"
+        transports = {name.partition("/")[0] for name in names}
         reads_vram = job.op == "read" and self._segs == ("vram", "vram")
         return Traits(
             fills_link="rdma",
@@ -261,6 +262,7 @@ class _NixlLink(Link):
             over_sockets="tcp" in transports,
             over_rdma=self._lanes[job.lane].agent.plugin == "LIBFABRIC"
             or any(name.partition("_")[0] in _RDMA_TRANSPORTS for name in transports),
+            rdma_ports=tuple(port for name in names for port in re.findall(r"/([\w.-]+:\d+)", name)),
             over_gpu_ipc="cuda_ipc" in transports,
             staged=any(word in method for word in ("staged", "staging")),
             emulated_by="UCX" if "emulation" in method else None,

@@ -53,5 +53,5 @@ def fake_gpu(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plugins():
     """Environment variables under which a child process finds the backends in tests/fixtures/plugins."""
-    paths = [str(Path(__file__).with_name("plugins")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(Path(__file__).with_name("fixtures") / "plugins"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths)}

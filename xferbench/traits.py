@@ -15,6 +15,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     over_sockets: bool = False
     over_rdma: bool = False
+    rdma_ports: tuple[str, ...] = ()  # the initiator's, such as "mlx5_0:1", where the backend knows them
     over_gpu_ipc: bool = False  # between two machines, that takes one NVLink domain
     staged: bool = False  # VRAM's bytes stop over in DRAM
     emulated_by: str | None = None  # the library that found no direct route, and makes one up in software

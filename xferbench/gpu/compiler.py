@@ -12,7 +12,6 @@ from pathlib import Path
 from xferbench.errors import RunError, Unavailable
 
 
-
 def _library_paths() -> Iterator[str]:
     """torch's CUDA build brings NVRTC as a Python package; a toolkit has it in a library folder."""
     patterns = [(entry, "nvidia/*/lib/libnvrtc.so.*") for entry in sys.path]
