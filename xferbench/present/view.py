@@ -122,7 +122,8 @@ class View(Generic[P]):
     visits_every_pair: bool = False  # so a GPU with itself, or two that no NVLink joins, is no mistake
     one_piece_gb_s: Callable[[P], float | None] = lambda _: None  # of the same bytes and backend, in one block
 
-    # For floors, by what was timed.
+    # For comparisons and floors.
+    route_fields: tuple[str, ...] = ("backend", "initiator_seg", "target_seg")  # points equal in these are also pooled
     latencies: Callable[[P], Mapping[str, Latency | None]] = lambda point: {"": getattr(point, "latency_us", None)}
 
     @property

@@ -71,6 +71,7 @@ class Point(Struct, kw_only=True):
 
     status: PointStatus = "ok"
     reason: str | None = None
+    remedy: str | None = None  # for a skipped point; its `reason` ends with this too
     verified: bool = False
     shared_gpu: bool = False
     warnings: list[str] = []

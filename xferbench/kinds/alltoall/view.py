@@ -84,5 +84,6 @@ VIEW: View[AllToAllPoint] = View(
     details=_details,
     headlines=partial(best_choice, ranks.METHOD, _TOTAL),
     own_gpu_remedy=ranks.OWN_GPU_REMEDY,
+    route_fields=("method",),
     latencies=lambda p: {name.capitalize(): getattr(getattr(p, name), "latency_us", None) for name in _PHASES},
 )

@@ -56,4 +56,5 @@ VIEW: View[GemmScatterPoint] = View(
     ),
     headlines=partial(best_choice, ranks.METHOD, _RATE),
     own_gpu_remedy=ranks.OWN_GPU_REMEDY,
+    route_fields=("method",),
 )

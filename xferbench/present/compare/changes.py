@@ -11,7 +11,6 @@ from xferbench.present.compare.statistics import Interval
 
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")
 """Worst first."""
-_ROUTE = ("backend", "initiator_seg", "target_seg", "method")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,8 @@ class RouteChange(Judged):
 
     @property
     def fields(self) -> dict[str, str]:
-        return {name: value for name, value in self.cases[0].identity.items() if name in _ROUTE}
+        case = self.cases[0]
+        return {name: value for name, value in case.identity.items() if name in case.view.route_fields}
 
 
 _Pairs = list[tuple[PooledCase, PooledCase]]
@@ -111,7 +111,7 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[
 
 def _route_key(case: PooledCase) -> tuple[object, ...]:
     """With the counts of repeats, since points are averaged repeat by repeat."""
-    return (case.kind, case.conditions.key, *map(case.identity.get, _ROUTE), *map(len, case.speeds))
+    return (case.kind, case.conditions.key, *map(case.identity.get, case.view.route_fields), *map(len, case.speeds))
 
 
 def _judge(subjects: Sequence[tuple[Judged, _Pairs]], threshold_percent: float) -> None:
