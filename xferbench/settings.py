@@ -73,9 +73,9 @@ class Settings:
         return {name: _texts(value, self.__dataclass_fields__[name]) for name, value in self.changed().items()}
 
     def arguments(self) -> list[str]:
-        """The command-line options that give these settings, less any secret."""
+        """The command-line options that give these settings, less any secret. What is measured comes first."""
         words: list[str] = []
-        for name, texts in self.texts().items():
+        for name, texts in sorted(self.texts().items(), key=lambda item: self.mark(item[0], "changes") == "nothing"):
             for each in texts:
                 words += [option_name(name)] if getattr(self, name) is True else [option_name(name), each]
         return words

@@ -60,7 +60,7 @@ def test_they_are_part_of_a_cases_identity(cli, env):
     assert same.status == 0, same.stderr
     for pair in ("a.json c.json", "a.json d.json", "d.json a.json"):
         other = cli("compare", pair, env=env)
-        assert "--stripes" in other.stdout + other.stderr and "Traceback" not in other.stderr
+        assert "the nearest points differ in stripes" in other.error
 
 
 def test_one_whose_backend_is_not_used_warns(cli, env):

@@ -71,9 +71,10 @@ def _why_nothing_matches(base: RunSet, new: RunSet) -> str:
     base_kinds, new_kinds = (sorted({case.kind for case in cases}) for cases in (base_cases, new_cases))
     if not set(base_kinds) & set(new_kinds):
         return f"BASE holds {', '.join(base_kinds)} and NEW holds {', '.join(new_kinds)}"
-    other = next(case for case in new_cases if case.kind in base_kinds).identity
-    identities = [case.identity for case in base_cases if case.identity.keys() == other.keys()]
-    fields = min(([name for name in other if other[name] != each[name]] for each in identities), key=len)
+    first = next(case for case in new_cases if case.kind in base_kinds)
+    other, identities = first.identity, [case.identity for case in base_cases if case.kind == first.kind]
+    # A plug-in's option is there only where it was given.
+    fields = min(([name for name in other | each if other.get(name) != each.get(name)] for each in identities), key=len)
     return f"the nearest points differ in {', '.join(fields)}; --ignore {','.join(fields)} matches them even so"
 
 
@@ -123,7 +124,7 @@ def _place_warnings(changes: Sequence[Change]) -> Iterator[str]:
         (describe(name, before or "unset"), describe(name, after or "unset"))
         for base, new in pairs
         for name, after in new.conditions.place.items()
-        if (before := base.conditions.place[name]) != after
+        if (before := base.conditions.place.get(name)) != after
     )
     for (before, after), count in moves.items():
         yield f"{counted(count, 'point')} measured elsewhere: {before} in BASE, {after} in NEW"

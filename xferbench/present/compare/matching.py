@@ -82,4 +82,4 @@ def _unstated(case: PooledCase) -> frozenset[str]:
 
 
 def _key(case: PooledCase, without: frozenset[str]) -> tuple[object, ...]:
-    return (case.kind, *(value for name, value in case.identity.items() if name not in without))
+    return (case.kind, *(item for item in case.identity.items() if item[0] not in without))

@@ -93,7 +93,7 @@ def _check_possible(field: str, word: str, is_optional: bool) -> None:
     if is_optional and field == "backend" and word not in backends.names() and not word.startswith("nixlbench"):
         raise unknown_choice(field, word, backends.names())
     if is_optional and field == "engine":
-        engines = dict.fromkeys(engine for name in backends.names() for engine in backends.get(name).engines)
+        engines = dict.fromkeys(engine for each in backends.BACKENDS.loadable().values() for engine in each.engines)
         settings.choice(field, *engines)(word)
     refusals = []
     for _, parser in fields()[field]:
