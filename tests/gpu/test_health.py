@@ -20,6 +20,7 @@ from xferbench.results.wires import Wire
 from xferbench.sweep.area import Area, Window
 from xferbench.sweep.case import Case, Flow, Lane
 from xferbench.system.counters import CounterWatch
+from xferbench.system.facts import Host
 from xferbench.units import MIB
 
 RECORDED = ROOT / "results/gpu/default.json"
@@ -242,7 +243,7 @@ def test_counters_that_rise_are_named(hosts_of, machine, evidence):
 
 
 def test_a_side_counts_from_the_start_of_each_point():
-    side, counts, windows = Side("target"), {"drops": 5}, [Window(0, 0)]
+    side, counts, windows = Side("target", Host(role="target", pid=0)), {"drops": 5}, [Window(0, 0)]
     side.regions[0], side.counter_sources["port"] = DramRegion.allocate(MIB), lambda: dict(counts)
     for rise in (2, 0):
         side.arrange([Lane(0, 0, "read", Area(4096, 1, "contiguous"))])

@@ -11,7 +11,7 @@ from xferbench.errors import RunError
 from xferbench.measure import statistics
 from xferbench.measure.tally import Tally
 from xferbench.results.model import SweepPoint
-from xferbench.sweep.case import Case, Flow, Pool, lay_out
+from xferbench.sweep.case import Case, Flow
 
 MS = 1_000_000
 
@@ -60,9 +60,9 @@ def measure(lane_times_ns, count=100, flows=1, **shape):
         backend="fake", op="write", initiator_seg="dram", target_seg="dram",
         flows=tuple(Flow(n, n) for n in range(flows)), **shape,
     )  # fmt: skip
-    lanes, clock = lay_out(case, Pool(1, False), seed=0), FakeClock()
+    lanes, clock = case.lanes(), FakeClock()
     transfers = [FakeTransfer(clock, *times) for times in lane_times_ns]
-    loop, tally, point = Loop(clock.address), Tally(case, lanes), SweepPoint(**case.point_fields())
+    loop, tally, point = Loop(clock.address), Tally(case), SweepPoint(**case.point_fields())
     tally.begin_repeat()
     tally.add_window([count] * len(lanes), loop.run([Burst(each, 1, 0, count) for each in transfers]))
     tally.add_latencies(loop.run([Burst(each, 1, 0, count, time_each=True) for each in transfers]), [5000])

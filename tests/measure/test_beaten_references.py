@@ -6,7 +6,7 @@ import pytest
 
 from xferbench import Sweep, run
 from xferbench.kinds.kv.point import KvPoint
-from xferbench.kinds.kv.study import KvStudy
+from xferbench.kinds.kv.study import KvCase
 from xferbench.measure import ceiling
 from xferbench.results.model import SweepPoint
 
@@ -32,5 +32,5 @@ def test_a_plain_copy_is_its_own_ceiling():
 def test_one_piece_is_shown_only_if_pages_do_not_beat_it(one_piece_gb_s, shown_gb_s):
     case = {"backend": "shm", "op": "write", "initiator_seg": "dram", "target_seg": "dram", "block_bytes": 1}
     point = KvPoint(**case, batch=8, model="tiny", tokens=1, page_size=1, kv_dtype="bf16", bandwidth_gb_s=2.0)
-    KvStudy.add_reference(None, point, SweepPoint(**case, batch=1, bandwidth_gb_s=one_piece_gb_s))
+    KvCase.add_reference(None, point, SweepPoint(**case, batch=1, bandwidth_gb_s=one_piece_gb_s))
     assert point.one_piece_gb_s == shown_gb_s

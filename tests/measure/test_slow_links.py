@@ -3,7 +3,7 @@
 import pytest
 
 from xferbench import Sweep, run
-from xferbench.measure import campaign
+from xferbench.measure import case_loop
 from xferbench.measure.passes import _sustained
 
 SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
@@ -39,7 +39,7 @@ def test_a_transfer_that_outlasts_the_timeout_is_not_stalled(cli, two_hosts, bac
 
 
 def test_default_sizes_stop_where_a_transfer_takes_too_long(monkeypatch):
-    monkeypatch.setattr(campaign, "MAX_TRANSFER_S", 0)
+    monkeypatch.setattr(case_loop, "MAX_TRANSFER_S", 0)
     common = {"backend": "null", "initiator_seg_type": "dram", "target_seg_type": "dram", "measure_time": 0.002}
     common |= {"op_type": "write", "cache": "hot", "start_block_size": "16M", "repeats": 2}
     points = run(Sweep(**common)).points

@@ -18,9 +18,9 @@ SOAK = "run --backend shm --block-size 64K --op-type write --total-buffer-size 4
 TELLING = """
 import pathlib
 from xferbench.__main__ import main
-from xferbench.measure.ledger import Ledger
-keep = Ledger.keep
-Ledger.keep = lambda *arguments: (keep(*arguments), pathlib.Path("verified").touch())
+from xferbench.measure.case_loop import CaseLoop
+keep = CaseLoop.keep
+CaseLoop.keep = lambda *arguments: (keep(*arguments), pathlib.Path("verified").touch())
 main()
 """
 

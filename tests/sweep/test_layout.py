@@ -15,7 +15,8 @@ from xferbench.sweep.area import GUARD_BYTES, Area, Window
 from xferbench.sweep.bounds import LAYOUTS
 from xferbench.sweep.case import Lane
 from xferbench.sweep.options import Sweep
-from xferbench.sweep.study import Study
+from xferbench.sweep.study import SweepStudy
+from xferbench.system.facts import Host
 
 areas = st.builds(
     Area, st.integers(1, 5000), st.integers(1, 9), st.sampled_from(LAYOUTS), st.integers(1, 12),
@@ -46,7 +47,7 @@ def test_blocks_stay_inside_the_guards_never_overlap_and_mirror_on_the_two_sides
 @given(areas, st.data())
 def test_the_check_passes_a_right_copy_and_finds_any_one_changed_byte(regions, area, data):
     window = Window(data.draw(st.integers(0, area.slots - 1)), data.draw(st.integers(1, 2 * area.slots)))
-    source, destination = Side("initiator"), Side("target")
+    source, destination = (Side(role, Host(role=role, pid=0)) for role in ("initiator", "target"))
     for side, region in zip((source, destination), regions, strict=True):
         side.regions[0] = region
         side.arrange([Lane(0, 0, "write", area)])
@@ -79,5 +80,5 @@ def test_offsets_past_4_gib_do_not_wrap():
 
 def test_a_point_has_the_same_layout_alone_as_in_a_sweep():
     hosts = (describe_host("initiator"), describe_host("target"))
-    alone, swept = (Study(Sweep(block_size=sizes, layout="scattered")) for sizes in ("36M", "4K,36M,1G"))
-    assert alone.lanes(alone.cases(hosts)[0], hosts) == swept.lanes(swept.cases(hosts)[1], hosts)
+    alone, swept = (SweepStudy(Sweep(block_size=sizes, layout="scattered")) for sizes in ("36M", "4K,36M,1G"))
+    assert alone.cases(hosts)[0].lanes() == swept.cases(hosts)[1].lanes()

@@ -10,8 +10,7 @@ from tests.fixtures.samples import make_point, make_result
 from tests.fixtures.stand_in_ports import EDR, NDR, add_interface, add_rails, add_rdma, card, write
 from xferbench.kinds.sweep import view as sweep
 from xferbench.measure.affinity import Affinity, Home, home_of
-from xferbench.measure.limit import set_limit
-from xferbench.measure.network import settle_route
+from xferbench.measure.limit import set_limit, settle_route
 from xferbench.present.verdict.assess import assess
 from xferbench.results.model import Placement
 from xferbench.sweep.area import Area
@@ -41,7 +40,9 @@ def across(interface, gb_s, read_gb_s=None, threads=1, given=None, **fields):
         point.placement = {role: Placement(interface=interface) for role in ("initiator", "target")}
         settle_route(point, result.hosts)
         set_limit(
-            point, Case(**shape, initiator_seg="dram", target_seg="dram", flows=(Flow(0, 0),)), result.hosts, given
+            point,
+            Case(**shape, initiator_seg="dram", target_seg="dram", flows=(Flow(0, 0),), link_gbit_s=given),
+            result.hosts,
         )
         result.points.append(point)
     return result

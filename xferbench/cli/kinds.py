@@ -62,8 +62,7 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
         own.append(click.argument("argument", metavar=f"[{_metavar(kind)}]", required=False))
     if kind.plan:
         own.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
-    omit = getattr(__import__(kind.options.__module__, fromlist=["_"]), f"NOT_FOR_{name.upper()}", ())
-    function = decorated(measure, [*own, *peer_options, *OUTPUT_OPTIONS, settings_options(kind.options, omit)])
+    function = decorated(measure, [*own, *peer_options, *OUTPUT_OPTIONS, settings_options(kind.options)])
     command = click.command(name, cls=PollingCommand, help=kind.help, context_settings=_ANY_CASE)(function)
     for parameter in command.params:
         parameter.opts = list(kind.spellings.get(parameter.opts[-1], parameter.opts))

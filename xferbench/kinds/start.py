@@ -1,6 +1,5 @@
 """The two ways in which a kind runs: between an initiator and a target, or on ranks."""
 
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 from xferbench import interrupts
@@ -17,24 +16,16 @@ if TYPE_CHECKING:
 
 def on_pair(study: "Study", invocation: Invocation) -> Result[Any]:
     from xferbench.measure.initiator import run_study
-    from xferbench.measure.local_target import LocalTarget
 
-    # Forked after those imports, which are most of the time to start.
-    is_local = invocation.target is None and study.sweep.needs_target
-    with (
-        contextlib.closing(LocalTarget(study.sweep, may_fork=invocation.may_fork))
-        if is_local
-        else contextlib.nullcontext() as local
-    ):
-        return run_study(
-            study,
-            target=invocation.target,
-            token=invocation.token,
-            output=invocation.output,
-            label=invocation.label,
-            observer=invocation.observer,
-            local_target=local,
-        )
+    return run_study(
+        study,
+        target=invocation.target,
+        token=invocation.token,
+        output=invocation.output,
+        label=invocation.label,
+        observer=invocation.observer,
+        may_fork=invocation.may_fork,
+    )
 
 
 def on_ranks(options: RankOptions, invocation: Invocation) -> Result[Any] | int:

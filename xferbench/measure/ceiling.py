@@ -12,9 +12,7 @@ from xferbench.core.transfer import Memory, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import driver, engines
 from xferbench.measure.pace import brief_rate_gb_s
-from xferbench.measure.pairing import Pairing
-from xferbench.measure.runner import Runner
-from xferbench.measure.watchdog import SLOWEST_MEMORY_BYTES_S
+from xferbench.measure.pair import Pair
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
@@ -44,39 +42,38 @@ class _Memories:
 
 
 class Ceilings:
-    """One pairing's ceilings. Where the target's memory is not mapped here, memory of the same kind stands in."""
+    """One pair's ceilings. Where the target's memory is not mapped here, memory of the same kind stands in."""
 
-    def __init__(self, pairing: Pairing, routes: list[Route]) -> None:
-        self._pairing = pairing
-        self._routes = routes
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
         self._cleanup = contextlib.ExitStack()
         self._memories: list[_Memories] | None = None
         self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
 
-    def of(self, case: Case, burst_s: float, seen_gb_s: dict[str, float], point: SweepPoint) -> Ceiling | None:
+    def of(self, burst_s: float, seen_gb_s: dict[str, float], point: SweepPoint) -> Ceiling | None:
         """For the lanes that are arranged now. It overwrites their destinations, so verify first.
 
         `seen_gb_s` holds what plain copy engines have just reached on those lanes. They need no second timing,
         unless the point's own rate beats them all.
         """
-        pairing = self._pairing
-        if not pairing.backend.moves_data or pairing.backend.own_target_seg:
+        pair, case = self._pair, self._pair.case
+        if not pair.backend.moves_data or pair.backend.own_target_seg:
             return None
         if point.crosses_network:
             return self._link_rate(case, point)
         if not (memories := self._find_memories()):
             return None
-        lanes = [structs.replace(lane, area=_in_one_piece(lane.area), reply=None) for lane in pairing.side.lanes]
+        lanes = [structs.replace(lane, area=_in_one_piece(lane.area), reply=None) for lane in pair.side.lanes]
         key = (case.depth, *((lane.op, lane.area.block_bytes, lane.area.slots) for lane in lanes))
         rates_gb_s = self._rates_gb_s.setdefault(key, {})
-        if lanes == pairing.side.lanes:
+        if lanes == pair.side.lanes:
             rates_gb_s |= {engine: max(rate, rates_gb_s.get(engine, 0)) for engine, rate in seen_gb_s.items()}
-        pairing.watchdog.enter("measuring the ceiling", pairing.gpu_allowance_s)
+        pair.enter("measuring the ceiling")
 
         def time_engine(engine: str, seconds: float) -> None:
-            transfers = [_direct_copy(engine, lane, memories[lane.connection], case.depth) for lane in lanes]
-            with contextlib.closing(Runner(pairing, lanes, transfers, case.depth)) as runner:
-                rates_gb_s[engine] = max(brief_rate_gb_s(runner, seconds), rates_gb_s.get(engine, 0))
+            pair.use(lanes, [_direct_copy(engine, lane, memories[lane.connection], case.depth) for lane in lanes])
+            rates_gb_s[engine] = max(brief_rate_gb_s(pair, seconds), rates_gb_s.get(engine, 0))
+            pair.release()
 
         for engine in _engines(memories, lanes):
             if engine not in rates_gb_s:
@@ -88,7 +85,7 @@ class Ceilings:
         return Ceiling(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}", best)
 
     def _link_rate(self, case: Case, point: SweepPoint) -> Ceiling | None:
-        route = self._routes[0]
+        route = self._pair.routes[0]
         near, far = (
             [
                 port.gbit_s
@@ -107,16 +104,16 @@ class Ceilings:
         if self._memories is None:
             self._memories = []
             with contextlib.suppress(RunError):  # no room for a stand-in, or a GPU that this process cannot see
-                self._memories = [self._memories_of(index, route) for index, route in enumerate(self._routes)]
+                self._memories = [self._memories_of(index, route) for index, route in enumerate(self._pair.routes)]
         return self._memories
 
     def _memories_of(self, connection: int, route: Route) -> _Memories:
-        region, mapped = self._pairing.side.regions[connection], self._pairing.links[connection].peer_memory
+        region, mapped = self._pair.side.regions[connection], self._pair.links[connection].peer_memory
         near_gpu, far_gpu = _device(route.initiator), _device(route.target)
         gpu = near_gpu or far_gpu
         if mapped is not None:
             return _Memories(region, mapped, gpu)
-        self._pairing.watchdog.enter("allocating for the ceiling", 2 * region.size_bytes / SLOWEST_MEMORY_BYTES_S)
+        self._pair.enter("allocating for the ceiling", 2 * region.size_bytes / limits.SLOWEST_MEMORY_BYTES_S)
         if near_gpu and far_gpu:
             near_gpu.enable_peer_access(far_gpu)
         # Pinning the backend's own region would change what its later points measure.

@@ -3,6 +3,7 @@
 So the run ends in good order, with a valid result file, even if a backend blocks for ever.
 """
 
+import functools
 import os
 import threading
 import time
@@ -15,27 +16,28 @@ from xferbench.control.member import Member
 from xferbench.control.secret import find_token
 from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError, describe
 from xferbench.measure import messages
-from xferbench.measure.campaign import Campaign
-from xferbench.measure.ledger import Ledger
+from xferbench.measure.case_loop import CaseLoop
 from xferbench.measure.local_target import LocalTarget
+from xferbench.measure.pair import Pair
 from xferbench.measure.passes import DataError
 from xferbench.measure.peer import ask
-from xferbench.measure.session import Surroundings
-from xferbench.measure.side import measure_capacity
+from xferbench.measure.plan import CaseGroup, check_fits, group_cases
+from xferbench.measure.side import Side, measure_capacity
 from xferbench.measure.watchdog import Stopped, Watchdog
-from xferbench.results import store
-from xferbench.results.host import describe_build, describe_host
+from xferbench.results.host import describe_host
 from xferbench.results.model import Result, SweepPoint
 from xferbench.results.observer import Observer
+from xferbench.results.recorder import Recorder
+from xferbench.settings import option_name
 from xferbench.sweep.options import Sweep
-from xferbench.sweep.study import Study
+from xferbench.sweep.routes import Hosts
+from xferbench.sweep.study import Study, SweepStudy
 from xferbench.system import cpus, descriptors
-from xferbench.system.address import parse_address
+from xferbench.system.address import Address, parse_address
 
 _WATCH_INTERVAL_S = 0.05
 _UNWIND_S = 0.3
 _START_ALLOWANCE_S = 60.0  # a driver takes many seconds to wake eight GPUs
-_LOOPBACK = "127.0.0.1"
 
 
 def run(
@@ -52,7 +54,7 @@ def run(
     Raises UsageError for a sweep that cannot be right. A run that fails comes back with `status == "failed"` and
     `error`. Ctrl-C raises KeyboardInterrupt, after `output` is written.
     """
-    study = Study(sweep or Sweep())
+    study = SweepStudy(sweep or Sweep())
     result = run_study(study, target=target, token=token, output=output, label=label, observer=observer)
     if result.status == "interrupted":
         raise KeyboardInterrupt
@@ -67,123 +69,144 @@ def run_study(
     output: str | os.PathLike[str] | None = None,
     label: str | None = None,
     observer: Observer | None = None,
-    local_target: LocalTarget | None = None,
+    may_fork: bool = False,
 ) -> Result[Any]:
-    """As `run`, but Ctrl-C gives a result with `status == "interrupted"`. `local_target` is one started early."""
+    """As `run`, but Ctrl-C gives a result with `status == "interrupted"`.
+
+    Without `output` and `observer` it writes and shows nothing, and a process may call it any number of times.
+    `may_fork` lets a target that is started for the purpose be a copy of this process.
+    """
+    options, address = study.options, None
+    path = None if output is None else Path(output)
     descriptors.raise_limit()
     with interrupts.held():
-        result = store.start_result(study.kind, study.command(target), describe_build(), label)
-        result.seed = study.sweep.seed
-        ledger = Ledger(result, None if output is None else Path(output), observer or Observer())
-        if target is not None:
-            _Run(study, ledger, target, token or find_token()).supervise()
-        elif not study.sweep.needs_target:
-            _Run(study, ledger, None, None).supervise()
-        else:
-            local_target = local_target or LocalTarget(study.sweep)
-            try:
-                _Run(study, ledger, local_target.address, local_target.token, local_target).supervise()
-            finally:
-                local_target.close(grace_s=5 if result.status == "ok" else _UNWIND_S)
-        return result
+        recorder = Recorder.start(
+            study.kind, study.command(target), path, observer, label, options.seed, study.option_texts()
+        )
+        local_target = LocalTarget(options, may_fork) if target is None and options.needs_target else None
+        if local_target is not None:
+            address, token = parse_address(local_target.address), local_target.token
+        elif target is not None and options.needs_target:
+            address, token = parse_address(target), token or find_token()
+        try:
+            _Supervisor(study, recorder, address, token, local_target).run()
+        finally:
+            if local_target is not None:
+                local_target.close(grace_s=5 if recorder.result.status == "ok" else _UNWIND_S)
+        return recorder.result
 
 
-class _Run:
+class _Supervisor:
+    """`run` and `_watch` are the main thread's part, and `_measure` is the other's."""
+
     def __init__(
         self,
         study: Study,
-        ledger: Ledger,
-        target: str | None,
+        recorder: Recorder,
+        address: Address | None,
         token: str | None,
-        local_target: LocalTarget | None = None,
+        local_target: LocalTarget | None,
     ) -> None:
-        self._study, self._ledger, self._token, self._local_target = study, ledger, token, local_target
-        self._address = parse_address(target) if target is not None and study.sweep.needs_target else None
-        self._watchdog = Watchdog(study.sweep.timeout)
-        self._client: Member[messages.Reply] | None = None
+        self._study, self._recorder = study, recorder
+        self._address, self._token, self._local_target = address, token, local_target
+        self._watchdog = Watchdog(study.options.timeout)
+        self._case_loop = CaseLoop(recorder, self._watchdog)
+        self._member: Member[messages.Reply] | None = None
 
-    def supervise(self) -> None:
-        ledger, started_s = self._ledger, time.monotonic()
+    def run(self) -> None:
+        watchdog, result = self._watchdog, self._recorder.result
         thread = threading.Thread(target=self._measure, name="sweep", daemon=True)
         thread.start()
         try:
-            while thread.is_alive() and ledger.failure is None and not interrupts.pending():
+            while thread.is_alive() and watchdog.failure is None and not interrupts.pending():
                 thread.join(_WATCH_INTERVAL_S)
                 self._watch()
             self._look_for_lost_target()
-            failure = ledger.failure and ledger.failure[0]
-            if isinstance(failure, UsageError) and not ledger.result.points:
-                raise failure
-            self._explain_failure()
-            if interrupts.resumed_since(started_s):
-                ledger.result.warnings.append(interrupts.SUSPENSION_WARNING)
-            ledger.conclude(interrupted=interrupts.take())
+            if (failure := watchdog.failure) is not None:
+                if isinstance(failure[0], UsageError) and not result.points:
+                    raise failure[0]
+                failure = _explained(failure[0]), failure[1]
+            self._case_loop.conclude(failure, interrupted=interrupts.take())
         finally:
-            self._watchdog.stop()
-            if self._client is not None:
-                result = ledger.result
-                self._client.close(None if result.status == "ok" else result.error or "it was stopped")
+            watchdog.stop()
+            if self._member is not None:
+                self._member.close(None if result.status == "ok" else result.error or "it was stopped")
             thread.join(_UNWIND_S)
 
     def _watch(self) -> None:
         try:
-            if self._client is not None:
-                self._client.tend()
+            if self._member is not None:
+                self._member.tend()
             elif self._local_target is not None:
                 self._local_target.check_started()
             self._watchdog.check()
-            self._ledger.catch_up()
+            self._recorder.catch_up()
         except XferbenchError as error:
-            self._ledger.note_failure(error, self._watchdog.where)
-
-    def _explain_failure(self) -> None:
-        """Adds what only this process knows: the traceback, a suspension, its limit on open files."""
-        if self._ledger.failure is not None and not isinstance(self._ledger.failure[0], DataError):
-            error, where = self._ledger.failure
-            tracebacks.show(tracebacks.of(error))
-            if (cause := interrupts.explain(descriptors.explain(describe(error)))) != describe(error):
-                self._ledger.failure = (RunError(cause), where)
+            self._watchdog.note_failure(error)
 
     def _look_for_lost_target(self) -> None:
         """A data connection often breaks a moment before the control channel can tell why."""
         deadline_s = time.monotonic() + _UNWIND_S
-        while self._client is not None and self._ledger.failure is not None and time.monotonic() < deadline_s:
-            if isinstance(self._ledger.failure[0], PeerLost | DataError | UsageError):
+        while self._member is not None and self._watchdog.failure is not None and time.monotonic() < deadline_s:
+            if isinstance(self._watchdog.failure[0], PeerLost | DataError | UsageError):
                 return
             time.sleep(_WATCH_INTERVAL_S)
             self._watch()
 
     def _measure(self) -> None:
+        options, watchdog = self._study.options, self._watchdog
         try:
-            self._plan().run()
+            watchdog.enter("starting", _START_ALLOWANCE_S)
+            pinned = cpus.pin(options.initiator_cpus, "initiator")
+            near = far = messages.Welcome(describe_host("initiator"), measure_capacity())
+            self._recorder.result.hosts = [near.host]
+            side = Side("initiator", near.host, options.part(BackendOptions), timeout_s=options.timeout, cpus=pinned)
+            if self._address is not None:
+                far = self._greet(self._address, side)
+            hosts = near.host, far.host
+            groups = self._plan(hosts, (near.capacity, far.capacity))
+            self._case_loop.run(groups, options.repeats, functools.partial(Pair, side, self._member, hosts, watchdog))
         except BaseException as error:
-            self._ledger.note_failure(error, self._watchdog.where)
+            watchdog.note_failure(error)
 
-    def _plan(self) -> Campaign:
-        sweep, watchdog = self._study.sweep, self._watchdog
-        watchdog.enter("starting", _START_ALLOWANCE_S)
-        pinned = cpus.pin(sweep.initiator_cpus, "initiator")
-        near, capacity = describe_host("initiator"), measure_capacity()
-        self._ledger.result.hosts = [near]
-        far, far_capacity, addresses = near, capacity, (_LOOPBACK, _LOOPBACK)
-        if self._address is not None:
-            self._client = client = Member(
-                self._address, self._token, sweep.timeout, messages.Reply, watchdog.check_stop
-            )
-            try:
-                watchdog.enter("greeting the target", _START_ALLOWANCE_S)
-            except Stopped:
-                client.close("it was stopped")  # too late for `supervise`; left open, it would hang the collector
-                raise
-            welcome = ask(client, messages.Hello(sweep.timeout, sweep.target_cpus), messages.Welcome)
-            far, far_capacity, addresses = welcome.host, welcome.capacity, (client.local_address, client.peer_address)
-        surroundings = Surroundings(
-            "initiator", *addresses, sweep.timeout, sweep.part(BackendOptions), pinned, near, far
-        )
-        campaign = Campaign(self._study, (near, far), self._client, surroundings, watchdog, self._ledger)
+    def _greet(self, address: Address, side: Side) -> messages.Welcome:
+        options, watchdog = self._study.options, self._watchdog
+        member = Member[messages.Reply](address, self._token, options.timeout, messages.Reply, watchdog.check_stop)
+        self._member = member
+        try:
+            watchdog.enter("greeting the target", _START_ALLOWANCE_S)
+        except Stopped:
+            member.close("it was stopped")  # too late for `run`; left open, it would hang the collector
+            raise
+        welcome = ask(member, messages.Hello(options.timeout, options.target_cpus), messages.Welcome)
+        side.local_address, side.peer_address = member.local_address, member.peer_address
+        return welcome
+
+    def _plan(self, hosts: Hosts, capacities: tuple[messages.Capacity, messages.Capacity]) -> list[CaseGroup]:
+        self._watchdog.enter("planning", allowance_s=60)
+        study, recorder, (near, far) = self._study, self._recorder, hosts
+        groups = group_cases(study.cases(hosts), hosts, study.options.part(BackendOptions))
+        runnable = [group for group in groups if group.candidates]
         in_containers = near.limits.memory_bytes or far.limits.memory_bytes
-        campaign.plan(
-            (capacity, far_capacity), bool(self._local_target) or (near.machine == far.machine and not in_containers)
-        )
-        self._ledger.set_hosts([near] if far is near else [near, far])
-        return campaign
+        share_dram = bool(self._local_target) or (near.machine == far.machine and not in_containers)
+        for group in runnable:
+            check_fits(group, hosts, capacities, share_dram, study.size_advice)
+        if runnable:
+            for name, owner in study.options.idle({group.candidates[0].name for group in runnable}).items():
+                recorder.warn(f"{option_name(name)} has no effect: it is for --backend {owner}")
+        else:
+            recorder.spare_existing_file()
+        points = [group.blank_point(case) for group in groups for case in group.cases.values()]
+        recorder.plan(points, study.options.repeats)
+        recorder.result.hosts = [near] if far is near else [near, far]
+        for host in recorder.result.hosts:
+            recorder.warn_of_build(host.role, host.build)
+        return groups
+
+
+def _explained(error: BaseException) -> BaseException:
+    """Adds what only this process knows: the traceback, a suspension, its limit on open files."""
+    if isinstance(error, DataError):
+        return error
+    tracebacks.show(tracebacks.of(error))
+    return RunError(interrupts.explain(descriptors.explain(describe(error))))

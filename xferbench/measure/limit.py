@@ -1,23 +1,87 @@
-"""The limit of a point that has just been measured: what the narrowest link on its path could carry, as built."""
+"""The way that a measured point took, and its limit: what the narrowest link on that way could carry, as built."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 from xferbench.backends.support.data_address import NO_EFFECT
-from xferbench.measure import network
 from xferbench.results import wires
 from xferbench.results.model import SweepPoint
+from xferbench.results.ports import find_port, hardware_under, interfaces_of
+from xferbench.results.wires import Stream, Terminal, Wire
 from xferbench.sweep.case import Case
 from xferbench.system.facts import Host
+from xferbench.system.network import LOOPBACK
+
+_NAMED_RDMA_PORT = re.compile(r"/([\w.-]+:\d+)")  # as in UCX's "rc_mlx5/mlx5_0:1"
 
 
-def set_limit(point: SweepPoint, case: Case, hosts: Sequence[Host], link_gbit_s: float | None = None) -> None:
+def settle_route(point: SweepPoint, hosts: Sequence[Host]) -> None:
+    """Sets `crosses_network`, having corrected what the sides saw by what the backend's path says."""
+    if not point.moves_data or "target" not in point.placement:
+        point.crosses_network = False
+        return
+    near, far = point.placement["initiator"], point.placement["target"]
+    one_machine = hosts[0].machine == hosts[-1].machine
+    if named := _NAMED_RDMA_PORT.findall(point.path or ""):
+        near.interface = ",".join(sorted(set(named)))
+        choices = [port.name for port in hosts[-1].ports if port.kind == "rdma" and port.is_up]
+        far.interface = choices[0] if len(choices) == 1 else far.interface
+    elif one_machine:  # an RDMA port counts other processes' bytes too
+        for side in (near, far):
+            side.interface = None if ":" in (side.interface or "") else side.interface
+    turns_in_the_nic = bool(named) and near.interface == far.interface
+    leaves = bool({*interfaces_of(near), *interfaces_of(far)} - {LOOPBACK})
+    point.crosses_network = not one_machine or (leaves and not turns_in_the_nic)
+
+
+def set_limit(point: SweepPoint, case: Case, hosts: Sequence[Host]) -> None:
     pairs = [(flow.initiator_device, flow.target_device, flow.block_bytes or case.block_bytes) for flow in case.flows]
     in_step = any(flow.block_bytes for flow in case.flows)  # a traffic matrix moves in rounds
-    ports = functools.partial(network.port_wires, point, len(case.flows) * case.lanes_per_flow, link_gbit_s)
+    ports = functools.partial(_port_wires, point, len(case.flows) * case.lanes_per_flow, case.link_gbit_s)
     streams = wires.streams_of(point, hosts, pairs)
     if point.crosses_network and hosts[0].machine == hosts[-1].machine and not all(map(ports, streams)):
         streams = []  # a virtual link between containers may be narrower than any GPU's
     wires.set_limit(point, streams, ports, in_step)
-    if link_gbit_s and not network.takes_given_rate(point):
+    if case.link_gbit_s and not _takes_given_rate(point):
         point.warnings.append(f"--link-gbit-s {NO_EFFECT}")
+
+
+def _port_wires(point: SweepPoint, connections: int, given_gbit_s: float | None, stream: Stream) -> list[Wire]:
+    """All of a point's streams share each side's ports."""
+    ends = ((stream.source, "out"), (stream.destination, "in"))
+    if given_gbit_s and _takes_given_rate(point):
+        count = min((len(names) for side in point.placement.values() if (names := interfaces_of(side))), default=1)
+        name = f"{_times(count)}{given_gbit_s:g} Gbit/s, as given"
+        return [Wire("given", name, count * given_gbit_s / 8, "given", stream.source.role)]
+    both = [_wire(point, end, direction, connections) for end, direction in ends] if point.crosses_network else []
+    # One link has two ends; naming the narrower is enough.
+    narrowest = min(filter(None, both), key=lambda wire: wire.gb_s, default=None)
+    return [narrowest] if narrowest else []
+
+
+def _takes_given_rate(point: SweepPoint) -> bool:
+    return bool(point.crosses_network) or any(side.interface for side in point.placement.values())
+
+
+def _wire(point: SweepPoint, end: Terminal, direction: str, connections: int) -> Wire | None:
+    rates_gbit_s: dict[str, float] = {}
+    kind = layer = ""
+    for name in interfaces_of(point.placement.get(end.role)):
+        interface, ports = find_port(end.host, name), hardware_under(end.host, name)
+        if not (interface and ports and all(port.built_gbit_s for port in ports)):
+            return None
+        # A bond keeps each connection to one of its ports.
+        fastest = sorted(ports, key=lambda port: -(port.built_gbit_s or 0))[:connections]
+        rates_gbit_s |= {port.name: port.built_gbit_s or 0 for port in fastest}
+        kind, layer = interface.kind, ports[0].link_layer
+    if not (rates := list(rates_gbit_s.values())):
+        return None
+    rate = f"{_times(len(rates))}{rates[0]:g}" if len(set(rates)) == 1 else f"{sum(rates):g}"
+    technology = "RoCE" if (kind, layer) == ("rdma", "Ethernet") else layer
+
+    return Wire(kind, f"{rate} Gbit/s {technology}".strip(), sum(rates) / 8, "ports", f"{end.role} {direction}")
+
+
+def _times(count: int) -> str:
+    return f"{count} x " if count > 1 else ""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xferbench.core.loop import Timing, wall_seconds
-from xferbench.measure.runner import Runner
+from xferbench.measure.pair import Pair
 from xferbench.sweep.case import burst_bytes
 from xferbench.units import gb_per_s
 
@@ -28,39 +28,39 @@ class Pace:
         return max(count * turn_s for count, turn_s in zip(counts, self.turn_s, strict=True))
 
 
-def calibrate(runner: Runner, burst_s: float, warm_up_s: float = 0.0) -> Pace:
+def calibrate(pair: Pair, burst_s: float, warm_up_s: float = 0.0) -> Pace:
     """Double the burst until it lasts half of `burst_s`, and repeat it until the warm-up time has passed.
 
     It must do so twice, and the quickest counts: a first transfer builds connections, and any may meet a hiccup.
     """
-    count, spent_s = runner.depth, 0.0
+    count, spent_s = pair.case.depth, 0.0
     long_enough: list[list[Timing]] = []
     while len(long_enough) < 2 or (spent_s < warm_up_s and count < _MAX_COUNT):
-        timings = runner.run([count] * len(runner.lanes))
+        timings = pair.run([count] * len(pair.lanes))
         spent_s += wall_seconds(timings)
         if wall_seconds(timings) >= burst_s / 2 or count >= _MAX_COUNT:
             long_enough.append(timings)
         else:
             count, long_enough = 2 * count, []
     quickest = min(long_enough, key=wall_seconds)
-    return Pace([seconds / count for seconds in _direction_seconds(runner, quickest)], runner.depth)
+    return Pace([seconds / count for seconds in _direction_seconds(pair, quickest)], pair.case.depth)
 
 
-def _direction_seconds(runner: Runner, timings: list[Timing]) -> list[float]:
+def _direction_seconds(pair: Pair, timings: list[Timing]) -> list[float]:
     """Lanes of one direction keep equal counts, but each direction has its own pace, so that both last the burst."""
     by_op: dict[str, list[Timing]] = {}
-    for lane, timing in zip(runner.lanes, timings, strict=True):
+    for lane, timing in zip(pair.lanes, timings, strict=True):
         by_op.setdefault(lane.op, []).append(timing)
     seconds = {op: wall_seconds(each) for op, each in by_op.items()}
-    return [seconds[lane.op] for lane in runner.lanes]
+    return [seconds[lane.op] for lane in pair.lanes]
 
 
-def brief_rate_gb_s(runner: Runner, burst_s: float) -> float:
+def brief_rate_gb_s(pair: Pair, burst_s: float) -> float:
     """The best of a few short bursts: interference only ever slows one down."""
-    pace = calibrate(runner, burst_s)
+    pace = calibrate(pair, burst_s)
     counts = pace.counts(burst_s)
     if max(counts) == 1 and max(pace.turn_s) > burst_s:  # calibrating has timed this very burst twice
         seconds = max(pace.turn_s)
     else:
-        seconds = min(wall_seconds(runner.run(counts)) for _ in range(_TRIAL_BURSTS))
-    return gb_per_s(burst_bytes(runner.lanes, counts), seconds)
+        seconds = min(wall_seconds(pair.run(counts)) for _ in range(_TRIAL_BURSTS))
+    return gb_per_s(burst_bytes(pair.lanes, counts), seconds)

@@ -9,7 +9,7 @@ from xferbench.core.loop import Timing, by_round, wall_seconds
 from xferbench.errors import RunError
 from xferbench.measure import statistics
 from xferbench.measure.pace import Pace, calibrate
-from xferbench.measure.runner import BackendRunner
+from xferbench.measure.pair import Pair
 from xferbench.measure.tally import Tally
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
@@ -17,6 +17,8 @@ from xferbench.sweep.area import Window
 # Two values, since one byte in 256 of the pattern equals any one poison.
 _BANDWIDTH_POISON, _LATENCY_POISON = 0xA5, 0x5A
 
+# A network needs longer than a copy to reach its pace.
+MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
 _WINDOWS = 10
 _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3
@@ -39,49 +41,45 @@ class DataError(RunError):
         self.mismatch = mismatch
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """How long to measure. Counts are per lane."""
-
-    measure_s: float
-    duration_s: float | None = None
-    timed_count: int | None = None
-    warm_up_count: int | None = None
-    crosses_network: bool = False
-
-    @property
-    def window_s(self) -> float:
-        return min(self.duration_s / _WINDOWS, _SOAK_WINDOW_S) if self.duration_s else self.measure_s / _WINDOWS
+def measure_seconds(pair: Pair) -> float:
+    """The time limit of the bandwidth pass."""
+    return pair.case.schedule.measure_s or (MAPPED_MEASURE_S if _is_quick(pair) else _UNMAPPED_MEASURE_S)
 
 
-def measure(
-    runner: BackendRunner,
-    schedule: Schedule,
-    tally: Tally,
-    before_timing: Callable[[], None],
-    after_soak_check: Callable[[], None],
-) -> None:
-    """Add one repeat to `tally`."""
-    pairing, lanes = runner.pairing, len(runner.lanes)
-    pairing.watchdog.enter("warming up", pairing.gpu_allowance_s)
-    if schedule.warm_up_count:
-        runner.run([schedule.warm_up_count] * lanes)
-    if schedule.timed_count is None:
-        pace = calibrate(runner, schedule.window_s, warm_up_s=2 * schedule.window_s)
-        if schedule.crosses_network:
-            pace = _past_the_burst(runner, pace, schedule.window_s)
-        counts, latency_count = pace.counts(schedule.window_s), _latency_count(pace, schedule.measure_s)
+def _is_quick(pair: Pair) -> bool:
+    return pair.links[0].peer_memory is not None or not pair.backend.moves_data
+
+
+def measure(pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> None:
+    """Add one repeat of the prepared transfers to `tally`."""
+    schedule, lanes = pair.case.schedule, len(pair.lanes)
+    measure_s, duration_s = measure_seconds(pair), schedule.duration_s
+    window_s = min(duration_s / _WINDOWS, _SOAK_WINDOW_S) if duration_s else measure_s / _WINDOWS
+    timed_count, warm_up_count = [
+        None if total is None else -(-total // pair.case.lanes_per_flow)
+        for total in (schedule.timed_count, schedule.warm_up_count)
+    ]
+    is_apart = pair.side.local_address != pair.side.peer_address
+    crosses_network = is_apart and not (_is_quick(pair) or pair.backend.own_target_seg)
+
+    pair.enter("warming up")
+    if warm_up_count:
+        pair.run([warm_up_count] * lanes)
+    if timed_count is None:
+        pace = calibrate(pair, window_s, warm_up_s=2 * window_s)
+        if crosses_network:
+            pace = _past_the_burst(pair, pace, window_s)
+        counts, latency_count = pace.counts(window_s), _latency_count(pace, measure_s)
     else:
-        if schedule.warm_up_count is None:
-            calibrate(runner, schedule.window_s, warm_up_s=2 * schedule.window_s)
-        counts = [schedule.timed_count] * lanes
-        latency_count = min(schedule.timed_count, _MAX_FIXED_LATENCY_SAMPLES // lanes)
+        if warm_up_count is None:
+            calibrate(pair, window_s, warm_up_s=2 * window_s)
+        counts = [timed_count] * lanes
+        latency_count = min(timed_count, _MAX_FIXED_LATENCY_SAMPLES // lanes)
 
     tally.begin_repeat()
-    bandwidth = _BandwidthPass(runner, tally, before_timing)
-    is_unbroken = schedule.crosses_network and runner.can_run_rounds
-    if schedule.duration_s is not None:
-        duration_s = schedule.duration_s
+    bandwidth = _BandwidthPass(pair, tally)
+    is_unbroken = crosses_network and pair.can_run_rounds
+    if duration_s is not None:
         while tally.repeat_seconds < duration_s:
             if is_unbroken:
                 windows_left = math.ceil((duration_s - tally.repeat_seconds) / pace.burst_s(counts))
@@ -89,25 +87,25 @@ def measure(
             else:
                 bandwidth.one_by_one(counts, _SOAK_WINDOWS_PER_CHECK, lambda: tally.repeat_seconds >= duration_s)
             after_soak_check()
-    elif schedule.timed_count is not None:
+    elif timed_count is not None:
         bandwidth.one_by_one(counts, 1, lambda: True)
     elif is_unbroken:
-        rounds, limit_s = _round_count(pace.burst_s(counts), schedule.measure_s), schedule.measure_s
-        while not bandwidth.unbroken(counts, rounds, lambda seconds: _sustained(seconds, limit_s / 2)):
+        rounds = _round_count(pace.burst_s(counts), measure_s)
+        while not bandwidth.unbroken(counts, rounds, lambda seconds: _sustained(seconds, measure_s / 2)):
             counts = [2 * count for count in counts]
     else:
-        bandwidth.one_by_one(counts, _MAX_WINDOWS, lambda: _is_enough(tally, schedule.measure_s))
-    _latency_pass(runner, latency_count, tally)
+        bandwidth.one_by_one(counts, _MAX_WINDOWS, lambda: _is_enough(tally, measure_s))
+    _latency_pass(pair, latency_count, tally)
 
 
-def _past_the_burst(runner: BackendRunner, pace: Pace, window_s: float) -> Pace:
+def _past_the_burst(pair: Pair, pace: Pace, window_s: float) -> Pace:
     """A shaper lets megabytes through at any speed, more than small transfers move in a whole warm-up."""
     turn_s = max(pace.turn_s)
     if turn_s >= window_s:  # these are slowed already
         return pace
-    bytes_s = sum(lane.bytes_per_turn / each_s for lane, each_s in zip(runner.lanes, pace.turn_s, strict=True))
-    runner.run(pace.counts(min(_LARGEST_BURST_BYTES / bytes_s, _MAX_SPENDING_S)))
-    return calibrate(runner, window_s)
+    bytes_s = sum(lane.bytes_per_turn / each_s for lane, each_s in zip(pair.lanes, pace.turn_s, strict=True))
+    pair.run(pace.counts(min(_LARGEST_BURST_BYTES / bytes_s, _MAX_SPENDING_S)))
+    return calibrate(pair, window_s)
 
 
 def _round_count(window_s: float, limit_s: float) -> int:
@@ -152,22 +150,21 @@ def _latency_count(pace: Pace, measure_s: float) -> int:
 
 @dataclass(frozen=True)
 class _BandwidthPass:
-    runner: BackendRunner
+    pair: Pair
     tally: Tally
-    before_timing: Callable[[], None]
 
     def one_by_one(self, counts: list[int], max_windows: int, is_enough: Callable[[], bool]) -> None:
         poisoned = self._begin(counts, max_windows)
         windows: list[list[Timing]] = []
         while len(windows) < max_windows and not (windows and is_enough()):
-            windows.append(self.runner.run(counts))
+            windows.append(self.pair.run(counts))
             self.tally.add_window(counts, windows[-1])
         self._end(poisoned, counts, windows)
 
     def unbroken(self, counts: list[int], rounds: int, count_timed: Callable[[list[float]], int]) -> bool:
         """Windows with no pause in which a link could save up. `count_timed` says how many of the last ones count."""
         poisoned = self._begin(counts, rounds)
-        windows = by_round(self.runner.run(counts, rounds=rounds))
+        windows = by_round(self.pair.run(counts, rounds=rounds))
         timed = count_timed([wall_seconds(timings) for timings in windows])
         for timings in windows[rounds - timed :]:
             self.tally.add_window(counts, timings)
@@ -175,34 +172,34 @@ class _BandwidthPass:
         return timed > 0
 
     def _begin(self, counts: list[int], max_windows: int) -> list[Window]:
-        poisoned = self.runner.windows([count * max_windows for count in counts])
-        self.runner.pairing.poison(poisoned, _BANDWIDTH_POISON)
-        self.runner.pairing.watchdog.enter("bandwidth pass")
-        self.before_timing()
+        poisoned = self.pair.windows([count * max_windows for count in counts])
+        self.pair.poison(poisoned, _BANDWIDTH_POISON)
+        self.pair.enter("bandwidth pass", allowance_s=0)
+        self.pair.case.before_timing()
         return poisoned
 
     def _end(self, poisoned: list[Window], counts: list[int], windows: list[list[Timing]]) -> None:
         written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
-        self.tally.placement = placement = _verify(self.runner, written, "bandwidth pass")
+        self.tally.placement = placement = _verify(self.pair, written, "bandwidth pass")
         placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
         if "target" in placement:
-            placement["target"].cpus = sorted(self.runner.target_cpus)
+            placement["target"].cpus = sorted(self.pair.target_cpus)
 
 
-def _latency_pass(runner: BackendRunner, count: int, tally: Tally) -> None:
-    counts = [count] * len(runner.lanes)
-    windows = runner.windows(counts)
-    runner.pairing.poison(windows, _LATENCY_POISON)
-    runner.pairing.watchdog.enter("latency pass")
-    timings = runner.run(counts, time_each=True)
-    _verify(runner, windows, "latency pass")
-    tally.add_latencies(timings, runner.prepare_ns)
+def _latency_pass(pair: Pair, count: int, tally: Tally) -> None:
+    counts = [count] * len(pair.lanes)
+    windows = pair.windows(counts)
+    pair.poison(windows, _LATENCY_POISON)
+    pair.enter("latency pass", allowance_s=0)
+    timings = pair.run(counts, time_each=True)
+    _verify(pair, windows, "latency pass")
+    tally.add_latencies(timings, pair.prepare_ns)
 
 
-def _verify(runner: BackendRunner, written: list[Window], pass_name: str) -> dict[str, Placement]:
-    if not runner.pairing.backend.moves_data:
+def _verify(pair: Pair, written: list[Window], pass_name: str) -> dict[str, Placement]:
+    if not pair.backend.moves_data:
         written = [Window(window.first_slot, 0) for window in written]
-    mismatch, placement = runner.pairing.check(written)
+    mismatch, placement = pair.check(written)
     if mismatch is not None:
         raise DataError(mismatch, pass_name)
     return placement

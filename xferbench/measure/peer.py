@@ -1,4 +1,4 @@
-"""The far side as the initiator sees it: a target process, or a session inside this one."""
+"""The far side as the initiator sees it: a target process, or a responder inside this one."""
 
 import collections
 from typing import Protocol, TypeVar
@@ -6,7 +6,8 @@ from typing import Protocol, TypeVar
 from xferbench.control.messages import Failure, Message
 from xferbench.errors import RunError
 from xferbench.measure import messages as m
-from xferbench.measure.session import Session, Surroundings
+from xferbench.measure.responder import Responder
+from xferbench.measure.side import Side
 
 R = TypeVar("R", bound=Message)
 
@@ -20,13 +21,13 @@ class Peer(Protocol):
 class InProcessPeer:
     """The far end of a backend that needs no target, such as a file."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, side: Side) -> None:
         self._replies: collections.deque[m.Reply] = collections.deque()
-        self._session = Session(surroundings, self._replies.append, in_initiator=True)
+        self._responder = Responder(side, self._replies.append, in_initiator=True)
 
     def send(self, message: Message) -> None:
         assert isinstance(message, m.Work)
-        self._replies.append(self._session.handle(message))
+        self._replies.append(self._responder.handle(message))
 
     def receive(self) -> m.Reply:
         return self._replies.popleft()

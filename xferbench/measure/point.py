@@ -1,7 +1,8 @@
-"""One repeat of one point, from choosing the engine to the ceiling."""
+"""From a case to its point: choose the engine, run the passes, then measure the ceiling."""
 
+import contextlib
 import copy
-import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
@@ -10,82 +11,73 @@ from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
 from xferbench.measure.ceiling import Ceiling, Ceilings
-from xferbench.measure.limit import set_limit
-from xferbench.measure.network import settle_route
-from xferbench.measure.pairing import Pairing
-from xferbench.measure.runner import BackendRunner
+from xferbench.measure.limit import set_limit, settle_route
+from xferbench.measure.pace import brief_rate_gb_s
+from xferbench.measure.pair import Pair
 from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
-from xferbench.measure.trial import Trial, try_engines
 from xferbench.results.model import SweepPoint
-from xferbench.sweep.case import Case, Lane
-from xferbench.sweep.study import Hosts, Study
+from xferbench.sweep.case import Case
 
-# A network needs longer than a copy to reach its pace.
-_MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
 _TRIAL_SHARE = 1 / 25
+# Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.
+_HOT_ROUNDS = 3
+_HOPELESS_RATIO = 3
 
 
-class PointMeasurement:
-    """Lives through all repeats of a point, which keep the engine that the first one chose."""
+class Measurement:
+    """Lives through all repeats of a case, which keep the engine that the first one chose."""
 
-    def __init__(self, study: Study, case: Case, lanes: list[Lane], hosts: Hosts) -> None:
-        self._hosts = hosts
-        self._counters: dict[str, Counter[str]] = defaultdict(Counter)  # by role, over all repeats
-        self._study, self._case, self._lanes = study, case, lanes
-        self._engine = case.engine
-        self._tally = Tally(case, lanes, is_soak=study.sweep.duration is not None)
+    def __init__(self, case: Case) -> None:
+        self._case, self._engine, self._tally = case, case.engine, Tally(case)
+        self._counters: dict[str, Counter[str]] = defaultdict(Counter)  # by role
         self._ceilings: list[Ceiling] = []
 
-    def repeat(
-        self, pairing: Pairing, ceilings: Ceilings, point: SweepPoint, keep: Callable[[SweepPoint], None]
-    ) -> None:
+    def repeat(self, pair: Pair, ceilings: Ceilings, point: SweepPoint, keep: Callable[[SweepPoint], None]) -> None:
         """Measure once more, and fill in `point` with the figures of all repeats so far.
 
         A soak gives `keep` a point of its own each time that more of it is verified.
         """
-        study, case = self._study, self._case
-        if case.engine not in (None, *pairing.backend.engines):
-            raise Unavailable(f"{pairing.backend.name} has no engine {case.engine!r}", "name one of its own")
-        schedule = self._schedule(pairing)
-        pairing.arrange(self._lanes)
-        trial = self._try_engines(pairing, schedule.measure_s * _TRIAL_SHARE)
-        runner = BackendRunner(pairing, trial.winner, case.depth, study.sweep.renew)
-        self._engine, point.path = runner.engine, runner.transfers[0].path
-        point.traits, point.moves_data = runner.transfers[0].traits, pairing.backend.moves_data
-        before_timing = functools.partial(study.before_timing, case)
-        passes.measure(runner, schedule, self._tally, before_timing, lambda: keep(self._so_far(point, pairing)))
-        point.warnings += dict.fromkeys(warning for transfer in runner.transfers for warning in transfer.warnings)
-        plain_copies_gb_s = dict(trial.plain_copies_gb_s)
-        plain_engine = runner.engine if runner.transfers[0].is_plain_copy else None
-        if plain_engine:
+        case = self._case
+        if case.engine not in (None, *pair.backend.engines):
+            raise Unavailable(f"{pair.backend.name} has no engine {case.engine!r}", "name one of its own")
+        pair.arrange(case)
+        measure_s = passes.measure_seconds(pair)
+        engine, plain_copies_gb_s = _try_engines(pair, self._engine, measure_s * _TRIAL_SHARE)
+        pair.prepare(engine)
+        first = pair.transfers[0]
+        self._engine, point.path, point.traits = engine, first.path, first.traits
+        point.moves_data = pair.backend.moves_data
+        passes.measure(pair, self._tally, lambda: keep(self._so_far(point, pair)))
+        point.warnings += dict.fromkeys(warning for transfer in pair.transfers for warning in transfer.warnings)
+        if plain_engine := engine if first.is_plain_copy else None:
             trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
             plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
-        runner.close()
-        self._fill_in(point, pairing)
+        pair.release()
+        self._fill_in(point, pair)
         for role, placement in point.placement.items():
             self._counters[role].update(placement.counters)
             placement.counters = dict(self._counters[role])
 
-        burst_s = min(schedule.measure_s, _MAPPED_MEASURE_S) * _TRIAL_SHARE
-        if not study.sweep.no_ceiling and (ceiling := ceilings.of(case, burst_s, plain_copies_gb_s, point)):
+        burst_s = min(measure_s, passes.MAPPED_MEASURE_S) * _TRIAL_SHARE
+        if case.wants_ceiling and (ceiling := ceilings.of(burst_s, plain_copies_gb_s, point)):
             self._ceilings.append(ceiling)
             self._fill_in_ceiling(point, plain_engine)
-        study.complete(point, case)
+        case.complete(point)
 
-    def _fill_in(self, point: SweepPoint, pairing: Pairing) -> None:
+    def _fill_in(self, point: SweepPoint, pair: Pair) -> None:
         self._tally.fill_in(point)
-        point.verified = pairing.backend.moves_data
-        settle_route(point, self._hosts)
+        point.verified = pair.backend.moves_data
+        settle_route(point, pair.hosts)
         # Software RDMA keeps no count that a side could see, though the path names it.
-        point.warnings += (each for each in pairing.warnings if not (point.crosses_network and NO_EFFECT in each))
-        set_limit(point, self._case, self._hosts, self._study.sweep.link_gbit_s)
+        point.warnings += (each for each in pair.warnings if not (point.crosses_network and NO_EFFECT in each))
+        set_limit(point, self._case, pair.hosts)
 
-    def _so_far(self, blank: SweepPoint, pairing: Pairing) -> SweepPoint:
+    def _so_far(self, blank: SweepPoint, pair: Pair) -> SweepPoint:
         point = copy.deepcopy(blank)
-        self._fill_in(point, pairing)
+        self._fill_in(point, pair)
         point.warnings.append(f"the soak was cut short after {point.seconds:.1f} s of transfers")
-        self._study.complete(point, self._case)
+        self._case.complete(point)
         return point
 
     def _fill_in_ceiling(self, point: SweepPoint, plain_engine: str | None) -> None:
@@ -99,19 +91,21 @@ class PointMeasurement:
             has_won = plain_engine in {each.engine for each in self._ceilings}
             point.ceiling_is_own = plain_engine is not None and (has_won or is_same_contest)
 
-    def _schedule(self, pairing: Pairing) -> passes.Schedule:
-        sweep, ends = self._study.sweep, pairing.surroundings
-        is_quick = pairing.links[0].peer_memory is not None or not pairing.backend.moves_data
-        crosses_network = ends.local_address != ends.peer_address and not (is_quick or pairing.backend.own_target_seg)
-        timed_count, warm_up_count = [
-            None if total is None else -(-total // self._case.lanes_per_flow)
-            for total in self._study.iterations(self._case)
-        ]
-        measure_s = sweep.measure_time or (_MAPPED_MEASURE_S if is_quick else _UNMAPPED_MEASURE_S)
-        return passes.Schedule(measure_s, sweep.duration, timed_count, warm_up_count, crosses_network)
 
-    def _try_engines(self, pairing: Pairing, burst_s: float) -> Trial:
-        pairing.watchdog.enter("preparing", pairing.gpu_allowance_s)
-        case, link = self._case, pairing.links[0]
-        candidates = [self._engine] if self._engine else link.engines(pairing.side.jobs(None, case.depth)[0])
-        return try_engines(pairing, candidates, case, self._study.sweep.renew, burst_s)
+def _try_engines(pair: Pair, chosen: str | None, burst_s: float) -> tuple[str | None, dict[str, float]]:
+    """The fastest engine, and the rates of those that ceilings are measured with. A lone candidate wins untried."""
+    pair.enter("preparing")
+    candidates = [chosen] if chosen else pair.links[0].engines(pair.side.jobs(None, pair.case.depth)[0])
+    rates_gb_s: dict[str, float] = {}
+    plain_copies_gb_s: dict[str, float] = {}
+    rounds = 0 if len(candidates) < 2 else _HOT_ROUNDS if pair.case.cache == "hot" else 1
+    for engine in list(candidates) * rounds:
+        if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < max(rates_gb_s.values(), default=0):
+            continue
+        with contextlib.suppress(Unavailable):
+            pair.prepare(engine)
+            pair.enter(f"trying the {engine} engine")
+            rates_gb_s[engine] = max(brief_rate_gb_s(pair, burst_s), rates_gb_s.get(engine, 0.0))
+            if pair.transfers[0].is_plain_copy:
+                plain_copies_gb_s[engine] = rates_gb_s[engine]
+    return max(candidates, key=lambda engine: rates_gb_s.get(engine, 0.0), default=None), plain_copies_gb_s

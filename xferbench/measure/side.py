@@ -2,19 +2,21 @@
 
 import functools
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from xferbench.backends.contract import Job
-from xferbench.backends.options import NetworkOptions
+from xferbench.backends.contract import Job, Setup
+from xferbench.backends.options import BackendOptions
 from xferbench.backends.support.data_address import check_choice
+from xferbench.core.loop import Burst
 from xferbench.core.pattern import Expectation, WrongByte
-from xferbench.core.transfer import Blocks, Offsets
+from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import management
-from xferbench.measure.affinity import Affinity
-from xferbench.measure.messages import Capacity, Checked
+from xferbench.measure.affinity import Affinity, home_of
+from xferbench.measure.messages import Capacity, Checked, Endpoint
 from xferbench.memory.region import Region
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep import layout
@@ -25,13 +27,15 @@ from xferbench.system.counters import CounterSource, CounterWatch
 from xferbench.system.facts import Host
 from xferbench.system.traffic import Traffic
 
+_LOOPBACK = "127.0.0.1"
+
 
 def measure_capacity(limit_bytes: int | None = None) -> Capacity:
     return Capacity(limits.free_dram_bytes(), management.free_vram_bytes(), limit_bytes)
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _LaneArea:
     lane_index: int
     connection: int
     area: Area
@@ -43,21 +47,53 @@ class _Stream:
         return (self.area.seed * 0x2545F4914F6CDD1D + (self.connection << 50)) % (1 << 64)
 
 
+@dataclass
 class Side:
-    def __init__(self, role: str, host: Host | None = None, options: NetworkOptions | None = None) -> None:
-        self._role, self._host, self._options = role, host or Host(role=role, pid=0), options or NetworkOptions()
-        self.affinity = Affinity(self._host, role)
+    """The initiator has one, and so has the target's worker. After `close` it is ready for the next backend."""
+
+    role: str
+    host: Host
+    options: BackendOptions = field(default_factory=BackendOptions)
+    local_address: str = _LOOPBACK
+    peer_address: str = _LOOPBACK
+    timeout_s: float = 30.0
+    cpus: list[int] = field(default_factory=list)  # empty unless pinned
+
+    def __post_init__(self) -> None:
+        self._affinity = Affinity(self.host, self.role)
         self._traffic = Traffic()
         self.regions: dict[int, Region] = {}
         self.lanes: list[Lane] = []
+        self._lane_cpus: list[int] = []
         self._blocks: list[list[Blocks]] = []
-        self._destinations: list[_Stream] = []
+        self._destinations: list[_LaneArea] = []
         self._filled: dict[tuple[int, int, int], int] = {}  # (connection, offset, seed) -> end
         self._poisoned: tuple[list[Window], int] | None = None
         self._usage_start = (0.0, 0.0, 0)
         self.counter_sources: dict[str, CounterSource] = {}  # by device
         self._counters = CounterWatch()
         self._resting_pcie_gb_s: dict[int, float | None] = {}  # by GPU
+
+    def setup(self, endpoint: Endpoint, key: bytes = b"") -> Setup:
+        return Setup(
+            self.role,
+            endpoint.seg,
+            endpoint.device,
+            endpoint.peer_seg,
+            endpoint.lanes,
+            endpoint.traffic,
+            self.local_address,
+            self.peer_address,
+            key,
+            self.timeout_s,
+            self.options,
+        )
+
+    def move_home(self, connection: int, endpoint: Endpoint, peer_gpu: str | None) -> None:
+        """Before allocating, so that an unpinned side's memory lies near its GPU or NIC."""
+        if not self.cpus and len(self.host.numa_nodes) > 1:
+            home = home_of(self.host, self.setup(endpoint), endpoint.backend, peer_gpu)
+            self._affinity.move(connection, home, endpoint.lanes)
 
     def watch_gpu(self, connection: int) -> None:
         """Call it while both sides rest, so that whatever crosses the GPU's link is another process's."""
@@ -79,17 +115,17 @@ class Side:
             spans.setdefault(lane.connection, {})[lane.number] = range(lane.area.offset, lane.areas[-1].end)
         for connection, lane_spans in spans.items():
             self.regions[connection].assign_lanes(lane_spans)
-        sources: list[_Stream] = []
+        sources: list[_LaneArea] = []
         for index, lane in enumerate(lanes):
-            self._blocks.append([layout.blocks_of(area, self._role) for area in lane.areas])
+            self._blocks.append([layout.blocks_of(area, self.role) for area in lane.areas])
             for area, blocks, op in zip(lane.areas, self._blocks[-1], (lane.op, "read"), strict=False):
-                is_source = (op == "write") == (self._role == "initiator")
-                (sources if is_source else self._destinations).append(_Stream(index, lane.connection, area, blocks))
+                is_source = (op == "write") == (self.role == "initiator")
+                (sources if is_source else self._destinations).append(_LaneArea(index, lane.connection, area, blocks))
         self._fill(sources)
         self._counters = CounterWatch([*self.counter_sources.values(), self._traffic.error_counters])
-        self.lanes = lanes
+        self.lanes, self._lane_cpus = lanes, self.cpus or self._affinity.cpus_of(lanes)
 
-    def _fill(self, sources: list[_Stream]) -> None:
+    def _fill(self, sources: list[_LaneArea]) -> None:
         # Most points of a sweep send from the same area as the one before, which still holds its pattern.
         filled = {}
         for stream in sources:
@@ -103,6 +139,16 @@ class Side:
         return [
             Job(lane.op, blocks[0], depth, lane.number, engine, None if lane.reply is None else blocks[1])
             for lane, blocks in zip(self.lanes, self._blocks, strict=True)
+        ]
+
+    def bursts(
+        self, transfers: Sequence[Transfer], windows: list[Window], depth: int, rounds: int, time_each: bool = False
+    ) -> list[Burst]:
+        """What the timed loop runs: a thread for each lane."""
+        cpus: Sequence[int | None] = self._lane_cpus or [None]
+        return [
+            Burst(transfer, lane.area.slots, each.first_slot, each.count, depth, cpus[n % len(cpus)], time_each, rounds)
+            for n, (transfer, lane, each) in enumerate(zip(transfers, self.lanes, windows, strict=True))
         ]
 
     def check_windows(self, windows: list[Window]) -> None:
@@ -128,8 +174,8 @@ class Side:
             raise RunError("nothing was poisoned, so there is nothing to check")
         carriers = self._traffic.stop(burst_bytes(self.lanes, [window.count for window in written]))
         placement = self._placement(carriers)
-        netdevs = {port.name: port.netdev for port in self._host.ports}
-        warnings = check_choice(self._options, self._role, {name: netdevs.get(name) for name in carriers})
+        netdevs = {port.name: port.netdev for port in self.host.ports}
+        warnings = check_choice(self.options, self.role, {name: netdevs.get(name) for name in carriers})
         poisoned, byte = self._poisoned
         for stream in self._destinations:
             index = stream.lane_index
@@ -137,7 +183,7 @@ class Side:
                 return Checked(mismatch, placement)
         return Checked(None, placement, warnings)
 
-    def _check_stream(self, stream: _Stream, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
+    def _check_stream(self, stream: _LaneArea, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
         area, blocks = stream.area, stream.blocks
         slots = np.concatenate([np.arange(each.start, each.stop) for each in written.slot_ranges(area.slots)])
         destinations, sources = blocks.local[slots].ravel(), blocks.remote[slots].ravel()
@@ -159,14 +205,14 @@ class Side:
             cpu_cores=round(cpu_cores, 2),
             memory_node=node,
             interface=",".join(carriers) or None,
-            bound_to=self.affinity.describe(),
+            bound_to=self._affinity.describe(),
             throttled=sorted(set(throttled)),
             counters=self._counters.risen(),
             gpus=[management.describe_state(*each) for each in self._resting_pcie_gb_s.items()],
         )
 
     def close(self) -> None:
-        self.affinity.release()
+        self._affinity.release()
         self.counter_sources.clear()
         self._resting_pcie_gb_s.clear()
         self.arrange([])

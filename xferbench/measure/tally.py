@@ -9,18 +9,17 @@ from xferbench.core.transfer import Offsets
 from xferbench.measure import statistics
 from xferbench.measure.windows import Sample, Windows
 from xferbench.results.model import Moment, Placement, Share, SweepPoint
-from xferbench.sweep.case import Case, Lane, burst_bytes
+from xferbench.sweep.case import Case, burst_bytes
 from xferbench.units import gb_per_s
 
 UNSTABLE_WARNING = "unstable: the rate changed by more than half during the pass"
 
 
 class Tally:
-    def __init__(self, case: Case, lanes: list[Lane], is_soak: bool = False) -> None:
-        self._is_soak = is_soak
+    def __init__(self, case: Case) -> None:
         self._case = case
-        self._lanes = lanes
-        self._turns = [0] * len(lanes)
+        self._lanes = case.lanes()
+        self._turns = [0] * len(self._lanes)
         self._active_ns: Counter[tuple[int, str]] = Counter()
         self._repeat_bytes: list[int] = []
         self._repeat_seconds: list[float] = []
@@ -90,7 +89,7 @@ class Tally:
         windows = self._windows
         point.windows, point.worst_window_gb_s = windows.count, windows.worst_gb_s
         point.spread_percent = windows.spread_percent
-        point.timeline = windows.timeline if self._is_soak else []
+        point.timeline = windows.timeline if self._case.schedule.duration_s else []
         if any(statistics.is_unstable(sample.rates_gb_s) for sample in self._repeat_samples):
             point.unstable = True
             point.warnings.append(UNSTABLE_WARNING)

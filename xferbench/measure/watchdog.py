@@ -1,17 +1,16 @@
-"""Knows what the sweep is doing, and when it has been doing it for too long."""
+"""Knows what the sweep is doing, when it has been doing it for too long, and where it failed."""
 
+import threading
 import time
 
 from xferbench.core.loop import Loop
-from xferbench.errors import RunError
+from xferbench.errors import PeerLost, RunError
 from xferbench.system.traffic import Traffic
 
 # Lets the control channel speak first: "the target is frozen" says more than "a transfer stalled".
 _GRACE_S = 0.6
 # More than this between two looks is payload. Heartbeats and keep-alives stay far below it.
 _FLOWING_BYTES, _LOOK_INTERVAL_S = 4096, 0.25
-# The slowest that touching memory may be, in a virtual machine under load, without counting as a stall.
-SLOWEST_MEMORY_BYTES_S = 100e6
 
 
 class Stopped(Exception):
@@ -24,6 +23,8 @@ class Watchdog:
     def __init__(self, timeout_s: float) -> None:
         self.loop = Loop()
         self.subject = ""
+        self.failure: tuple[BaseException, str] | None = None  # the first, with where it happened
+        self._failure_lock = threading.Lock()
         self._timeout_s = timeout_s
         self._phase = ("starting", 0.0, time.monotonic())
         self._progress = (self.loop.progress(), time.monotonic())
@@ -36,9 +37,11 @@ class Watchdog:
         self.check_stop()
         self._phase = (phase, allowance_s, time.monotonic())
 
-    @property
-    def where(self) -> str:
-        return f"{self._phase[0]}: {self.subject}" if self.subject else self._phase[0]
+    def note_failure(self, error: BaseException) -> None:
+        with self._failure_lock:
+            # A lost peer explains the broken socket that was noticed before it.
+            if self.failure is None or (isinstance(error, PeerLost) and not isinstance(self.failure[0], PeerLost)):
+                self.failure = (error, f"{self._phase[0]}: {self.subject}" if self.subject else self._phase[0])
 
     def check(self) -> None:
         now_s, progress = time.monotonic(), self.loop.progress()

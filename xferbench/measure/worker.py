@@ -11,8 +11,8 @@ from xferbench.backends.options import BackendOptions
 from xferbench.control.messages import Failure, decode, encode
 from xferbench.measure import messages
 from xferbench.measure.briefing import Briefing
-from xferbench.measure.session import Session, Surroundings
-from xferbench.measure.side import measure_capacity
+from xferbench.measure.responder import Responder
+from xferbench.measure.side import Side, measure_capacity
 from xferbench.measure.worker_pipe import receive_frame, send_frame
 from xferbench.results.host import describe_host
 from xferbench.system import cpus, processes
@@ -30,10 +30,8 @@ def _serve(pipe: socket.socket) -> None:
         reply(Failure.of(error))
         return
     options = BackendOptions(**briefing.options)
-    surroundings = Surroundings(
-        "target", briefing.local_address, briefing.peer_address, briefing.timeout_s, options, pinned, host
-    )
-    session = Session(surroundings, reply, briefing.max_memory_bytes, briefing.allowed_backends)
+    side = Side("target", host, options, briefing.local_address, briefing.peer_address, briefing.timeout_s, pinned)
+    responder = Responder(side, reply, briefing.max_memory_bytes, briefing.allowed_backends)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
     reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
     try:
@@ -41,14 +39,14 @@ def _serve(pipe: socket.socket) -> None:
             request = decode(receive_frame(pipe), messages.Work)
             assert isinstance(request, messages.Work)
             try:
-                answer = session.handle(request)
+                answer = responder.handle(request)
             except Exception as error:
                 answer = Failure.of(error)
                 tracebacks.show(answer.traceback)
             reply(answer)
     finally:
         with contextlib.suppress(Exception):
-            session.close()
+            responder.close()
 
 
 def work(pipe: socket.socket) -> None:

@@ -160,10 +160,13 @@ class Plan:
             name: str(getattr(self.flags, name)) for name in [*names, "engine", "link_gbit_s"] if name != "device_list"
         }
 
-    def command(self) -> list[str]:
+    def flag_texts(self) -> dict[str, str]:
+        """The flags that repeat the run."""
         changed = self.given.changed()
-        kept = [name for name in changed if name not in (*self.idle_flags, "output")]
-        return ["xferbench", "nixlbench", *(f"--{name}={changed[name]}" for name in kept)]
+        return {name: str(value) for name, value in changed.items() if name not in (*self.idle_flags, "output")}
+
+    def command(self) -> list[str]:
+        return ["xferbench", "nixlbench", *(f"--{name}={text}" for name, text in self.flag_texts().items())]
 
 
 def _items(text: str) -> list[str]:

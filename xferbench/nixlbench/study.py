@@ -1,15 +1,17 @@
 """One pair's part of the run, as a study of the sweep."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
 from xferbench.backends import AUTO
 from xferbench.nixlbench.plan import Pair, Plan
 from xferbench.results.model import Share, SweepPoint
-from xferbench.sweep.case import Case, Flow, Lane, Pool, lay_out
+from xferbench.sweep.case import Case, Flow, Pool
 from xferbench.sweep.options import Sweep
-from xferbench.sweep.study import Hosts, Study
+from xferbench.sweep.routes import Hosts
+from xferbench.sweep.study import CaseFields, Study
 from xferbench.units import gb_per_s
 
 
@@ -32,7 +34,22 @@ Exchange = Callable[[str, Figures | None], list[Figures]]
 """Waits until every pair has reached the named step, and gives the figures that they brought, in their order."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RowCase(Case):
+    exchange: Exchange
+
+    def before_timing(self) -> None:
+        self.exchange(f"the start of {self.block_bytes} x {self.batch}", None)
+
+    def complete(self, point: SweepPoint) -> None:
+        own = Figures(self.flows[0], point.transfers, point.bytes, point.seconds, point.ceiling_gb_s, point.shared_gpu)
+        if len(pairs := self.exchange(f"the end of {self.block_bytes} x {self.batch}", own)) > 1:
+            _add_up(point, pairs)
+
+
 class PairStudy(Study):
+    options: Sweep
+
     def __init__(self, plan: Plan, pair: Pair, sweep: Sweep, exchange: Exchange) -> None:
         super().__init__(sweep)
         self._plan, self._pair, self._exchange = plan, pair, exchange
@@ -41,35 +58,40 @@ class PairStudy(Study):
     def command(self, target: str | None) -> list[str]:
         return self._plan.command()
 
-    def cases(self, hosts: Hosts) -> list[Case]:
-        sweep, plan = self.sweep, self._plan
-        segs = sweep.initiator_seg_type[0], "file" if plan.is_storage else sweep.target_seg_type[0]
-        flows = self.flows(*segs, hosts)
-        return [
-            Case(
-                backend=plan.backend,
-                engine=None if sweep.engine == (AUTO,) else sweep.engine[0],
-                op=sweep.op_type[0],
-                initiator_seg=segs[0],
-                target_seg=segs[1],
-                flows=flows,
-                scheme=sweep.scheme if plan.device_pairs > 1 and not plan.is_storage else None,
-                block_bytes=block_bytes,
-                batch=batch,
-                layout=sweep.layout[0],
-                cache="hot",
-                threads=sweep.num_threads[0],
-                depth=sweep.pipeline_depth[0],
-            )
-            for block_bytes, batch in plan.rows()
-        ]
+    def option_texts(self) -> dict[str, list[str]]:
+        # There, the buffer's size only reserves memory.
+        return {name: [text] for name, text in self._plan.flag_texts().items() if name != "total_buffer_size"}
 
-    def flows(self, initiator_seg: str, target_seg: str, hosts: Hosts) -> tuple[Flow, ...]:
+    def cases(self, hosts: Hosts) -> list[Case]:
+        sweep, plan = self.options, self._plan
+        segs = sweep.initiator_seg_type[0], "file" if plan.is_storage else sweep.target_seg_type[0]
+        threads = sweep.num_threads[0]
+        way: CaseFields = self.shared_fields(segs, threads, hosts) | {
+            "backend": plan.backend,
+            "engine": None if sweep.engine == (AUTO,) else sweep.engine[0],
+            "op": sweep.op_type[0],
+            "flows": self._flows(segs, hosts),
+            "scheme": sweep.scheme if plan.device_pairs > 1 and not plan.is_storage else None,
+            "layout": sweep.layout[0],
+            "cache": "hot",
+            "depth": sweep.pipeline_depth[0],
+            "exchange": self._step,
+            "seed": sweep.seed + self._pair.number * threads,  # so that another pair's data does not pass the check
+        }
+        cases: list[Case] = []
+        for block_bytes, batch in plan.rows():
+            timed, warm_up = plan.iterations(block_bytes)
+            schedule = replace(way["schedule"], timed_count=timed * threads, warm_up_count=warm_up * threads)
+            row: CaseFields = {"pool": Pool(hot_slots=plan.slots(block_bytes, batch)), "schedule": schedule}
+            cases.append(_RowCase(**way | row, block_bytes=block_bytes, batch=batch))
+        return cases
+
+    def _flows(self, segs: tuple[str, str], hosts: Hosts) -> tuple[Flow, ...]:
         """Device k of either role is GPU k of its host. Where GPUs are too few, devices share them."""
         flags, count = self._plan.flags, self._plan.device_pairs
         if self._plan.is_storage:
             return (Flow(0, 0),)
-        sides = zip((initiator_seg, target_seg), (flags.num_initiator_dev, flags.num_target_dev), hosts, strict=True)
+        sides = zip(segs, (flags.num_initiator_dev, flags.num_target_dev), hosts, strict=True)
         ends = [
             [number * devices // count % ((seg == "vram" and len(host.gpus)) or count) for number in range(count)]
             for seg, devices, host in sides
@@ -77,23 +99,9 @@ class PairStudy(Study):
         flows = tuple(map(Flow, *ends))
         return flows if flags.mode == "MG" else (flows[self._pair.number],)
 
-    def lanes(self, case: Case, hosts: Hosts) -> list[Lane]:
-        pool = Pool(0, is_limit=False, hot_slots=self._plan.slots(case.block_bytes, case.batch))
-        # A seed of its own, so that another pair's data does not pass the check.
-        return lay_out(case, pool, self.sweep.seed + self._pair.number * case.threads)
-
-    def iterations(self, case: Case) -> tuple[int, int]:
-        timed, warm_up = self._plan.iterations(case.block_bytes)
-        return timed * case.threads, warm_up * case.threads
-
-    def before_timing(self, case: Case) -> None:
-        self._exchange(f"the start of {case.block_bytes} x {case.batch}", None)
-
-    def complete(self, point: SweepPoint, case: Case) -> None:
-        own = Figures(case.flows[0], point.transfers, point.bytes, point.seconds, point.ceiling_gb_s, point.shared_gpu)
-        self.figures = self._exchange(f"the end of {case.block_bytes} x {case.batch}", own)
-        if len(self.figures) > 1:
-            _add_up(point, self.figures)
+    def _step(self, name: str, figures: Figures | None) -> list[Figures]:
+        self.figures = self._exchange(name, figures)
+        return self.figures
 
 
 def _add_up(point: SweepPoint, pairs: list[Figures]) -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,12 @@ class Recorder:
         observer: Observer | None = None,
         label: str | None = None,
         seed: int | None = None,
+        options: Mapping[str, list[str]] | None = None,
     ) -> "Recorder":
         result: Result[Any] = Result(
             kind=kind,
-            command=[os.fsencode(word).decode(errors="replace") for word in command],  # JSON holds UTF-8 alone
+            command=_as_utf8(command),
+            options={name: _as_utf8(texts) for name, texts in (options or {}).items()},
             started=datetime.now(UTC).isoformat(timespec="milliseconds"),
             build=describe_build(),
             label=label,
@@ -131,6 +133,11 @@ class Recorder:
             if self._output is not None:
                 store.save(self.result, self._output)
             self._next_write_s = started_s + (time.monotonic() - started_s) / _TIME_SHARE
+
+
+def _as_utf8(words: list[str]) -> list[str]:
+    """JSON holds nothing else, though a file's name may."""
+    return [os.fsencode(word).decode(errors="replace") for word in words]
 
 
 def _fault_of(points: Sequence[Point]) -> str | None:

@@ -45,8 +45,29 @@ class Flow:
     block_bytes: int | None = None  # if it differs from the case's
 
 
+@dataclass(frozen=True)
+class Pool:
+    """How much memory a flow's transfers rotate through."""
+
+    size_bytes: int = 0
+    is_limit: bool = False  # the user's --total-buffer-size, gaps included, rather than a payload to aim for
+    hot_slots: int = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long to measure. What is None is left to calibration. Counts are shared among a flow's lanes."""
+
+    measure_s: float | None = None
+    duration_s: float | None = None  # of a soak
+    timed_count: int | None = None
+    warm_up_count: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """All that measuring needs to know of a point. A kind subclasses it, and overrides the methods from `lanes` on."""
+
     backend: str
     engine: str | None = None
     op: str
@@ -61,6 +82,19 @@ class Case:
     threads: int = 1
     depth: int = 1
     traffic: str = "stream"
+    renew: str | None = None
+    pool: Pool = Pool()
+    seed: int = 0
+    schedule: Schedule = Schedule()
+    wants_ceiling: bool = True
+    link_gbit_s: float | None = None  # as the user gave it
+    cache_bytes: int = 0  # the most cache that its transfers could stay in
+    device_counts: tuple[int, int] = (1, 1)  # that the flows stand for, though they share GPUs where these are too few
+    is_default_size: bool = False  # nobody asked for its block size, so a slow link may pass it over
+
+    @property
+    def segs(self) -> tuple[str, str]:
+        return self.initiator_seg, self.target_seg
 
     @property
     def connection_key(self) -> tuple[Any, ...]:
@@ -84,23 +118,32 @@ class Case:
         shared = {name: value for name, value in vars(self).items() if name in SweepPoint.__struct_fields__}
         return shared | {"initiator_device": first.initiator_device, "target_device": first.target_device}
 
+    def lanes(self) -> list[Lane]:
+        return lay_out(self)
 
-@dataclass(frozen=True)
-class Pool:
-    """How much memory a flow's transfers rotate through."""
+    def blank_point(self) -> SweepPoint:
+        return SweepPoint(**self.point_fields())
 
-    size_bytes: int
-    is_limit: bool  # the user's --total-buffer-size, gaps included, rather than a payload to aim for
-    hot_slots: int = 1
+    def reference(self) -> "Case | None":
+        """A case with the same `connection_key` that is measured right before this one, but is no point itself."""
+
+    def before_timing(self) -> None:
+        """Called right before the bandwidth pass, for runs that must start together."""
+
+    def complete(self, point: SweepPoint) -> None:
+        """Add figures of the kind's own to a measured point."""
+
+    def add_reference(self, point: SweepPoint, reference: SweepPoint) -> None:
+        """Take figures from the measured reference, which may have been skipped."""
 
 
-def lay_out(case: Case, pool: Pool, seed: int) -> list[Lane]:
+def lay_out(case: Case) -> list[Lane]:
     """Depends on the case alone, so a point has the same layout by itself as within a sweep."""
     if len(case.flows) > MAX_CONNECTIONS or len(case.flows) * case.lanes_per_flow > MAX_LANES:
         raise UsageError(f"a point may have at most {MAX_CONNECTIONS} device pairs and {MAX_LANES} threads in all")
     lanes = []
     for connection, flow in enumerate(case.flows):
-        areas = _areas(case, flow.block_bytes or case.block_bytes, pool, seed)
+        areas = _areas(case, flow.block_bytes or case.block_bytes)
         if case.traffic == "ping-pong":
             lanes += [Lane(connection, n, "write", areas[2 * n], areas[2 * n + 1]) for n in range(case.threads)]
         else:
@@ -109,7 +152,8 @@ def lay_out(case: Case, pool: Pool, seed: int) -> list[Lane]:
     return lanes
 
 
-def _areas(case: Case, block_bytes: int, pool: Pool, seed: int) -> list[Area]:
+def _areas(case: Case, block_bytes: int) -> list[Area]:
+    pool, seed = case.pool, case.seed
     count = case.threads * (1 if case.traffic == "stream" else 2)
     single = Area(block_bytes, case.batch, case.layout)  # type: ignore[arg-type]
     share_bytes = pool.size_bytes // count

@@ -7,14 +7,10 @@ from xferbench.errors import UsageError, unknown_choice
 from xferbench.kinds.kv.document import MAX_COUNT
 from xferbench.settings import choice, integer, many, option_name, setting, text, word
 from xferbench.sweep.bounds import LAYOUTS
-from xferbench.sweep.options import Sweep
+from xferbench.sweep.options import FlowOptions, PairOptions
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _LONG_DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-
-NOT_FOR_KV = (
-    "block_size", "start_block_size", "max_block_size", "batch_size", "start_batch_size", "max_batch_size", "traffic",
-)  # fmt: skip
 
 _counts = many(integer(1, MAX_COUNT))
 access_pattern = choice("access pattern", "block", "layer")
@@ -29,7 +25,7 @@ def dtype(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvOptions(Sweep):
+class KvOptions(FlowOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: str | None = setting(None, text, "PATH", "A Hugging Face config.json, its folder, or kvbench's model YAML.")

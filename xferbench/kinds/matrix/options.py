@@ -4,17 +4,13 @@ from dataclasses import dataclass
 
 from xferbench.errors import UsageError
 from xferbench.settings import choice, integer, many, option_name, setting, size, text
-from xferbench.sweep.options import Sweep
+from xferbench.sweep.options import ShapeOptions
 
-NOT_FOR_MATRIX = (
-    "start_block_size", "max_block_size", "start_batch_size", "max_batch_size",
-    "initiator_device", "target_device", "scheme", "num_initiator_dev", "num_target_dev",
-)  # fmt: skip
 _SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixOptions(Sweep):
+class MatrixOptions(ShapeOptions):
     matrix_file: str | None = setting(
         None, text, "FILE", "The traffic matrix; the same as the argument FILE.", held_in="matrix_digest"
     )

@@ -9,9 +9,9 @@ from xferbench.sweep.options import Sweep
 
 
 def run(options: Sweep, invocation: Invocation) -> Result[Any]:
-    from xferbench.sweep.study import Study
+    from xferbench.sweep.study import SweepStudy
 
-    return on_pair(Study(options), invocation)
+    return on_pair(SweepStudy(options), invocation)
 
 
 KIND = Kind(

@@ -2,87 +2,40 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
 from xferbench import backends
-from xferbench.backends.contract import Backend, Exposure, Setup
-from xferbench.backends.options import BackendOptions
-from xferbench.core.loop import Burst, Loop
+from xferbench.backends.contract import Backend, Exposure
+from xferbench.core.loop import Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.measure import messages as m
-from xferbench.measure.affinity import home_of
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import loaded_libraries
 from xferbench.results.ports import find_port
 from xferbench.sweep.area import TABLE_BYTES_PER_DESCRIPTOR
 from xferbench.system import network
-from xferbench.system.facts import Host
 from xferbench.units import format_size
 
 _KEY_BYTES = 32
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What is the same for all of one side's connections."""
+class Responder:
+    """Does on the target's side what a `Pair` asks for."""
 
-    role: str
-    local_address: str
-    peer_address: str
-    timeout_s: float
-    options: BackendOptions
-    cpus: list[int]  # empty unless pinned
-    host: Host
-    peer_host: Host | None = None  # which the initiator alone knows
-
-    def setup(self, endpoint: m.Endpoint, key: bytes = b"") -> Setup:
-        return Setup(
-            self.role,
-            endpoint.seg,
-            endpoint.device,
-            endpoint.peer_seg,
-            endpoint.lanes,
-            endpoint.traffic,
-            self.local_address,
-            self.peer_address,
-            key,
-            self.timeout_s,
-            self.options,
-        )
-
-    def cpu_of_lane(self, index: int) -> int | None:
-        return self.cpus[index % len(self.cpus)] if self.cpus else None
-
-    def new_side(self) -> Side:
-        return Side(self.role, self.host, self.options)
-
-    def move_home(self, side: Side, connection: int, endpoint: m.Endpoint, peer_gpu: str | None) -> None:
-        if not self.cpus and len(self.host.numa_nodes) > 1:
-            home = home_of(self.host, self.setup(endpoint), endpoint.backend, peer_gpu)
-            side.affinity.move(connection, home, endpoint.lanes)
-
-    def for_lanes(self, side: Side) -> "Surroundings":
-        """With a CPU for each of the side's lanes, if their devices lie on different nodes."""
-        return replace(self, cpus=self.cpus or side.affinity.cpus_of(side.lanes))
-
-
-class Session:
     def __init__(
         self,
-        surroundings: Surroundings,
+        side: Side,
         notify: Callable[[m.Reply], None],
         max_memory_bytes: int | None = None,
         allowed_backends: tuple[str, ...] = (),
         in_initiator: bool = False,
     ) -> None:
         """`notify` sends a reply ahead of the final one. `in_initiator` serves a backend that has no target process."""
-        self._surroundings = surroundings
+        self._side = side
         self._notify = notify
         self._max_memory_bytes = max_memory_bytes
         self._allowed_backends = allowed_backends
         self._in_initiator = in_initiator
-        self._side = surroundings.new_side()
         self._endpoints: dict[int, m.Endpoint] = {}
         self._exposures: dict[int, Exposure] = {}
         self._answers: list[Transfer] = []
@@ -91,7 +44,7 @@ class Session:
     def handle(self, request: m.Work) -> m.Reply:
         match request:
             case m.Load(endpoint):
-                versions = self._backend(endpoint).load(self._surroundings.setup(endpoint))
+                versions = self._backend(endpoint).load(self._side.setup(endpoint))
                 return m.Loaded(loaded_libraries() | versions)
             case m.Allocate():
                 self._allocate(request)
@@ -143,10 +96,8 @@ class Session:
             raise RunError("the connection is already allocated")
         self._require_memory(endpoint.seg, endpoint.device, request.size_bytes)
         if not self._in_initiator:
-            self._surroundings.move_home(self._side, request.connection, endpoint, request.peer_gpu)
-        self._side.regions[request.connection] = backend.allocate(
-            self._surroundings.setup(endpoint), request.size_bytes
-        )
+            self._side.move_home(request.connection, endpoint, request.peer_gpu)
+        self._side.regions[request.connection] = backend.allocate(self._side.setup(endpoint), request.size_bytes)
         self._endpoints[request.connection] = endpoint
 
     def _expose(self, connection: int) -> m.Exposed:
@@ -154,11 +105,11 @@ class Session:
             raise RunError("the connection is not waiting to be exposed")
         endpoint = self._endpoints[connection]
         self._side.watch_gpu(connection)
-        setup = self._surroundings.setup(endpoint, os.urandom(_KEY_BYTES))
+        setup = self._side.setup(endpoint, os.urandom(_KEY_BYTES))
         self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
         # The rate is for initiators of releases that do not read the host's ports.
         interface = network.interface_of(setup.options.data_address or setup.local_address)
-        port = find_port(self._surroundings.host, interface or "")
+        port = find_port(self._side.host, interface or "")
         return m.Exposed(exposure.offer, setup.key, port.gbit_s / 8 if port and port.gbit_s else None)
 
     def _arrange(self, request: m.Arrange) -> None:
@@ -184,21 +135,7 @@ class Session:
         self._side.check_windows(request.windows)
         if len(self._answers) != len(request.windows) or request.depth > self._depth:
             raise RunError("no such answer was prepared")
-        surroundings = self._surroundings.for_lanes(self._side)
-        bursts = [
-            Burst(
-                answer,
-                lane.area.slots,
-                window.first_slot,
-                window.count,
-                request.depth,
-                surroundings.cpu_of_lane(n),
-                rounds=request.rounds,
-            )
-            for n, (answer, lane, window) in enumerate(
-                zip(self._answers, self._side.lanes, request.windows, strict=True)
-            )
-        ]
+        bursts = self._side.bursts(self._answers, request.windows, request.depth, request.rounds)
         timings = Loop().run(bursts, when_ready=lambda: self._notify(m.Started()))
         return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
 

@@ -1,0 +1,33 @@
+"""Other code can measure cases of its own, and get the points back."""
+
+from xferbench.measure.initiator import run_study
+from xferbench.sweep.case import Case
+from xferbench.sweep.options import PairOptions
+from xferbench.sweep.study import Study
+
+
+class Remarking(Case):
+    def reference(self):
+        return Case(**vars(self) | {"block_bytes": 2 * self.block_bytes})
+
+    def add_reference(self, point, reference):
+        point.warnings.append(f"beside {reference.block_bytes}, verified: {reference.verified}")
+
+
+class OddSizes(Study):
+    def cases(self, hosts):
+        return self.combine(Remarking, [{"block_bytes": 1000}, {"block_bytes": 3000}], hosts)
+
+
+def test_one_process_measures_against_one_target_again_and_again(cli, tmp_path_factory, monkeypatch, capsys):
+    address = cli.target().address
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("empty"))
+    for backend in ("shm", "tcp", "shm"):
+        options = PairOptions(backend=backend, op_type="write", target_seg_type="dram", cache="hot", num_iter=10)
+        points = run_study(OddSizes(options), target=address).points
+        assert [(point.backend, point.bytes, point.verified, point.warnings[-1]) for point in points] == [
+            (backend, 10_000, True, "beside 2000, verified: True"),
+            (backend, 30_000, True, "beside 6000, verified: True"),
+        ]
+    assert not list(folder.iterdir())
+    assert capsys.readouterr() == ("", "")

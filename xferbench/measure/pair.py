@@ -1,0 +1,203 @@
+"""Both sides, as the initiator drives them: their regions, the links between them, and the transfers over those."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from msgspec import structs
+
+from xferbench.backends.contract import Backend, Link, Route
+from xferbench.control.messages import Message
+from xferbench.core.loop import Timing
+from xferbench.core.transfer import Transfer
+from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
+from xferbench.measure import messages as m
+from xferbench.measure.peer import InProcessPeer, Peer, R, ask, expect
+from xferbench.measure.renewing import RenewingTransfer
+from xferbench.measure.side import Side
+from xferbench.measure.watchdog import Watchdog
+from xferbench.results.host import loaded_libraries
+from xferbench.results.model import Mismatch, Placement
+from xferbench.sweep.area import Window
+from xferbench.sweep.case import Case, Lane
+from xferbench.sweep.routes import Hosts, routes_of
+from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
+
+T = TypeVar("T")
+
+_LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
+_GPU_ALLOWANCE_S = 30.0  # making a context, compiling a kernel, building a communicator
+_PREPARE_S_PER_DESCRIPTOR = 20e-6
+
+
+class Pair:
+    """Used in this order: `open`; for each case `arrange` and `prepare`; for each pass `poison`, `run` and `check`."""
+
+    def __init__(self, side: Side, target: Peer | None, hosts: Hosts, watchdog: Watchdog, backend: Backend) -> None:
+        peer = InProcessPeer(replace(side, role="target")) if backend.own_target_seg else target
+        assert peer is not None
+        self.side, self.hosts, self.backend = side, hosts, backend
+        self._peer, self._watchdog = peer, watchdog
+        self.routes: list[Route] = []
+        self.links: list[Link] = []
+        self.libraries: list[dict[str, str]] = []  # the initiator's and the target's
+        self.warnings: list[str] = []  # of the last check
+        self._gpu_allowance_s = self._memory_allowance_s = 0.0
+        self._pool_position = 0.0  # where rotation stopped, as a fraction, so that the next point starts on cold memory
+        self.case: Case  # the one that is arranged
+        # These belong to the transfers that are prepared.
+        self.lanes: list[Lane] = []
+        self.transfers: list[Transfer] = []
+        self.prepare_ns: list[int] = []
+        self.target_cpus: set[int] = set()
+        self.can_run_rounds = True
+        self._target_answers = False
+        self._next_slots: list[int] = []
+
+    def enter(self, phase: str, allowance_s: float | None = None) -> None:
+        """Tells the watchdog. By default, the phase may take as long as setting up a GPU does."""
+        self._watchdog.enter(phase, self._gpu_allowance_s if allowance_s is None else allowance_s)
+
+    def open(self, case: Case, region_bytes: dict[int, int]) -> None:
+        """For all cases with this one's `connection_key`. After Unavailable, `close` leaves both sides ready."""
+        self._gpu_allowance_s = _GPU_ALLOWANCE_S if "vram" in case.segs else 0.0
+        self.routes = routes_of(case.flows, case.segs, case.traffic, self.hosts, self.side.options)
+        for connection, route in enumerate(self.routes):
+            near = m.Endpoint(
+                self.backend.name,
+                case.initiator_seg,  # type: ignore[arg-type]
+                route.initiator.device,
+                case.target_seg,  # type: ignore[arg-type]
+                case.lanes_per_flow,
+                case.traffic,  # type: ignore[arg-type]
+            )
+            far = structs.replace(near, seg=near.peer_seg, device=route.target.device, peer_seg=near.seg)
+            near_gpu, far_gpu = (end.gpu.uuid if end.gpu else None for end in (route.initiator, route.target))
+            self.side.move_home(connection, near, far_gpu)
+            self._open_connection(near, m.Allocate(connection, far, region_bytes[connection], near_gpu))
+
+    def _open_connection(self, near: m.Endpoint, request: m.Allocate) -> None:
+        connection, far, size_bytes = request.connection, request.endpoint, request.size_bytes
+        backend, setup = self.backend, self.side.setup(near)
+        self.enter("loading the backend", _LOAD_ALLOWANCE_S)
+        versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
+        self.libraries = [loaded_libraries() | versions, loaded.libraries]
+
+        def allocate() -> None:
+            self.side.regions[connection] = backend.allocate(setup, size_bytes)
+
+        allowance_s = size_bytes / SLOWEST_MEMORY_BYTES_S + self._gpu_allowance_s
+        self.enter("allocating", allowance_s)
+        self._on_both_sides(allocate, request, m.Done)
+        self.enter("connecting", allowance_s)
+        self.side.watch_gpu(connection)
+        exposed = ask(self._peer, m.Expose(connection), m.Exposed)
+        keyed_setup = self.side.setup(near, exposed.key)
+        self.links.append(backend.connect(self.side.regions[connection], exposed.offer, keyed_setup))
+
+    def _on_both_sides(self, work: Callable[[], T], request: Message, kind: type[R]) -> tuple[T, R]:
+        """The two sides work at the same time."""
+        self._peer.send(request)
+        try:
+            outcome = work()
+        except Unavailable:
+            with contextlib.suppress(Unavailable):
+                expect(self._peer, kind)
+            raise
+        return outcome, expect(self._peer, kind)
+
+    def arrange(self, case: Case) -> None:
+        self.case, lanes = case, case.lanes()
+        pool_bytes = sum(area.pool_bytes for lane in lanes for area in lane.areas)
+        self._memory_allowance_s = pool_bytes / SLOWEST_MEMORY_BYTES_S
+        self.enter("filling the source", self._memory_allowance_s)
+        self._on_both_sides(lambda: self.side.arrange(lanes), m.Arrange(lanes), m.Done)
+
+    def prepare(self, engine: str | None) -> None:
+        """The backend's transfers, and the target's part in them if it has one."""
+        lanes, renew = self.side.lanes, self.case.renew
+        descriptors = sum(lane.area.descriptors for lane in lanes)
+        self.enter("preparing", descriptors * _PREPARE_S_PER_DESCRIPTOR + self._gpu_allowance_s)
+        self.use(lanes, [])
+        prepared = ask(self._peer, m.Prepare(engine, self.case.depth), m.Prepared)
+        self._target_answers, self.can_run_rounds = prepared.answers, prepared.knows_rounds or not prepared.answers
+        self.prepare_ns, self.target_cpus = [], set()
+        for lane, job in zip(lanes, self.side.jobs(engine, self.case.depth), strict=True):
+            link, started_ns = self.links[lane.connection], time.perf_counter_ns()
+            self.transfers.append(RenewingTransfer(link, job, renew, self.prepare_ns) if renew else link.prepare(job))
+            if not renew:
+                self.prepare_ns.append(time.perf_counter_ns() - started_ns)
+
+    def use(self, lanes: list[Lane], transfers: list[Transfer]) -> None:
+        """Transfers in which the target has no part, such as a ceiling's, in place of the present ones."""
+        self.release()
+        self.lanes, self.transfers, self._target_answers = lanes, transfers, False
+        self._next_slots = [math.ceil(self._pool_position * lane.area.slots) % lane.area.slots for lane in lanes]
+
+    def release(self) -> None:
+        while self.transfers:
+            self.transfers.pop(0).close()
+
+    def windows(self, counts: Sequence[int]) -> list[Window]:
+        """The slots that the next `counts` transfers of each lane will use."""
+        return [Window(slot, count) for slot, count in zip(self._next_slots, counts, strict=True)]
+
+    def run(self, counts: Sequence[int], time_each: bool = False, rounds: int = 1) -> list[Timing]:
+        """The timed loop, on all lanes at once."""
+        windows, depth = self.windows(counts), 1 if time_each else self.case.depth
+        bursts = self.side.bursts(self.transfers, windows, depth, rounds, time_each)
+        if self._target_answers:
+            ask(self._peer, m.Answer(windows, depth, rounds), m.Started)
+        timings = self._watchdog.loop.run(bursts)
+        if self._target_answers:
+            answered = expect(self._peer, m.Answered)
+            if answered.counts != (counted := [timing.done for timing in timings]):
+                raise RunError(f"the target counted {answered.counts} transfers, not {counted}")
+            self.target_cpus.update(answered.cpus)
+        self._next_slots = [(burst.first_slot + burst.count * rounds) % burst.slots for burst in bursts]
+        self._pool_position = self._next_slots[0] / bursts[0].slots
+        return timings
+
+    def poison(self, windows: list[Window], byte: int) -> None:
+        # One after the other, as each side starts counting its CPU time when it is done.
+        self.enter("poisoning the destination", self._memory_allowance_s)
+        target_is_slower = self.case.traffic == "stream" and self.side.lanes[0].op == "write"
+        if not target_is_slower:
+            self.side.poison(windows, byte)
+        ask(self._peer, m.Poison(windows, byte), m.Done)
+        if target_is_slower:
+            self.side.poison(windows, byte)
+        if self.case.target_seg == "vram":  # the target has just used what may be our GPU too
+            driver.wake_used_devices()
+
+    def check(self, written: list[Window]) -> tuple[Mismatch | None, dict[str, Placement]]:
+        self.enter("verifying", self._memory_allowance_s)
+        near, far = self._on_both_sides(lambda: self.side.check(written), m.Check(written), m.Checked)
+        placement, self.warnings = {"initiator": near.placement}, near.warnings
+        if not self.backend.own_target_seg:
+            placement["target"] = far.placement
+            self.warnings = near.warnings + far.warnings
+        return near.mismatch or far.mismatch, placement
+
+    def close(self) -> None:
+        self.release()
+        self._close(tell_target=True)
+
+    def abandon(self) -> None:
+        """After a failure. Transfers may be in flight, and a target process hears of it when the run ends."""
+        self._close(tell_target=isinstance(self._peer, InProcessPeer))
+
+    def _close(self, tell_target: bool) -> None:
+        # Importers let go of memory before its owner frees it.
+        while self.links:
+            self.links.pop().close()
+        try:
+            if tell_target:
+                self.enter("closing", self._memory_allowance_s + self._gpu_allowance_s)
+                ask(self._peer, m.Close(), m.Done)
+        finally:
+            self.side.close()

@@ -1,0 +1,90 @@
+"""Groups the cases, and finds every fault that can be found before anything is allocated."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from xferbench.backends.contract import Backend, Route
+from xferbench.backends.options import BackendOptions
+from xferbench.errors import Unavailable, UsageError
+from xferbench.measure.messages import Capacity
+from xferbench.results.model import SweepPoint
+from xferbench.sweep.case import Case, region_sizes
+from xferbench.sweep.routes import Hosts, candidates, routes_of
+from xferbench.units import format_size
+
+
+@dataclass
+class CaseGroup:
+    """Consecutive cases that share regions and links."""
+
+    cases: dict[int, Case]  # by their place in the result
+    routes: list[Route]
+    region_bytes: dict[int, int] = field(default_factory=dict)  # by connection
+    candidates: list[Backend] = field(default_factory=list)  # best first
+    obstacle: Unavailable | None = None  # why there is no candidate
+    passed_over: dict[str, Unavailable] = field(default_factory=dict)  # the candidates that did not connect
+
+    @property
+    def first(self) -> Case:
+        return next(iter(self.cases.values()))
+
+    def blank_point(self, case: Case) -> SweepPoint:
+        near = {route.initiator.gpu.uuid for route in self.routes if route.initiator.gpu}
+        far = {route.target.gpu.uuid for route in self.routes if route.target.gpu}
+        too_few_gpus = 0 < len(near) < case.device_counts[0] or 0 < len(far) < case.device_counts[1]
+        point = case.blank_point()
+        point.shared_gpu = too_few_gpus or any(route.shared_gpu for route in self.routes)
+        return point
+
+
+def group_cases(cases: Sequence[Case], hosts: Hosts, options: BackendOptions) -> list[CaseGroup]:
+    groups = []
+    for _, members in itertools.groupby(enumerate(cases), key=lambda member: member[1].connection_key):
+        numbered = dict(members)
+        first = cases[min(numbered)]
+        group = CaseGroup(numbered, routes_of(first.flows, first.segs, first.traffic, hosts, options))
+        groups.append(group)
+        for case in numbered.values():
+            for each in filter(None, (case, case.reference())):
+                for connection, size_bytes in region_sizes(each.lanes()).items():
+                    group.region_bytes[connection] = max(size_bytes, group.region_bytes.get(connection, 0))
+        try:
+            group.candidates = candidates(first.backend, group.routes)
+        except Unavailable as obstacle:
+            group.obstacle = obstacle
+    return groups
+
+
+def check_fits(
+    group: CaseGroup, hosts: Hosts, capacities: tuple[Capacity, Capacity], share_dram: bool, advice: str
+) -> None:
+    """`share_dram` says that both sides' DRAM comes out of the same allowance."""
+    case, region_bytes = group.first, group.region_bytes
+    needs: Counter[tuple[str, str]] = Counter()
+    free_bytes: dict[tuple[str, str], int] = {}
+    for connection, flow in enumerate(case.flows):
+        ends = ((case.initiator_seg, flow.initiator_device), (case.target_seg, flow.target_device))
+        for (seg, device), host, capacity in zip(ends, hosts, capacities, strict=True):
+            if seg == "vram":
+                key = (f"VRAM on GPU {device}", host.gpus[device].uuid)
+                free_bytes[key] = capacity.vram_bytes[device]
+            elif seg == "dram":
+                key = ("DRAM" if share_dram else f"DRAM on the {host.role}", "")
+                free_bytes[key] = capacity.dram_bytes
+            else:
+                continue
+            needs[key] += region_bytes[connection]
+    for key, need_bytes in needs.items():
+        if need_bytes > free_bytes[key]:
+            raise _too_large(
+                need_bytes, key[0], f"only {format_size(free_bytes[key], exact=False)} of that memory is free", advice
+            )
+    limit_bytes, target_bytes = capacities[1].limit_bytes, sum(region_bytes.values())
+    if limit_bytes is not None and target_bytes > limit_bytes and case.target_seg in ("dram", "vram"):
+        raise _too_large(target_bytes, "the target's memory", f"its --max-memory is {format_size(limit_bytes)}", advice)
+
+
+def _too_large(need_bytes: int, what: str, but: str, advice: str) -> UsageError:
+    return UsageError(f"the sweep needs {format_size(need_bytes, exact=False)} of {what}, but {but}; {advice}")

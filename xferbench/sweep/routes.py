@@ -1,0 +1,46 @@
+"""Where a case's flows begin and end, and which backends can take them there."""
+
+from xferbench import backends
+from xferbench.backends.contract import Backend, End, Route
+from xferbench.backends.options import BackendOptions
+from xferbench.errors import Unavailable
+from xferbench.sweep.case import Flow
+from xferbench.system.facts import Host
+
+Hosts = tuple[Host, Host]
+"""The initiator's and the target's."""
+
+
+def routes_of(
+    flows: tuple[Flow, ...], segs: tuple[str, str], traffic: str, hosts: Hosts, options: BackendOptions
+) -> list[Route]:
+    return [
+        Route(
+            End(hosts[0], segs[0], flow.initiator_device), End(hosts[1], segs[1], flow.target_device), traffic, options
+        )
+        for flow in flows
+    ]
+
+
+def candidates(backend_name: str, routes: list[Route]) -> list[Backend]:
+    """The backends that may serve all the routes, best first. Raises Unavailable if there is none."""
+    for end in (routes[0].initiator, routes[0].target):
+        if end.seg == "vram" and not end.host.gpus:
+            raise Unavailable(
+                f"VRAM needs a GPU, and the {end.host.role} has none ({end.host.gpu_absence})",
+                f"use --{end.host.role}-seg-type dram, or --gpus all in a container",
+            )
+    usable, obstacles = [], []
+    for name in backends.auto_order(routes[0]) if backend_name == backends.AUTO else [backend_name]:
+        backend = backends.get(name)
+        try:
+            if routes[0].traffic == "ping-pong" and not backend.ping_pong:
+                raise Unavailable(f"{name} has no ping-pong", "use --traffic stream")
+            for route in routes:
+                backend.probe(route)
+            usable.append(backend)
+        except Unavailable as obstacle:
+            obstacles.append(obstacle)
+    if not usable:
+        raise obstacles[-1]
+    return usable
