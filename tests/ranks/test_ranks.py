@@ -8,13 +8,11 @@ import pytest
 
 from tests.fixtures.harness import wait_until
 from xferbench import load
+from xferbench.control.chair import Chair
+from xferbench.control.hub import Hub
 from xferbench.control.launchers import Seat, find_seat
-from xferbench.control.server import Server
+from xferbench.control.meeting import Join, Meeting, ToChair
 from xferbench.errors import PeerLost, UsageError, XferbenchError
-from xferbench.ranks import hub as hub_module
-from xferbench.ranks import messages
-from xferbench.ranks.hub import Hub
-from xferbench.ranks.link import Link
 from xferbench.ranks.sharing import SharedBarrier
 from xferbench.system.address import Address, listen
 
@@ -55,11 +53,11 @@ def test_a_launcher_that_says_too_little_or_nonsense_is_refused():
 
 
 class Job:
-    """A hub and its links, in threads of this process."""
+    """A chair and its ranks, in threads of this process."""
 
-    def __init__(self, size, timeout_s=20, token=None):
-        self.size, self.error, self.links = size, None, []
-        self.hub = Hub(Address("127.0.0.1", 0), token, size, timeout_s, may_idle=False)
+    def __init__(self, size, timeout_s=20, token=None, **options):
+        self.size, self.error, self.meetings = size, None, []
+        self.chair = Chair(listen(Address("127.0.0.1", 0)), token, size, timeout_s, **options)
         self._closing = False
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
@@ -67,27 +65,30 @@ class Job:
     def _serve(self):
         try:
             while not self._closing:
-                self.hub.serve()
+                self.chair.serve()
         except XferbenchError as error:
             self.error = error
-        self.hub.close(1, str(self.error))
+        self.chair.close(1, str(self.error))
 
     def join(self, rank, token=None, job="same"):
-        self.links.append(Link(Seat(rank, self.size, rank, self.hub.address), token, 20, [job]))
-        return self.links[-1]
+        self.meetings.append(Meeting(self.chair.address, token, 20, Join(rank, self.size, {"the job": job})))
+        return self.meetings[-1]
 
     def close(self):
         self._closing = True
         self._thread.join()
-        for link in self.links:
-            link.close()
+        for meeting in self.meetings:
+            meeting.close()
 
 
 def test_only_ranks_with_the_secret_are_admitted():
     with contextlib.closing(Job(1, token="right")) as job:
         for token in ("wrong", None):
-            assert "XFERBENCH_TOKEN" in job.join(0, token).await_stop().error
-        assert job.join(0, "right").receive(messages.Welcome).own_ip == "127.0.0.1"
+            with pytest.raises(XferbenchError, match="XFERBENCH_TOKEN"):
+                job.join(0, token).begin()
+        meeting = job.join(0, "right")
+        meeting.begin()
+        assert meeting.own_ip == "127.0.0.1"
         assert "already rank 0" in job.join(0, "right").await_stop().error
 
 
@@ -105,25 +106,27 @@ def test_ranks_with_other_options_are_refused():
         assert isinstance(job.error, UsageError)
 
 
-def test_a_rank_that_never_comes_is_named(monkeypatch):
-    monkeypatch.setattr(hub_module, "JOIN_ALLOWANCE_S", 0)
-    with contextlib.closing(Job(3, timeout_s=1)) as job, pytest.raises(PeerLost, match="ranks 0, 2 did not reach"):
-        job.join(1).receive(messages.Welcome)
+def test_a_rank_that_never_comes_is_named():
+    with (
+        contextlib.closing(Job(3, timeout_s=1, join_allowance_s=0)) as job,
+        pytest.raises(PeerLost, match="ranks 0, 2 did not reach"),
+    ):
+        job.join(1).begin()
 
 
 @pytest.mark.parametrize("may_spin", [False, True])
 def test_the_barrier_holds_all_ranks_and_names_the_one_that_stalls(may_spin):
     turns, arrived, marks_ns, errors = 50, [0] * 3, [[], [], []], []
 
-    def take_turns(link):
-        rank = link.seat.rank
-        link.receive(messages.Welcome)
-        with contextlib.closing(SharedBarrier(link, may_spin)) as barrier, link.doing("taking turns"):
+    def take_turns(meeting):
+        meeting.begin()
+        rank = meeting.rank
+        with contextlib.closing(SharedBarrier(meeting, may_spin)) as barrier, meeting.doing("taking turns"):
             for turn in range(1, turns + 1):
                 arrived[rank] = turn
                 marks_ns[rank].append((barrier.wait(), min(arrived) >= turn))
             if rank == 1:
-                return link.await_stop()
+                return meeting.await_stop()
             try:
                 barrier.wait()
             except PeerLost as error:
@@ -168,9 +171,22 @@ def test_a_job_ends_in_good_order(cli, victim, signal_number, status, words):
 
 
 def test_ranks_notice_that_rank_0_has_died():
-    server = Server(listen(Address("127.0.0.1", 0)), None)
-    with contextlib.closing(Link(Seat(1, 2, 1, server.address), None, 20, [])) as link:
-        wait_until(lambda: server.wait([], 0.05)[0], "the rank to join")
-        server.close()
-        with pytest.raises(PeerLost, match=f"rank 0 at {server.address} died"):
-            link.receive(messages.Welcome)
+    hub = Hub(listen(Address("127.0.0.1", 0)), None, ToChair)
+    with contextlib.closing(Meeting(hub.address, None, 20, Join(1, 2, {}))) as meeting:
+        wait_until(lambda: list(hub.events()), "the rank to join")
+        hub.close()
+        with pytest.raises(PeerLost, match=f"rank 0 at {hub.address} died"):
+            meeting.begin()
+
+
+def test_a_process_that_leaves_before_it_has_a_rank_is_replaced_and_one_too_many_must_wait():
+    with contextlib.closing(Job(2)) as job:
+        leaver = job.join(None)
+        wait_until(lambda: job.chair.present == 1, "the first to join")
+        assert "another run holds" in job.join(None).await_stop().error
+        leaver.close()
+        wait_until(lambda: job.chair.present == 0, "the first to be forgotten")
+        meetings = [job.join(None), job.join(0)]
+        for meeting in meetings:
+            meeting.begin()
+        assert [meeting.rank for meeting in meetings] == [1, 0]

@@ -32,9 +32,9 @@ def test_a_hopeless_limit_is_named_at_once(cli, limit):
 
 def test_a_local_target_that_cannot_start_says_why_at_once(cli):
     (cli.folder / "sitecustomize.py").write_text(
-        "import xferbench.control.server as server\n"
+        "import xferbench.control.hub as hub\n"
         "def refuse(*_): raise OSError('no sockets today')\n"
-        "server.Server.__init__ = refuse\n"
+        "hub.Hub.__init__ = refuse\n"
     )
     running = cli.start("run --timeout 600", POINT, *SMALL, env={"PYTHONPATH": str(cli.folder)})
     assert "local target could not start: OSError: no sockets today" in running.finish(limit_s=30).error

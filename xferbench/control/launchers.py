@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xferbench.errors import UsageError
-from xferbench.ranks.options import MAX_RANKS
 from xferbench.settings import integer
 from xferbench.system.address import Address, parse_address
 
 LOOPBACK = "127.0.0.1"
+MAX_RANKS = 256
 _FIRST_PORT = 29501
 _SLURM_PORTS = 2000
 

@@ -14,7 +14,7 @@ PROTOCOL_VERSION = 1
 HEADER_PREFIX = b"xferbench/"
 HEADER = HEADER_PREFIX + str(PROTOCOL_VERSION).encode()
 MAX_MESSAGE_BYTES = MIB
-PING_INTERVAL_S = 0.1
+MAX_CAUSE_CHARACTERS = 2000
 
 Name = Annotated[str, Meta(max_length=256)]
 
@@ -28,7 +28,7 @@ class Ping(Message):
 
 
 class Bye(Message):
-    failure: Annotated[str, Meta(max_length=2000)] | None = None
+    failure: Annotated[str, Meta(max_length=MAX_CAUSE_CHARACTERS)] | None = None
 
 
 class Failure(Message):

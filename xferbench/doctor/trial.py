@@ -1,16 +1,15 @@
 """One tiny verified sweep in a process of its own, so that a crash or a hang takes nothing else along."""
 
-import json
-import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xferbench.control.children import Child, Pipe
 from xferbench.errors import XferbenchError
 from xferbench.results import store
 from xferbench.results.model import Result, SweepPoint
@@ -41,14 +40,13 @@ class ProbeRun:
         limit_s = LIMIT_IN_TIMEOUTS * self.timeout_s
         with tempfile.TemporaryDirectory(prefix="xferbench-") as folder, tempfile.TemporaryFile() as log:
             output = Path(folder, "result.json")
-            # Through the environment, which other users cannot read, unlike the arguments.
-            variables = {"XFERBENCH_TRIAL": json.dumps(asdict(self))}
-            process = processes.spawn(__name__, [str(output)], variables, stdout=log, stderr=subprocess.STDOUT)
+            process = Child(__name__, stdout=log, stderr=subprocess.STDOUT)
+            process.pipe.send((self, output))
             deadline_s = time.monotonic() + limit_s
             while process.poll() is None and time.monotonic() < deadline_s and not stop.wait(_WATCH_INTERVAL_S):
                 pass
             status = process.poll()
-            processes.end(process)
+            process.end()
             result = store.load(output) if output.exists() else None
             if result is not None and result.status != "running":
                 return result, None
@@ -60,20 +58,16 @@ class ProbeRun:
             return result, last_words if status == XferbenchError.exit_status and last_words else crash
 
 
-def _main() -> int:
+def main(parent: Pipe) -> int:
     from xferbench.measure.initiator import run
     from xferbench.sweep.options import Sweep
 
     processes.die_with_parent()
-    trial = ProbeRun(**json.loads(os.environ.pop("XFERBENCH_TRIAL")))
+    trial, output = parent.receive(tuple)
     try:
         sweep = Sweep(**_TINY | trial.sweep, timeout=trial.timeout_s)
-        run(sweep, target=trial.target, token=trial.token, output=sys.argv[1])
+        run(sweep, target=trial.target, token=trial.token, output=output)
     except XferbenchError as error:
         print(error, file=sys.stderr, flush=True)
         return XferbenchError.exit_status
     return 0
-
-
-if __name__ == "__main__":
-    os._exit(_main())  # a backend's blocked thread could otherwise hold the process

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from xferbench.control.messages import Bye, Failure, Message, Name
 from xferbench.results.model import Mismatch, Placement
@@ -122,7 +122,7 @@ class Answered(Message):
 class Checked(Message):
     mismatch: Mismatch | None
     placement: Placement
-    warnings: list[str] = []
+    warnings: list[str] = field(default_factory=list)
 
 
 Work = Load | Allocate | Expose | Arrange | Prepare | Poison | Answer | Check | Close

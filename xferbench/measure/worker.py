@@ -2,28 +2,25 @@
 
 import contextlib
 import os
-import socket
-
-import msgspec
 
 from xferbench import tracebacks
 from xferbench.backends.options import BackendOptions
-from xferbench.control.messages import Failure, decode, encode
+from xferbench.control.children import Pipe
+from xferbench.control.messages import Failure, Message, encode
 from xferbench.measure import messages
 from xferbench.measure.briefing import Briefing
 from xferbench.measure.responder import Responder
 from xferbench.measure.side import Side, measure_capacity
-from xferbench.measure.worker_pipe import receive_frame, send_frame
 from xferbench.results.host import describe_host
 from xferbench.system import cpus, processes
 
 
-def _serve(pipe: socket.socket) -> None:
+def _serve(pipe: Pipe) -> None:
     def reply(message: messages.Reply) -> None:
-        send_frame(pipe, encode(message))
+        pipe.send(encode(message))
 
     host = describe_host("target")  # slow with GPUs, so done while nobody waits
-    briefing = msgspec.msgpack.decode(receive_frame(pipe), type=Briefing)
+    briefing = pipe.receive(Briefing)
     try:
         pinned = cpus.pin(briefing.cpus, "target")
     except Exception as error:
@@ -36,7 +33,7 @@ def _serve(pipe: socket.socket) -> None:
     reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
     try:
         while True:
-            request = decode(receive_frame(pipe), messages.Work)
+            request = pipe.receive(Message)
             assert isinstance(request, messages.Work)
             try:
                 answer = responder.handle(request)
@@ -49,12 +46,7 @@ def _serve(pipe: socket.socket) -> None:
             responder.close()
 
 
-def work(pipe: socket.socket) -> None:
+def main(pipe: Pipe) -> None:
     processes.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the target closed the pipe
         _serve(pipe)
-
-
-if __name__ == "__main__":
-    work(socket.socket(fileno=0))
-    os._exit(0)

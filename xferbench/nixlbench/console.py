@@ -7,6 +7,9 @@ import click
 from xferbench.nixlbench.arguments import with_underscores
 from xferbench.present.text import printable
 
+INTERRUPTED = "interrupted"
+"""The failure of a process that got SIGINT or SIGTERM."""
+
 
 class Console:
     def __init__(self) -> None:

@@ -5,13 +5,14 @@ import functools
 import queue
 import threading
 
-from xferbench.control.messages import PING_INTERVAL_S
+from msgspec import Struct
+
+from xferbench.control.liveness import PING_INTERVAL_S
+from xferbench.control.meeting import Meeting
 from xferbench.errors import RunError, XferbenchError
 from xferbench.measure.initiator import run_study
 from xferbench.nixlbench import table
-from xferbench.nixlbench.console import Console
-from xferbench.nixlbench.hub import Seat, Step
-from xferbench.nixlbench.meeting import INTERRUPTED, Membership
+from xferbench.nixlbench.console import INTERRUPTED, Console
 from xferbench.nixlbench.plan import Pair, Plan
 from xferbench.nixlbench.study import Figures, PairStudy
 from xferbench.results.model import Point, Result, SweepPoint
@@ -75,23 +76,31 @@ def run_alone(plan: Plan, console: Console) -> PairRun:
     return run
 
 
-class Initiator:
-    """Each pair has a thread. The main thread carries their steps to the hub and back."""
+class Step(Struct):
+    """Where a pair waits for the others, and what it has measured."""
 
-    def __init__(self, plan: Plan, membership: Membership, seat: Seat, token: str | None, console: Console) -> None:
-        self._membership = membership
-        pairs = [pair for pair in plan.pairs if pair.initiator == seat.rank]
-        sweep = plan.sweep_on(seat.rank)
+    name: str
+    figures: Figures | None
+
+
+class Initiator:
+    """Each pair has a thread. The main thread carries their steps to the meeting and back."""
+
+    def __init__(self, plan: Plan, meeting: Meeting, targets: list[str], token: str | None, console: Console) -> None:
+        """`targets` has an address for each pair of the run."""
+        self._meeting, self._initiators = meeting, plan.initiators
+        pairs = [pair for pair in plan.pairs if pair.initiator == meeting.rank]
+        sweep = plan.sweep_on(meeting.rank)
         # Pairs set up one after another, and the first waits for them all.
         sweep = dataclasses.replace(sweep, timeout=min(sweep.timeout * len(pairs), max(sweep.timeout, 3600)))
         self._events: queue.SimpleQueue[tuple[int, Step | None]] = queue.SimpleQueue()  # None: the pair has ended
-        self._replies: list[queue.SimpleQueue[Step]] = [queue.SimpleQueue() for _ in pairs]
+        self._replies: list[queue.SimpleQueue[list[Figures]]] = [queue.SimpleQueue() for _ in pairs]
         self.runs: list[PairRun] = []
         self._threads: list[threading.Thread] = []
         for index, pair in enumerate(pairs):
             exchange = functools.partial(self._exchange, index) if len(plan.pairs) > 1 else _alone
             self.runs.append(PairRun(plan, pair, PairStudy(plan, pair, sweep, exchange), console))
-            arguments = (index, seat.target_addresses[pair.number], token)
+            arguments = (index, targets[pair.number], token)
             self._threads.append(threading.Thread(target=self._run_pair, args=arguments, daemon=True))
 
     def _run_pair(self, index: int, target: str, token: str | None) -> None:
@@ -101,8 +110,8 @@ class Initiator:
             self._events.put((index, None))
 
     def _exchange(self, index: int, name: str, figures: Figures | None) -> list[Figures]:
-        self._events.put((index, Step(name, _alone(name, figures))))
-        return self._replies[index].get().figures  # the sweep's watchdog bounds this wait
+        self._events.put((index, Step(name, figures)))
+        return self._replies[index].get()  # the sweep's watchdog bounds this wait
 
     def run(self) -> None:
         """Raises at the first failure, here or elsewhere."""
@@ -110,13 +119,16 @@ class Initiator:
         for thread in self._threads:  # one at a time, as libraries do not expect to be set up from several threads
             thread.start()
             arrived.update([self._next_event()])
-        while steps := [step for _, step in sorted(arrived.items()) if step is not None]:
-            if len(steps) < len(self.runs) or any(step.name != steps[0].name for step in steps):
+        while True:
+            own = [step for _, step in sorted(arrived.items())]
+            gathered = self._meeting.gather(own, list[Step | None], self._initiators, self._check)
+            steps = [step for theirs in gathered for step in theirs if step is not None]
+            if not steps:
+                return
+            if len(steps) < sum(map(len, gathered)) or any(step.name != steps[0].name for step in steps):
                 raise RunError(f"not all pairs reached {steps[0].name}")
-            own = Step(steps[0].name, [figures for step in steps for figures in step.figures])
-            released = self._membership.step(own, self._check)
             for replies in self._replies:
-                replies.put(released)
+                replies.put([step.figures for step in steps if step.figures is not None])
             arrived = dict(self._next_event() for _ in self.runs)
 
     def _next_event(self) -> tuple[int, Step | None]:
@@ -124,7 +136,7 @@ class Initiator:
             try:
                 event = self._events.get(timeout=PING_INTERVAL_S)
             except queue.Empty:
-                self._membership.tend()
+                self._meeting.check()
                 continue
             self._check()
             if event[1] is None and self.runs[event[0]].result is None:

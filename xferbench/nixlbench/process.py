@@ -1,17 +1,20 @@
 """One process of a run, from meeting the others to its verdict."""
 
-import contextlib
+from pathlib import Path
 
 from xferbench import interrupts
+from xferbench.control.meeting import Finished, Meeting
+from xferbench.control.messages import MAX_CAUSE_CHARACTERS, Failure
 from xferbench.control.secret import find_token
 from xferbench.errors import RunError, XferbenchError
 from xferbench.nixlbench import support, table
-from xferbench.nixlbench.console import Console
+from xferbench.nixlbench.console import INTERRUPTED, Console
 from xferbench.nixlbench.initiator import Initiator, PairRun, run_alone
-from xferbench.nixlbench.meeting import INTERRUPTED, meet
+from xferbench.nixlbench.joining import meet
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.target import Targets
-from xferbench.results import store
+from xferbench.results.recorder import Recorder
+from xferbench.system.address import Address, listen
 
 _READY = "All processes are ready to proceed"
 _UNWIND_S = 3.0
@@ -32,8 +35,7 @@ def run(plan: Plan, console: Console) -> None:
     if first is not None and first.result is not None and plan.flags.output:
         result = first.result
         if failure not in (result.error, INTERRUPTED):  # in another pair, which this one's sweep cannot know
-            result.status, result.error = "failed", failure
-            store.save(result, plan.flags.output)
+            Recorder(result, Path(plan.flags.output)).conclude(failure)
         console.note(f"result: {plan.flags.output}")
     if failure is not None:
         raise RunError(failure)
@@ -46,23 +48,44 @@ def _run_with_others(plan: Plan, console: Console) -> tuple[PairRun | None, str 
         f"Waiting for all processes to start... (expecting {plan.processes} total: "
         f"{plan.initiators} initiators and {plan.targets} targets)"
     )
-    membership, seat = meet(plan, token, console.warn)
-    with interrupts.held(), contextlib.closing(membership):
-        is_initiator = seat.rank < plan.initiators
-        console.print(f"Rank {seat.rank} of {plan.processes}: {'initiator' if is_initiator else 'target'}", _READY)
-        if seat.rank == 0:
+    with meet(plan, token, console.warn) as meeting, interrupts.held():
+        is_initiator = meeting.rank < plan.initiators
+        pairs_served = 0 if is_initiator else len(plan.pairs) // plan.targets
+        listeners = [listen(Address(meeting.local_address, 0)) for _ in range(pairs_served)]
+        own_addresses = [str(Address(*listener.getsockname()[:2])) for listener in listeners]
+        targets = [address for theirs in meeting.gather(own_addresses, list[str]) for address in theirs]
+        console.print(f"Rank {meeting.rank} of {plan.processes}: {'initiator' if is_initiator else 'target'}", _READY)
+        if meeting.rank == 0:
             console.print(*table.banner(plan), *table.header(plan))
         role = (
-            Initiator(plan, membership, seat, token, console)
+            Initiator(plan, meeting, targets, token, console)
             if is_initiator
-            else Targets(plan, membership, seat.rank, token)
+            else Targets(plan, meeting, listeners, token)
         )
         failure = None
         try:
             role.run()
         except XferbenchError as error:
             failure = str(error)
-        if (failure := membership.conclude(failure)) not in (None, INTERRUPTED):
+        if (failure := _conclude(meeting, failure)) not in (None, INTERRUPTED):
             failure = interrupts.explain(str(failure))
     role.wait(_UNWIND_S)
-    return role.runs[0] if isinstance(role, Initiator) and seat.rank == 0 else None, failure
+    return role.runs[0] if isinstance(role, Initiator) and meeting.rank == 0 else None, failure
+
+
+def _conclude(meeting: Meeting, failure: str | None) -> str | None:
+    """Report how this process fared, and learn why the run failed, if it did: all exit with one status."""
+
+    def check() -> None:
+        if failure is None and interrupts.pending():
+            raise RunError(INTERRUPTED)
+
+    reported = failure and failure[:MAX_CAUSE_CHARACTERS]
+    meeting.send(Finished() if reported is None else Failure(reported))
+    try:
+        verdict = meeting.await_stop(check).error or None
+    except RunError as error:
+        verdict = str(error)
+    # The first failure is the cause. A later one of this process's own is mostly its echo.
+    is_cause = reported is not None and (failure == INTERRUPTED or reported in (verdict or reported))
+    return failure if is_cause else verdict

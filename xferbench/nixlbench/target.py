@@ -1,27 +1,27 @@
 """A target process: it serves one run for each of its pairs."""
 
 import os
+import socket
 import threading
 
 from xferbench import interrupts
 from xferbench.backends.options import NetworkOptions
-from xferbench.control.messages import PING_INTERVAL_S
+from xferbench.control.liveness import PING_INTERVAL_S
+from xferbench.control.meeting import Meeting
 from xferbench.errors import RunError
 from xferbench.measure.target import Target, TargetSettings
-from xferbench.nixlbench.meeting import INTERRUPTED, Membership
+from xferbench.nixlbench.console import INTERRUPTED
 from xferbench.nixlbench.plan import Plan
 
 _START_ALLOWANCE_S = 60.0
 
 
 class Targets:
-    def __init__(self, plan: Plan, membership: Membership, rank: int, token: str | None) -> None:
-        self._membership = membership
-        options = plan.sweep_on(rank - plan.initiators).part(NetworkOptions)
+    def __init__(self, plan: Plan, meeting: Meeting, listeners: list[socket.socket], token: str | None) -> None:
+        self._meeting = meeting
+        options = plan.sweep_on(meeting.rank - plan.initiators).part(NetworkOptions)
         # Made in the main thread, since a worker dies with the thread that started it.
-        self._targets = [
-            Target(each, TargetSettings(token, once=True, options=options)) for each in membership.listeners
-        ]
+        self._targets = [Target(each, TargetSettings(token, once=True, options=options)) for each in listeners]
         lifeline, self._cut = os.pipe()
         first_within_s = (plan.sweep.timeout + _START_ALLOWANCE_S) * len(plan.pairs)
         self._threads = [
@@ -42,7 +42,7 @@ class Targets:
                     raise RunError(target.failure)
             if not serving:
                 return
-            self._membership.tend()
+            self._meeting.check()
             serving[0].join(PING_INTERVAL_S)
 
     def wait(self, limit_s: float) -> None:

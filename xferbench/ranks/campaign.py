@@ -61,8 +61,8 @@ class Case(abc.ABC, Generic[P]):
 
     def setting_up(self) -> AbstractContextManager[None]:
         """A block in which to allocate, fill or check, which may take long without being stuck."""
-        link = self.group.link
-        return link.doing(link.activity, self.need_bytes / SLOWEST_MEMORY_BYTES_S)
+        meeting = self.group.meeting
+        return meeting.doing(meeting.activity, self.need_bytes / SLOWEST_MEMORY_BYTES_S)
 
     def judge(self, problem: str | None) -> None:
         if verdict := self.group.first(problem and f"wrong result on rank {self.group.rank}: {problem}"):
@@ -95,29 +95,29 @@ def run_cases(group: Group, cases: list[Case[Any]], options: RankOptions) -> Non
 
 def _report(group: Group, message: Message) -> None:
     if group.rank == 0:
-        group.link.send(message)
+        group.meeting.send(message)
 
 
 def _measure(case: Case[P], options: RankOptions) -> Sequence[P]:
-    group, link = case.group, case.group.link
+    group, meeting = case.group, case.group.meeting
     if _sound(case):
-        with link.doing(f"preparing {case.name}"), case.setting_up():
+        with meeting.doing(f"preparing {case.name}"), case.setting_up():
             case.prepare()
             group.barrier()
     barriers = []
     for _ in range(options.repeats):
         if _sound(case):
-            with link.doing(f"measuring the ceiling of {case.name}"):
+            with meeting.doing(f"measuring the ceiling of {case.name}"):
                 barriers += timing.time_steps(group, [lambda: None], _BARRIER_PACE)
                 case.measure_ceiling()
         for point in case.points:
             if point.status == "ok":
-                with link.doing(f"measuring {point.method}, {case.name}"):
+                with meeting.doing(f"measuring {point.method}, {case.name}"):
                     _measure_point(case, point)
             _report(group, messages.Advanced())
     timed = [(point, case.conclude(point)) for point in _sound(case)]
     if any(case.beats_its_ceiling(point) for point, _ in timed):
-        with link.doing(f"measuring the ceiling of {case.name}"):
+        with meeting.doing(f"measuring the ceiling of {case.name}"):
             case.measure_ceiling(anew=True)
         timed = [(point, case.conclude(point)) for point in _sound(case)]
     baseline = min((time for point, time in timed if point.method.startswith("torch")), default=None)

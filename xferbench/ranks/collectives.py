@@ -87,7 +87,7 @@ class _DistributedInboxes(Inboxes):
             self._run(self._backend.alltoall_base, self._tensors[name][: sum(arriving)], tensor, arriving, sent)
 
     def _run(self, collective: Callable[..., Any], inbox: Tensor, source: Tensor, *splits: list[int]) -> None:
-        self._group.link.steps += 1
+        self._group.meeting.steps += 1
         inbox, source = inbox.view(torch.uint8), source.view(torch.uint8)  # neither library takes every type
         if self._is_staged:
             staged = torch.empty(inbox.shape, dtype=torch.uint8, pin_memory=True)

@@ -1,4 +1,4 @@
-"""Process groups of torch.distributed that meet through the hub. They leave torch's default group to the user."""
+"""Process groups of torch.distributed that meet through the chair. They leave torch's default group to the user."""
 
 import os
 from collections.abc import Sequence
@@ -8,27 +8,25 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from xferbench.backends.support.torch_group import open_gloo, open_nccl
-from xferbench.ranks import messages
-from xferbench.ranks.link import Link
+from xferbench.control.meeting import Meeting
 
-_GRACE_S = 5  # lets the hub, which knows the rank, report a stall first
+_GRACE_S = 5  # lets the chair, which knows the rank, report a stall first
 
 
-class _HubStore(Store):
+class _MeetingStore(Store):
     """In place of TCPStore, which admits anyone."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, meeting: Meeting) -> None:
         super().__init__()
-        self._link = link
+        self._meeting = meeting
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._link.send(messages.Put(key, value.encode() if isinstance(value, str) else value))
+        self._meeting.put(key, value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        self._link.send(messages.Fetch(key))
-        return self._link.receive(messages.Fetched).value
+        return self._meeting.fetch(key)
 
-    def clone(self) -> "_HubStore":
+    def clone(self) -> "_MeetingStore":
         return self
 
     def check(self, keys: Sequence[str]) -> bool:
@@ -43,16 +41,16 @@ class _HubStore(Store):
 class ProcessGroups:
     """Each is made on first use, which all ranks must reach together."""
 
-    def __init__(self, link: Link, own_ip: str) -> None:
-        self._link, self._own_ip = link, own_ip
-        self._store = _HubStore(link)
+    def __init__(self, meeting: Meeting, own_ip: str) -> None:
+        self._meeting, self._own_ip = meeting, own_ip
+        self._store = _MeetingStore(meeting)
         self._groups: dict[str, Any] = {}
 
     def get(self, name: str) -> Any:
         if name not in self._groups:
-            self._link.gather(None, None)
-            seat, timeout = self._link.seat, timedelta(seconds=self._link.timeout_s + _GRACE_S)
-            place = (PrefixStore(name, self._store), seat.rank, seat.size, self._own_ip, timeout)
+            self._meeting.gather(None, None)
+            timeout = timedelta(seconds=self._meeting.timeout_s + _GRACE_S)
+            place = (PrefixStore(name, self._store), self._meeting.rank, self._meeting.size, self._own_ip, timeout)
             interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").replace(",", " ").split()
             self._groups[name] = open_gloo(*place, interfaces) if name == "gloo" else open_nccl(*place)
         return self._groups[name]

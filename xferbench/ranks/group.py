@@ -7,11 +7,10 @@ from collections.abc import Callable
 import torch
 from msgspec import Struct
 
+from xferbench.control.meeting import Meeting
 from xferbench.errors import Unavailable, UsageError
 from xferbench.gpu import driver
-from xferbench.ranks import messages
 from xferbench.ranks.distributed import ProcessGroups
-from xferbench.ranks.link import Link
 from xferbench.ranks.options import RankOptions
 from xferbench.ranks.sharing import SharedBarrier
 from xferbench.results.host import describe_host
@@ -38,19 +37,20 @@ def recorded_results_hint(kind: str) -> str:
 class Group:
     """All ranks must call its methods in the same order."""
 
-    def __init__(self, link: Link, options: RankOptions) -> None:
-        self.link = link
-        self.rank, self.size = link.seat.rank, link.seat.size
-        self.process_groups = ProcessGroups(link, link.receive(messages.Welcome).own_ip)
+    def __init__(self, meeting: Meeting, local_rank: int, options: RankOptions) -> None:
+        meeting.begin()
+        self.meeting, self._local_rank = meeting, local_rank
+        self.rank, self.size = meeting.rank, meeting.size
+        self.process_groups = ProcessGroups(meeting, meeting.own_ip)
         self.host = describe_host(f"rank {self.rank}")
         self.warnings: list[str] = []
-        self._places: list[_Place] = link.gather(self._place(self.host, options.device), _Place)
+        self._places: list[_Place] = meeting.gather(self._place(self.host, options.device), _Place)
         self.device = self._choose_device(options)
         self.gpus = [str(place.gpu) for place in self._places] if self.on_gpu else []
         self.shared_gpu = len(set(self.gpus)) < len(self.gpus)
         self.one_host = len({(place.machine, place.network) for place in self._places}) == 1
         self.cores_per_rank = self._cores_per_rank()
-        self._barrier = SharedBarrier(link, may_spin=self.cores_per_rank >= 1) if self.one_host else None
+        self._barrier = SharedBarrier(meeting, may_spin=self.cores_per_rank >= 1) if self.one_host else None
         self.meet: Callable[[], int] = self._barrier.wait if self._barrier else self._meet_on_gloo
         """Wait for the other ranks' CPUs. Gives the time in nanoseconds, which on one host is the same for all."""
         self.heap_absence = self.first(self._heap_absence())
@@ -68,7 +68,7 @@ class Group:
 
     def first(self, problem: str | None) -> str | None:
         """The lowest rank's problem, if any rank has one."""
-        return next(filter(None, self.link.gather(problem, str | None)), None)
+        return next(filter(None, self.meeting.gather(problem, str | None)), None)
 
     def peers(self) -> list[int]:
         """Every rank, from this one on, so that the ranks do not all address the same one at once."""
@@ -98,7 +98,7 @@ class Group:
             self._barrier.close()
 
     def _gpu_index(self) -> int:
-        return self.link.seat.local_rank % torch.cuda.device_count()
+        return self._local_rank % torch.cuda.device_count()
 
     def _place(self, host: Host, device: str) -> _Place:
         place = _Place(host.machine, os.stat("/proc/self/ns/net").st_ino, host.cpus, None, None)
@@ -130,7 +130,7 @@ class Group:
 
     def _meet_on_gloo(self) -> int:
         gloo = self.process_groups.get("gloo")
-        self.link.steps += 1
+        self.meeting.steps += 1
         gloo.barrier().wait()
         return time.monotonic_ns()
 

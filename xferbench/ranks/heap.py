@@ -50,7 +50,7 @@ class Heap:
             blocks = self._share_vram(size_bytes)
             self.route = "CUDA IPC, one GPU" if len(set(group.gpus)) == 1 else "CUDA IPC, peer access"
         else:
-            blocks = [_tensor_owning(region) for region in share_dram(group.link, size_bytes)]
+            blocks = [_tensor_owning(region) for region in share_dram(group.meeting, size_bytes)]
             self.route = "shared memory"
         own_address = blocks[group.rank].data_ptr()
         distances = [(block.data_ptr() - own_address) // DISTANCE_UNIT_BYTES for block in blocks]
@@ -85,7 +85,7 @@ class Heap:
         own = VramRegion.allocate(size_bytes, gpu.index)
         self._allocation.callback(own.close)
         blocks = []
-        for peer, handle in enumerate(group.link.gather(gpu.export(own.address), bytes)):
+        for peer, handle in enumerate(group.meeting.gather(gpu.export(own.address), bytes)):
             address = own.address
             if peer != group.rank:
                 address, true_bytes = gpu.open_exported(handle)  # which also turns on peer access

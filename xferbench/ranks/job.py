@@ -1,9 +1,8 @@
-"""A command's own process: it starts ranks, serves as their hub and keeps the result. It never loads torch."""
+"""A command's own process: it starts ranks, chairs their meeting and keeps the result. It never loads torch."""
 
 import dataclasses
 import functools
 import os
-import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,18 +11,20 @@ from typing import Any
 import msgspec
 
 from xferbench import interrupts
+from xferbench.control.chair import Chair, RankInterrupted
+from xferbench.control.children import Child
 from xferbench.control.launchers import LOOPBACK, Seat
+from xferbench.control.meeting import Stop
 from xferbench.errors import PeerLost, UsageError, XferbenchError
 from xferbench.gpu import driver
 from xferbench.ranks import messages, rank
-from xferbench.ranks.hub import Hub, RankInterrupted
 from xferbench.ranks.options import MAX_LOCAL_RANKS, RankOptions
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
 from xferbench.results.recorder import Recorder
 from xferbench.system import limits, processes
-from xferbench.system.address import Address
+from xferbench.system.address import Address, listen
 from xferbench.system.facts import Host
 from xferbench.units import MIB, format_size
 
@@ -47,7 +48,12 @@ def local_seats(options: RankOptions) -> list[Seat]:
 
 
 def run_job(
-    options: RankOptions, seats: list[Seat], token: str | None, output: Path, label: str | None, observer: Observer
+    options: RankOptions,
+    seats: list[Seat],
+    token: str | None,
+    output: Path | None,
+    label: str | None,
+    observer: Observer,
 ) -> Result[Any]:
     """Starts a process for each of `seats`, which begin with rank 0. A launcher starts any other ranks."""
     size = seats[0].size
@@ -56,60 +62,60 @@ def run_job(
     command = ["xferbench", options.kind, *options.arguments()]
     recorder = Recorder.start(options.kind, command, output, observer, label, options.seed)
     result = recorder.result
-    hub = Hub(seats[0].listen_address, token, size, options.timeout, may_idle=False)
-    children: list[subprocess.Popen[bytes]] = []
-    ending = messages.Stop(1, "rank 0 failed")
+    chair = Chair(listen(seats[0].listen_address), token, size, options.timeout, reports=messages.Report)
+    children: list[Child] = []
+    ending = Stop(1, "rank 0 failed")
     try:
-        if hub.warning is not None:
-            recorder.warn(hub.warning)
+        if chair.warning is not None:
+            recorder.warn(chair.warning)
         for seat in seats:
-            own_seat = dataclasses.replace(seat, address=seat.address._replace(port=hub.address.port))
-            briefing = {rank.BRIEFING_VARIABLE: rank.briefing(own_seat, token, options)}
-            children.append(processes.spawn(rank.__name__, environment=briefing))
-        error = _supervise(hub, children, functools.partial(_note, recorder, options.repeats, {}))
+            own_seat = dataclasses.replace(seat, address=seat.address._replace(port=chair.address.port))
+            children.append(Child(rank.__name__))
+            children[-1].pipe.send(rank.RankBriefing(own_seat, token, options))
+        error = _supervise(chair, children, functools.partial(_note, recorder, options.repeats, {}))
         # The result is on disk before the ranks hear of the end, as a launcher kills the rest once one has left.
         recorder.conclude(
             None if error is None else interrupts.explain(str(error)), interrupted=isinstance(error, RankInterrupted)
         )
-        ending = messages.Stop(_EXIT_STATUSES.get(result.status, 1), result.error or "")
+        ending = Stop(_EXIT_STATUSES.get(result.status, 1), result.error or "")
     except UsageError as refusal:
-        ending = messages.Stop(refusal.exit_status, str(refusal))
+        ending = Stop(refusal.exit_status, str(refusal))
         raise
     finally:
-        hub.close(ending.exit_status, ending.error)
+        chair.close(ending.exit_status, ending.error)
         for child in children:
             child.kill()  # all at once, as each may take a while to release its GPU
         for child in children:
-            processes.end(child)
+            child.end()
     return result
 
 
 def _supervise(
-    hub: Hub, children: "list[subprocess.Popen[bytes]]", note: Callable[[int, messages.Report], None]
+    chair: Chair, children: list[Child], note: Callable[[int, messages.Report], None]
 ) -> XferbenchError | None:
     """What ended the job early, if anything did."""
     try:
-        while not hub.is_finished:
-            hub.serve(note)
-            if death := _death(hub, children):
+        while not chair.is_finished:
+            chair.serve(note)
+            if death := _death(chair, children):
                 return death
             if interrupts.take():
-                hub.check_alive()  # a launcher's signal may be its answer to a rank's death
+                chair.check_alive()  # a launcher's signal may be its answer to a rank's death
                 return RankInterrupted()
     except UsageError:
         raise
     except PeerLost as error:
         time.sleep(0.1)  # a connection closes a moment before its process can be reaped
-        return _death(hub, children) or error
+        return _death(chair, children) or error
     except XferbenchError as error:
         return error
     return None
 
 
-def _death(hub: Hub, children: "list[subprocess.Popen[bytes]]") -> PeerLost | None:
+def _death(chair: Chair, children: list[Child]) -> PeerLost | None:
     for number, child in enumerate(children):
         if (status := child.poll()) is not None:
-            return PeerLost(f"rank {number} {processes.describe_exit(status)} while {hub.doing(number)}")
+            return PeerLost(f"rank {number} {processes.describe_exit(status)} while {chair.doing(number)}")
     return None
 
 

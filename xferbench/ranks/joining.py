@@ -2,21 +2,19 @@
 
 import contextlib
 import dataclasses
-import threading
 import warnings
 from collections.abc import Iterator
 
-import xferbench
+from xferbench.control.chair import Chair
 from xferbench.control.launchers import LOOPBACK, Seat, find_seat
-from xferbench.control.messages import Failure
+from xferbench.control.meeting import Finished
+from xferbench.control.messages import MAX_CAUSE_CHARACTERS, Failure
 from xferbench.control.secret import find_token
-from xferbench.errors import PeerLost, XferbenchError
-from xferbench.ranks import messages
+from xferbench.errors import PeerLost
 from xferbench.ranks.group import Group
-from xferbench.ranks.hub import Hub
-from xferbench.ranks.link import Link
 from xferbench.ranks.options import RankOptions
-from xferbench.system.address import Address
+from xferbench.ranks.rank import join_meeting
+from xferbench.system.address import Address, listen
 
 
 @contextlib.contextmanager
@@ -31,36 +29,23 @@ def join_ranks(
     seat, token = find_seat(rendezvous) or Seat(0, 1, 0, Address(LOOPBACK, 0)), find_token()
     with contextlib.ExitStack() as cleanup:
         if seat.rank == 0:
-            hub = Hub(seat.listen_address, token, seat.size, options.timeout, may_idle=True)
-            if hub.warning:
-                warnings.warn(hub.warning, stacklevel=3)
-            seat = dataclasses.replace(seat, address=seat.address._replace(port=hub.address.port))
-            serving = threading.Thread(target=_serve, args=(hub,), name="hub", daemon=True)
-            serving.start()
-            cleanup.callback(serving.join, options.timeout)
-        link = Link(seat, token, options.timeout, ["xferbench", xferbench.__version__, *options.arguments()])
-        cleanup.callback(link.close)
+            chair = Chair(listen(seat.listen_address), token, seat.size, options.timeout, may_idle=True)
+            cleanup.enter_context(chair.serving())
+            if chair.warning:
+                warnings.warn(chair.warning, stacklevel=3)
+            seat = dataclasses.replace(seat, address=seat.address._replace(port=chair.address.port))
+        meeting = cleanup.enter_context(contextlib.closing(join_meeting(seat, token, options)))
         try:
-            group = Group(link, options)
+            group = Group(meeting, seat.local_rank, options)
             cleanup.callback(group.close)
-            with link.doing("running the program"):
+            with meeting.doing("running the program"):
                 yield group
-                link.gather(None, None)
+                meeting.gather(None, None)
         except BaseException as error:
-            link.send(Failure(f"{type(error).__name__}: {error}"[:2000]))
-            stop = link.await_stop()
+            meeting.send(Failure(f"{type(error).__name__}: {error}"[:MAX_CAUSE_CHARACTERS]))
+            stop = meeting.await_stop()
             if type(error) is RuntimeError and not stop.error.startswith(f"rank {seat.rank} failed"):
                 raise PeerLost(stop.error) from error  # gloo's complaint about a connection names no rank
             raise
-        link.send(messages.Finished())
-        link.await_stop()
-
-
-def _serve(hub: Hub) -> None:
-    try:
-        while not hub.is_finished:
-            hub.serve()
-    except XferbenchError as error:
-        hub.close(error.exit_status, str(error))
-    else:
-        hub.close(0)
+        meeting.send(Finished())
+        meeting.await_stop()

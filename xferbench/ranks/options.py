@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from xferbench.control.launchers import MAX_RANKS
 from xferbench.settings import choice, integer, seconds, setting, text
 from xferbench.sweep.options import RunOptions
 
 MAX_LOCAL_RANKS = 64
-MAX_RANKS = 256
 MAX_ITERATIONS = 100_000  # one rank's samples must fit in one control message
 
 

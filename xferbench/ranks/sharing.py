@@ -7,34 +7,34 @@ import socket
 
 from xferbench import core
 from xferbench.backends.support import keyed
+from xferbench.control.meeting import Meeting
 from xferbench.errors import RunError
 from xferbench.memory.dram import DramRegion
-from xferbench.ranks.link import Link
 
 _BARRIER_BYTES = 256
 _SPIN_NS = 20_000_000
 _SLEEP_NS = 50_000_000
 
 
-def share_dram(link: Link, size_bytes: int) -> list[DramRegion]:
+def share_dram(meeting: Meeting, size_bytes: int) -> list[DramRegion]:
     """One new region for each rank, all mapped here."""
-    rank, size = link.seat.rank, link.seat.size
+    rank, size = meeting.rank, meeting.size
     own = DramRegion.allocate(size_bytes)
     name, key = os.urandom(16).hex(), os.urandom(32)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0xferbench-{name}")
     listener.listen(size)
     with contextlib.closing(keyed.KeyedListener(listener, key, size)) as admitted:
-        for peer, (peer_name, peer_key) in enumerate(link.gather((name, key), tuple[str, bytes])):
+        for peer, (peer_name, peer_key) in enumerate(meeting.gather((name, key), tuple[str, bytes])):
             if peer != rank:
                 with socket.socket(socket.AF_UNIX) as connection:
-                    connection.settimeout(link.timeout_s + 1)  # lets the hub name a frozen rank first
+                    connection.settimeout(meeting.timeout_s + 1)  # lets the chair name a frozen rank first
                     connection.connect(f"\0xferbench-{peer_name}")
                     keyed.introduce(connection, peer_key, rank)
                     socket.send_fds(connection, [b"\0"], [own.descriptor])
-        link.gather(None, None)  # now every descriptor is waiting in its socket
+        meeting.gather(None, None)  # now every descriptor is waiting in its socket
         return [
-            own if peer == rank else _attach(admitted.connection(peer, link.timeout_s), own.size_bytes)
+            own if peer == rank else _attach(admitted.connection(peer, meeting.timeout_s), own.size_bytes)
             for peer in range(size)
         ]
 
@@ -63,21 +63,21 @@ class _BarrierSeat(ctypes.Structure):
 
 
 class SharedBarrier:
-    def __init__(self, link: Link, may_spin: bool) -> None:
+    def __init__(self, meeting: Meeting, may_spin: bool) -> None:
         """Spinning pays only if each rank has a core; otherwise it holds up the rank that is awaited."""
-        self._link = link
-        self._region, *unused = share_dram(link, _BARRIER_BYTES)
+        self._meeting = meeting
+        self._region, *unused = share_dram(meeting, _BARRIER_BYTES)
         for region in unused:
             region.close()
-        self._seat = _BarrierSeat(self._region.address, _SPIN_NS if may_spin else 0, _SLEEP_NS, link.seat.size)
+        self._seat = _BarrierSeat(self._region.address, _SPIN_NS if may_spin else 0, _SLEEP_NS, meeting.size)
         self._seat_address = ctypes.addressof(self._seat)
         self._wait = core.function("xb_barrier_wait", ctypes.c_uint64, [ctypes.c_void_p])
 
     def wait(self) -> int:
         """When the last rank arrived, in nanoseconds."""
-        self._link.steps += 1
+        self._meeting.steps += 1
         while not (released_ns := self._wait(self._seat_address)):
-            self._link.check()
+            self._meeting.check()
         return int(released_ns)
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ class ExpertParallel:
             tokens=(max_tokens,), hidden=hidden, experts=experts, top_k=top_k, dtype=(dtype,),
             method=(method,) if method else (),
         )  # fmt: skip
-        if any(other != asked.arguments() for other in group.link.gather(asked.arguments(), list[str])):
+        if any(other != asked.arguments() for other in group.meeting.gather(asked.arguments(), list[str])):
             raise UsageError("the ranks gave ExpertParallel different arguments")
         absences = method_absences(group)
         (self.method,) = asked.method or [name for name, absence in absences.items() if absence is None][-1:]

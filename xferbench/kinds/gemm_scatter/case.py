@@ -80,7 +80,7 @@ class GemmScatterCase(Case[GemmScatterPoint]):
         )
         scratch = torch.empty(self._m, width, dtype=self._dtype, device=group.device)
         self._operands = Operands(a[:], b[group.rank * width : (group.rank + 1) * width], scratch)
-        with group.link.doing(
+        with group.meeting.doing(
             f"computing the reference of {self.name}", self._flops / _SLOWEST_FLOPS[group.device.type]
         ):
             self._reference = Reference(self._operands.a, b, self._n)
@@ -105,7 +105,9 @@ class GemmScatterCase(Case[GemmScatterPoint]):
             worst, problem = self._reference.check(method.c)
             method.close()
         self.judge(problem)
-        self._worst_errors[point.method] = max(self._worst_errors[point.method], *self.group.link.gather(worst, float))
+        self._worst_errors[point.method] = max(
+            self._worst_errors[point.method], *self.group.meeting.gather(worst, float)
+        )
 
     def conclude(self, point: GemmScatterPoint) -> float:
         repeats, teraflops = self._totals[point.method], self._flops / 1e12

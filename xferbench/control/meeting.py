@@ -1,0 +1,200 @@
+"""A process's part in a meeting of ranks, and what it and the chair say to each other."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta
+
+from xferbench.control.launchers import MAX_RANKS
+from xferbench.control.liveness import PING_INTERVAL_S
+from xferbench.control.member import Member
+from xferbench.control.messages import MAX_MESSAGE_BYTES, Bye, Failure, Message, Name, decode, encode
+from xferbench.errors import PeerLost, RunError
+from xferbench.system.address import Address
+
+T = TypeVar("T")
+
+JOIN_ALLOWANCE_S = 10.0  # beyond the timeout, for a process to start
+
+
+class Join(Message):
+    rank: Annotated[int, Meta(ge=0, lt=MAX_RANKS)] | None  # None asks for any but 0
+    size: int
+    settings: dict[Name, str]  # must be the same for all
+
+
+class Status(Message):
+    """A rank's ping."""
+
+    steps: int  # collective operations entered, so that whoever keeps the others waiting has the fewest
+    doing: Annotated[str, Meta(max_length=1000)]
+    allowance_s: Annotated[float, Meta(ge=0)]  # how much longer than the timeout it may take
+
+
+class Gather(Message):
+    body: bytes
+    ranks: int  # that take part, from 0 on
+
+
+class Put(Message):
+    key: Name
+    value: bytes
+
+
+class Fetch(Message):
+    """Answered once some rank has put the key."""
+
+    key: Name
+
+
+class Interrupted(Message):
+    pass
+
+
+class Finished(Message):
+    pass
+
+
+class Begun(Message):
+    """Every rank has joined."""
+
+    rank: int
+    own_ip: str  # at which the other ranks can reach this one
+
+
+class Gathered(Message):
+    bodies: list[bytes]
+
+
+class Fetched(Message):
+    value: bytes
+
+
+class Stop(Message):
+    exit_status: Annotated[int, Meta(ge=0, le=255)]
+    error: str = ""
+    is_refusal: bool = False  # joining again would end the same way
+
+
+ToChair = Join | Status | Gather | Put | Fetch | Failure | Interrupted | Finished | Bye
+FromChair = Begun | Gathered | Fetched | Stop
+
+
+class _Adjourned(PeerLost):
+    def __init__(self, stop: Stop) -> None:
+        super().__init__(stop.error or "the job has ended")
+        self.stop = stop
+
+
+class Meeting(Member[FromChair]):
+    """One thread asks. Another, of its own, keeps the chair informed and notices the end."""
+
+    hub_name = "rank 0"
+    advice_if_absent = "check the address and any firewall, or give --rendezvous"
+
+    rank: int  # known once `begin` returns, as is `own_ip`
+    own_ip: str
+
+    def __init__(
+        self,
+        address: Address,
+        token: str | None,
+        timeout_s: float,
+        join: Join,
+        check: Callable[[], None] = lambda: None,
+        allowance_s: float = JOIN_ALLOWANCE_S,
+    ) -> None:
+        """`check` raises to end the wait for the chair to appear."""
+        self.size, self.max_message_bytes = join.size, MAX_MESSAGE_BYTES * join.size
+        self.steps = 0
+        self._activity = ("starting", 0.0)
+        super().__init__(address, token, timeout_s, FromChair, check, allowance_s)
+        self._check_stop = lambda: None  # each later wait brings its own
+        self.send(join)
+        self._closing = threading.Event()
+        self._tender = threading.Thread(target=self._tend_until_closed, name="meeting", daemon=True)
+        self._tender.start()
+
+    @property
+    def stop(self) -> Stop | None:
+        """How the meeting ended, once it has."""
+        if (lost := self._lost) is None:
+            return None
+        if isinstance(lost, _Adjourned):
+            return lost.stop
+        return Stop(lost.exit_status, str(lost), is_refusal=not isinstance(lost, PeerLost))
+
+    @property
+    def activity(self) -> str:
+        return self._activity[0]
+
+    @contextlib.contextmanager
+    def doing(self, activity: str, allowance_s: float = 0.0) -> Iterator[None]:
+        """Names the work in the block for error messages, and lets it take `allowance_s` beyond the timeout."""
+        outer, self._activity = self._activity, (activity, allowance_s)
+        yield
+        self._activity = outer  # not after an error, whose report should name the activity
+
+    def check(self) -> None:
+        """Raises once the meeting has ended."""
+        if self._lost is not None:
+            raise PeerLost(str(self._lost))
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._send(self._ping())
+            self._send(message)
+
+    def begin(self, check: Callable[[], None] = lambda: None) -> None:
+        """Wait until all have joined. The chair ends a wait that lasts too long, here and below."""
+        begun = self._expect(Begun, check)
+        self.rank, self.own_ip = begun.rank, begun.own_ip
+
+    def gather(
+        self, value: Any, kind: Any, ranks: int | None = None, check: Callable[[], None] = lambda: None
+    ) -> list[Any]:
+        """The values of all ranks, or of the first `ranks`, in their order and checked against the type `kind`."""
+        self.steps += 1
+        self.send(Gather(encode(value), ranks or self.size))
+        return [decode(body, kind) for body in self._expect(Gathered, check).bodies]
+
+    def put(self, key: str, value: bytes) -> None:
+        self.send(Put(key, value))
+
+    def fetch(self, key: str) -> bytes:
+        self.send(Fetch(key))
+        return self._expect(Fetched).value
+
+    def await_stop(self, check: Callable[[], None] = lambda: None) -> Stop:
+        while (stop := self.stop) is None:
+            try:
+                self.receive(check)
+            except RunError:
+                if self._lost is None:
+                    raise
+        return stop
+
+    def close(self, failure: str | None = None) -> None:
+        self._closing.set()
+        self._tender.join()
+        super().close(failure)
+
+    def _expect(self, kind: type[T], check: Callable[[], None] = lambda: None) -> T:
+        if not isinstance(reply := self.receive(check), kind):
+            raise RunError(f"rank 0 sent {type(reply).__name__} out of turn")
+        return reply
+
+    def _tend_until_closed(self) -> None:
+        with contextlib.suppress(RunError):  # which `stop` tells
+            while not self._closing.wait(PING_INTERVAL_S / 2):
+                self.tend()
+
+    def _ping(self) -> Message:
+        return Status(self.steps, *self._activity)
+
+    def _take(self, message: FromChair) -> None:
+        if isinstance(message, Stop):
+            raise _Adjourned(message)
+        super()._take(message)
