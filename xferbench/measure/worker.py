@@ -25,6 +25,7 @@ def _serve(pipe: Pipe) -> None:
         pinned = cpus.pin(briefing.cpus, "target")
     except Exception as error:
         reply(Failure.of(error))
+        pipe.receive(Message)  # until the target closes it: an exit now would be reported over the cause
         return
     options = BackendOptions(**briefing.options)
     side = Side("target", host, options, briefing.local_address, briefing.peer_address, briefing.timeout_s, pinned)

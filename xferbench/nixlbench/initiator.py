@@ -13,7 +13,7 @@ from xferbench.errors import RunError, XferbenchError
 from xferbench.measure.initiator import run_study
 from xferbench.nixlbench import table
 from xferbench.nixlbench.console import INTERRUPTED, Console
-from xferbench.nixlbench.plan import Pair, Plan
+from xferbench.nixlbench.plan import Plan, ProcessPair
 from xferbench.nixlbench.study import Figures, PairStudy
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.observer import Observer
@@ -25,7 +25,7 @@ _NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; giv
 class PairRun(Observer):
     """One pair's sweep. The first pair prints the table and saves the result."""
 
-    def __init__(self, plan: Plan, pair: Pair, study: PairStudy, console: Console) -> None:
+    def __init__(self, plan: Plan, pair: ProcessPair, study: PairStudy, console: Console) -> None:
         self._plan, self._study, self._console = plan, study, console
         self._reports = pair.number == 0
         self.result: Result[SweepPoint] | None = None

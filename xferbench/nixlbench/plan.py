@@ -23,7 +23,7 @@ _SAME_IN_SWEEP = (
 
 
 @dataclass(frozen=True)
-class Pair:
+class ProcessPair:
     """An initiator process and a target process that exchange data, each by its place among those of its role."""
 
     number: int
@@ -47,7 +47,7 @@ class Plan:
         self.initiators, self.targets = (1, 0) if self.is_storage else (initiators, targets)
         self.processes = self.initiators + self.targets
         count = max(self.initiators, self.targets)
-        self.pairs = [Pair(n, n * self.initiators // count, n * self.targets // count) for n in range(count)]
+        self.pairs = [ProcessPair(n, n * self.initiators // count, n * self.targets // count) for n in range(count)]
         self.has_aggregate = flags.scheme == "pairwise" and self.processes > 2
         self._check_buffer()
         self._check_topology()

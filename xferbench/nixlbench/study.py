@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from msgspec import Struct
 
 from xferbench.backends import AUTO
-from xferbench.nixlbench.plan import Pair, Plan
+from xferbench.nixlbench.plan import Plan, ProcessPair
 from xferbench.results.model import Share, SweepPoint
 from xferbench.sweep.case import Case, Flow, Pool
 from xferbench.sweep.options import Sweep
@@ -50,7 +50,7 @@ class _RowCase(Case):
 class PairStudy(Study):
     options: Sweep
 
-    def __init__(self, plan: Plan, pair: Pair, sweep: Sweep, exchange: Exchange) -> None:
+    def __init__(self, plan: Plan, pair: ProcessPair, sweep: Sweep, exchange: Exchange) -> None:
         super().__init__(sweep)
         self._plan, self._pair, self._exchange = plan, pair, exchange
         self.figures: list[Figures] = []  # of all pairs, in the latest row

@@ -60,7 +60,7 @@ def run_job(
     if len(seats) == size:
         token = os.urandom(32).hex()
     command = ["xferbench", options.kind, *options.arguments()]
-    recorder = Recorder.start(options.kind, command, output, observer, label, options.seed)
+    recorder = Recorder.start(options.kind, command, output, observer, label, options.seed, options.texts())
     result = recorder.result
     chair = Chair(listen(seats[0].listen_address), token, size, options.timeout, reports=messages.Report)
     children: list[Child] = []
