@@ -32,7 +32,8 @@ def test_they_reach_both_sides_and_a_secret_is_not_recorded(cli, env):
     (cli.folder / "run.toml").write_text('stripes = 2\nstripe-key = "sesame"')
     outcome = cli("run --backend striped --config run.toml --stripes 3", *POINT, env=env)
     assert outcome.verified_points() and heard(cli) == ["3 sesame"] * 2
-    assert "--stripes 3 --stripe-key HIDDEN" in " ".join(outcome.result["command"])
+    command = " ".join(outcome.result["command"])
+    assert "--stripes 3" in command and "--stripe-key HIDDEN" in command
     assert "sesame" not in outcome.output.read_text() and "no effect" not in outcome.stderr
 
 

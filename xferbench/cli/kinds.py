@@ -23,9 +23,16 @@ _ANY_CASE = {"token_normalize_func": lambda token: token.lower().replace("_", "-
 
 
 def command_of(name: str) -> click.Command:
-    kind = KINDS[name]
-    peer = [target_option("Where an `xferbench target` listens. Default: start one on this machine.")]
-    return _command(name, kind, [*peer * kind.takes_target, token_file_option])
+    """The sweep has two commands, which differ in who starts the target. Any other kind has one, of its own name."""
+    if name == "run":
+        return _command(name, KINDS["sweep"], [])
+    if name == "initiator":
+        kind = dataclasses.replace(KINDS["sweep"], help="Run a sweep against a target. Either side may start first.")
+        target = target_option(f"Where it listens. Default: {DEFAULT_ADDRESS}.", DEFAULT_ADDRESS)
+    else:
+        kind = KINDS[name]
+        target = target_option("Where an `xferbench target` listens. Default: start one on this machine.")
+    return _command(name, kind, [target, token_file_option] if kind.takes_target else [token_file_option])
 
 
 def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Command:
@@ -82,12 +89,3 @@ def _show_plan(plan: Any, options: Settings, path: Path | None, plot_path: Path 
         files.write_atomically(path, plan(options, "json", lambda _: None).encode())
     print_text(text, "utf-8")
     return 0
-
-
-# The sweep has two commands, which differ in who starts the target.
-run = _command("run", KINDS["sweep"], [])
-initiator = _command(
-    "initiator",
-    dataclasses.replace(KINDS["sweep"], help="Run a sweep against a target. Either side may start first."),
-    [target_option(f"Where it listens. Default: {DEFAULT_ADDRESS}.", DEFAULT_ADDRESS), token_file_option],
-)

@@ -18,11 +18,9 @@ from xferbench.system import descriptors
 INTERRUPTED = 130
 _DESCRIPTORS_TO_START = 24
 
-# Each kind of run but the sweep adds a command of its own name. A command returns its exit status, or None for 0.
+# Beside those of the kinds of run. A command returns its exit status, or None for 0.
 COMMANDS = {
-    "run": "kinds:run",
     "target": "target:target",
-    "initiator": "kinds:initiator",
     "nixlbench": "nixlbench:nixlbench",
     "plot": "plot:plot",
     "report": "report:report",
@@ -49,7 +47,7 @@ class _Commands(click.Group):
             from xferbench.cli.kinds import command_of
             from xferbench.results.kinds import KINDS
 
-            if cmd_name == "sweep" or cmd_name not in KINDS:
+            if cmd_name not in ("run", "initiator") and (cmd_name == "sweep" or cmd_name not in KINDS):
                 raise unknown_choice("command", cmd_name, self.list_commands(ctx))
             command = command_of(cmd_name)
         command.short_help = (command.help or "").strip().partition("\n")[0]  # click would cut it to fit

@@ -6,11 +6,11 @@ from xferbench import interrupts
 from xferbench.control.launchers import find_seat
 from xferbench.errors import RunError, UsageError
 from xferbench.present.text import printable
-from xferbench.ranks.options import RankOptions
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Result
 
 if TYPE_CHECKING:
+    from xferbench.ranks.options import RankOptions
     from xferbench.sweep.study import Study
 
 
@@ -28,7 +28,7 @@ def on_pair(study: "Study", invocation: Invocation) -> Result[Any]:
     )
 
 
-def on_ranks(options: RankOptions, invocation: Invocation) -> Result[Any] | int:
+def on_ranks(options: "RankOptions", invocation: Invocation) -> Result[Any] | int:
     """Rank 0 has the result. The other ranks of a launcher have only its exit status."""
     from xferbench.ranks.job import local_seats, run_job
     from xferbench.ranks.rank import take_part
