@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import shlex
 import tempfile
 import threading
@@ -23,7 +22,6 @@ from xferbench.system.facts import Host
 
 SEGS = ("dram", "vram")
 _MAX_AT_ONCE = 4
-_BEFORE_THE_REMEDY = re.compile(r"; (?![^(]*\))")  # a semicolon within brackets belongs to the cause
 
 Pair = tuple[str, str]
 
@@ -126,8 +124,8 @@ class Doctor:
         probe.paths = {point.op: point.path for point in points if point.path}
         probe.warnings = list(dict.fromkeys(warning for point in points for warning in point.warnings))
         if skipped := next((point for point in points if point.status == "skipped"), None):
-            cause, *remedy = _BEFORE_THE_REMEDY.split(skipped.reason or "no reason given", maxsplit=1)
-            probe.status, probe.cause, probe.remedy = "unavailable", cause, "".join(remedy) or "use another backend"
+            cause = (skipped.reason or "no reason given").removesuffix(f"; {skipped.remedy}")
+            probe.status, probe.cause, probe.remedy = "unavailable", cause, skipped.remedy or "use another backend"
         elif not all(point.verified for point in points):
             probe.status = "unverified"
         return probe

@@ -45,8 +45,9 @@ class CaseLoop:
                     del group.candidates[0]
                 del group.candidates[1:]
                 if not group.candidates:
+                    assert group.obstacle is not None
                     for index, case in group.cases.items():
-                        self._skip(index, group.blank_point(case), str(group.obstacle))
+                        self._skip(index, group.blank_point(case), group.obstacle)
 
     def _run_group(self, group: CaseGroup, pair: Pair) -> bool:
         """False if the pair's backend does not connect."""
@@ -88,16 +89,16 @@ class CaseLoop:
                 measurement.repeat(pair, ceilings, point, self.keep if each is case else lambda _: None)
             except Unavailable as obstacle:
                 pair.release()
-                point.status, point.reason = "skipped", str(obstacle)
+                point.status, point.reason, point.remedy = "skipped", str(obstacle), obstacle.remedy
             return point
 
         if (foreseen_s := self._foreseen_s(group, index)) > MAX_TRANSFER_S:
             self._transfer_s[index] = foreseen_s
-            reason = (
-                f"one transfer would take about {foreseen_s:.1f} s, and default sizes stop at {MAX_TRANSFER_S:g} s; "
-                "ask for it with --block-size or --max-block-size"
+            obstacle = Unavailable(
+                f"one transfer would take about {foreseen_s:.1f} s, and default sizes stop at {MAX_TRANSFER_S:g} s",
+                "ask for it with --block-size or --max-block-size",
             )
-            self._skip(index, self._begin(group, index, case, pair.backend), reason)
+            self._skip(index, self._begin(group, index, case, pair.backend), obstacle)
             return
         reference_case = case.reference()
         reference = None if reference_case is None else measure(reference_case)
@@ -139,8 +140,8 @@ class CaseLoop:
         with self._lock:
             self._verified_part = verified_part
 
-    def _skip(self, index: int, point: SweepPoint, reason: str) -> None:
-        point.status, point.reason = "skipped", reason
+    def _skip(self, index: int, point: SweepPoint, obstacle: Unavailable) -> None:
+        point.status, point.reason, point.remedy = "skipped", str(obstacle), obstacle.remedy
         self._record(index, point)
 
     def _record(self, index: int, point: SweepPoint) -> None:

@@ -1,7 +1,6 @@
 """The way that a measured point took, and its limit: what the narrowest link on that way could carry, as built."""
 
 import functools
-import re
 from collections.abc import Sequence
 
 from xferbench.backends.support.data_address import NO_EFFECT
@@ -13,17 +12,15 @@ from xferbench.sweep.case import Case
 from xferbench.system.facts import Host
 from xferbench.system.network import LOOPBACK
 
-_NAMED_RDMA_PORT = re.compile(r"/([\w.-]+:\d+)")  # as in UCX's "rc_mlx5/mlx5_0:1"
-
 
 def settle_route(point: SweepPoint, hosts: Sequence[Host]) -> None:
-    """Sets `crosses_network`, having corrected what the sides saw by what the backend's path says."""
+    """Sets `crosses_network`, having corrected what the sides saw by what the backend declares."""
     if not point.moves_data or "target" not in point.placement:
         point.crosses_network = False
         return
     near, far = point.placement["initiator"], point.placement["target"]
     one_machine = hosts[0].machine == hosts[-1].machine
-    if named := _NAMED_RDMA_PORT.findall(point.path or ""):
+    if named := point.traits.rdma_ports:
         near.interface = ",".join(sorted(set(named)))
         choices = [port.name for port in hosts[-1].ports if port.kind == "rdma" and port.is_up]
         far.interface = choices[0] if len(choices) == 1 else far.interface
