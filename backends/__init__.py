@@ -25,14 +25,6 @@ AUTO = "auto"
 AUTO_ORDER = ("shm", "cuda-ipc", "cma", "nixl", "tcp")
 """What `auto` tries, best first."""
 
-_FILE_OPTIONS = ("filepath", "num_files", "filenames", "overwrite_files", "storage_enable_direct", "storage_sync")
-OPTION_OWNERS = {
-    "data_port": "tcp",
-    **dict.fromkeys(("nixl_backend", "backend_param", "enable_pt"), "nixl"),
-    **dict.fromkeys(_FILE_OPTIONS, "file"),
-}
-"""The options that one built-in backend alone reads."""
-
 
 def auto_order(route: "Route") -> list[str]:
     """Without RDMA, NIXL would only be a slower TCP."""

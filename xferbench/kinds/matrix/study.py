@@ -8,7 +8,7 @@ from pathlib import Path
 from xferbench.errors import UsageError
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint, PairTraffic
-from xferbench.kinds.matrix.traffic_file import Traffic, read_traffic
+from xferbench.kinds.matrix.traffic_file import TrafficMatrix, read_traffic
 from xferbench.present.text import printable
 from xferbench.results.model import SweepPoint
 from xferbench.sweep.area import MAX_DESCRIPTORS
@@ -70,7 +70,7 @@ class TrafficStudy(Study):
     kind = "matrix"
     size_advice = "lower the matrix's cells"
 
-    def __init__(self, options: MatrixOptions, matrix: Traffic, name: str) -> None:
+    def __init__(self, options: MatrixOptions, matrix: TrafficMatrix, name: str) -> None:
         super().__init__(options)
         self._shape = {"matrix": matrix, "name": name, "block_bytes": matrix.total_bytes}
 
@@ -81,7 +81,7 @@ class TrafficStudy(Study):
 
 @dataclass(frozen=True, kw_only=True)
 class _TrafficCase(Case):
-    matrix: Traffic
+    matrix: TrafficMatrix
     name: str  # of its file
     cpus: int  # the initiator's
 

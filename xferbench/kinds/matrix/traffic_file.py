@@ -35,7 +35,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficMatrix:
     ranks: int
     cells: tuple[Cell, ...]  # those above zero, row by row
 
@@ -50,7 +50,7 @@ class _Row:
     cells: list[str]
 
 
-def read_traffic(path: Path) -> Traffic:
+def read_traffic(path: Path) -> TrafficMatrix:
     text = files.read_text(path, "matrix file", MAX_FILE_BYTES)
     if re.search(r"^traffic_patterns?:", text, re.MULTILINE):
         raise UsageError(f"{path} is kvbench's test description; give the matrix_file that it names")
@@ -94,7 +94,7 @@ def _without_margins(rows: list[_Row]) -> list[_Row]:
     return trimmed
 
 
-def _traffic(table: list[_Row], comments: str) -> Traffic:
+def _traffic(table: list[_Row], comments: str) -> TrafficMatrix:
     rows = _without_labels(_without_margins(table))
     _refuse_unit("a comment", comments, rows)
     ranks = len(rows)
@@ -117,7 +117,7 @@ def _traffic(table: list[_Row], comments: str) -> Traffic:
                 cells.append(Cell(sender, receiver, size_bytes))
     if not 1 <= len(cells) <= MAX_CONNECTIONS:
         raise UsageError(f"it has {len(cells)} cells above zero, and needs 1 to {MAX_CONNECTIONS}")
-    return Traffic(ranks, tuple(cells))
+    return TrafficMatrix(ranks, tuple(cells))
 
 
 def _is_number(text: str) -> bool:
