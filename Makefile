@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The torch to install: any pip requirement.
 TORCH ?= torch==2.13.0
+# Else every process that a test starts would compile its sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 MODE := $(or $(XFERBENCH_BUILD_MODE),release)
 CORE_SOURCES := $(wildcard xferbench/core/*.[ch] xferbench/core/CMakeLists.txt backends/*.[ch])
 SCRIPTS := .ci/run .ci/gate $(wildcard container/*.sh benchmarks/*.sh tests/*.sh)
@@ -25,6 +27,7 @@ lint: develop
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	if command -v shellcheck >/dev/null; then shellcheck $(SCRIPTS); fi
 
 test: lint

@@ -1,13 +1,12 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.fixtures import namespaces
-from tests.fixtures.harness import Cli
+from tests.fixtures.harness import FIXTURES, Cli
 from xferbench.gpu import driver
 
 pytest_plugins = ["tests.fixtures.comparing"]
@@ -42,7 +41,7 @@ def two_hosts():
 def fake_gpu(tmp_path_factory):
     """Environment variables under which a child process finds the stand-in driver, with two GPUs."""
     folder = tmp_path_factory.mktemp("fake_gpu")
-    source = Path(__file__).with_name("fixtures") / "fake_gpu" / "driver.c"
+    source = FIXTURES / "fake_gpu" / "driver.c"
     subprocess.run(
         ["cc", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True
     )
@@ -53,5 +52,5 @@ def fake_gpu(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plugins():
     """Environment variables under which a child process finds the backends in tests/fixtures/plugins."""
-    paths = [str(Path(__file__).with_name("fixtures") / "plugins"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(FIXTURES / "plugins"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths)}

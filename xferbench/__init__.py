@@ -7,6 +7,8 @@ print(result.points[0].bandwidth_gb_s)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from xferbench.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError
     from xferbench.kinds.alltoall.expert_parallel import ExpertParallel
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from xferbench.results.store import load, save
     from xferbench.sweep.options import Sweep
 
-__version__ = "0.1.0"
+
 __all__ = [
     "ExpertParallel",
     "Result",

@@ -47,7 +47,7 @@ def test_a_line_rate_from_before_limits_becomes_the_limit():
 
 
 def test_options_are_read_from_the_command_only_if_none_are_recorded():
-    command = "xferbench run --enable-pt --num-files=2 --backend-param a=1 --backend-param b=2".split()
+    command = ["xferbench", "run", "--enable-pt", "--num-files=2", "--backend-param", "a=1", "--backend-param", "b=2"]
     older = as_older(make_result([make_point()], command=command))
     assert older.options == {"enable_pt": ["true"], "num_files": ["2"], "backend_param": ["a=1", "b=2"]}
     assert older.points[0].traits.target_spins

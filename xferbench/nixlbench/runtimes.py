@@ -42,7 +42,7 @@ def _asio_address(flags: Flags) -> Address:
         raise UsageError(f"--asio_address: {flags.asio_address!r} is not an IP address or a host name") from None
 
 
-class _Asio(Runtime):
+class _AsioRuntime(Runtime):
     """Whoever can bind the address is rank 0."""
 
     def __init__(self, flags: Flags) -> None:
@@ -56,7 +56,7 @@ class _Asio(Runtime):
             return self._address
 
 
-class _Etcd(Runtime):
+class _EtcdRuntime(Runtime):
     """Whoever creates the group's key is rank 0. The key lasts only until all have met."""
 
     def __init__(self, flags: Flags) -> None:
@@ -121,4 +121,4 @@ def check_addresses(flags: Flags) -> None:
 
 
 def open_runtime(flags: Flags) -> Runtime:
-    return _Asio(flags) if flags.runtime_type == "ASIO" else _Etcd(flags)
+    return _AsioRuntime(flags) if flags.runtime_type == "ASIO" else _EtcdRuntime(flags)

@@ -24,7 +24,7 @@ class WrongResult(RunError):
     """Raised on all ranks at once, so that they can go on to the next point."""
 
 
-class Case(abc.ABC, Generic[P]):
+class RankCase(abc.ABC, Generic[P]):
     """One shape, with a point for each method. Making one allocates nothing."""
 
     name: str
@@ -81,7 +81,7 @@ def kernel_absence(group: Group) -> str | None:
     return group.first(absence)
 
 
-def run_cases(group: Group, cases: list[Case[Any]], options: RankOptions) -> None:
+def run_cases(group: Group, cases: list[RankCase[Any]], options: RankOptions) -> None:
     """Empties `cases`, so that each one's memory is free before the next."""
     largest = max(cases, key=lambda case: case.need_bytes)
     group.check_fits(largest.need_bytes, largest.smaller)
@@ -98,7 +98,7 @@ def _report(group: Group, message: Message) -> None:
         group.meeting.send(message)
 
 
-def _measure(case: Case[P], options: RankOptions) -> Sequence[P]:
+def _measure(case: RankCase[P], options: RankOptions) -> Sequence[P]:
     group, meeting = case.group, case.group.meeting
     if _sound(case):
         with meeting.doing(f"preparing {case.name}"), case.setting_up():
@@ -129,12 +129,12 @@ def _measure(case: Case[P], options: RankOptions) -> Sequence[P]:
     return case.points
 
 
-def _measure_point(case: Case[P], point: P) -> None:
+def _measure_point(case: RankCase[P], point: P) -> None:
     try:
         case.measure(point)
     except WrongResult as error:
         point.status, point.reason = "failed", str(error)
 
 
-def _sound(case: Case[P]) -> list[P]:
+def _sound(case: RankCase[P]) -> list[P]:
     return [point for point in case.points if point.status == "ok"]

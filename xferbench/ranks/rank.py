@@ -6,7 +6,6 @@ import threading
 import time
 from typing import NamedTuple
 
-import xferbench
 from xferbench import interrupts, tracebacks
 from xferbench.control.children import Pipe
 from xferbench.control.launchers import Seat
@@ -18,6 +17,7 @@ from xferbench.ranks.options import RankOptions
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS
 from xferbench.system import processes
+from xferbench.version import __version__
 
 _START_ALLOWANCE_S = 120.0  # for torch to load from a cold disk, and for a driver to wake eight GPUs
 _WATCH_INTERVAL_S = 0.02
@@ -41,7 +41,7 @@ def join_meeting(seat: Seat, token: str | None, options: RankOptions) -> Meeting
 
     agreed = dataclasses.replace(options, rendezvous=None, ranks=None)
     command = " ".join([options.kind or "join_ranks", *agreed.arguments()])
-    settings = {"the release": xferbench.__version__, "the command": f"`{command}`"}
+    settings = {"the release": __version__, "the command": f"`{command}`"}
     return Meeting(seat.address, token, options.timeout, Join(seat.rank, seat.size, settings), check)
 
 

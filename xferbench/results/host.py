@@ -7,7 +7,6 @@ import re
 import sys
 from pathlib import Path
 
-import xferbench
 from xferbench import core
 from xferbench.gpu import driver, management
 from xferbench.settings import SECRET_WORDS
@@ -15,6 +14,7 @@ from xferbench.system import cpus, limits, network, ports
 from xferbench.system.facts import Build, Host
 from xferbench.system.limits import read_text
 from xferbench.units import parse_size
+from xferbench.version import __version__
 
 _TUNING_VARIABLES = re.compile(r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES")
 _SECRET_VARIABLES = re.compile(SECRET_WORDS, re.IGNORECASE)
@@ -23,7 +23,7 @@ _LIBRARIES = ("numpy", "zmq", "torch", "triton")
 
 def describe_build() -> Build:
     return Build(
-        version=xferbench.__version__,
+        version=__version__,
         mode=core.text_of("xb_build_mode"),
         commit=core.text_of("xb_build_commit") or None,
         compiler=core.text_of("xb_build_compiler"),

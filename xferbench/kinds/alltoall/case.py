@@ -15,7 +15,7 @@ from xferbench.kinds.alltoall.options import METHODS, AllToAll
 from xferbench.kinds.alltoall.point import AllToAllPoint, Phase
 from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.ranks import timing
-from xferbench.ranks.campaign import Case, WrongResult
+from xferbench.ranks.campaign import RankCase, WrongResult
 from xferbench.ranks.group import Group
 from xferbench.ranks.timing import Samples, median_s
 from xferbench.units import gb_per_s
@@ -45,7 +45,7 @@ def plan(group: Group, options: AllToAll) -> list["AllToAllCase"]:
     return cases
 
 
-class AllToAllCase(Case[AllToAllPoint]):
+class AllToAllCase(RankCase[AllToAllPoint]):
     smaller = "lower --tokens, --hidden or --ranks"
 
     def __init__(self, group: Group, points: list[AllToAllPoint], shape: Shape, options: AllToAll) -> None:

@@ -13,7 +13,7 @@ from xferbench.kinds.gemm_scatter.reference import CHUNK_ELEMENTS, Reference, wi
 from xferbench.kinds.gemm_scatter.tiling import cpu_tile, gpu_tiling
 from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.ranks import timing
-from xferbench.ranks.campaign import Case, kernel_absence
+from xferbench.ranks.campaign import RankCase, kernel_absence
 from xferbench.ranks.group import Group
 from xferbench.ranks.inputs import RandomRows
 from xferbench.ranks.timing import Samples, median_s
@@ -54,7 +54,7 @@ def _tiling(group: Group, options: GemmScatter, dtype: torch.dtype) -> dict[str,
     return dataclasses.asdict(gpu_tiling(options, dtype.itemsize, *gpu_resources(group.device)))
 
 
-class GemmScatterCase(Case[GemmScatterPoint]):
+class GemmScatterCase(RankCase[GemmScatterPoint]):
     smaller = "lower -m, -n, -k or --ranks"
 
     def __init__(self, group: Group, points: list[GemmScatterPoint], options: GemmScatter) -> None:

@@ -15,7 +15,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     access_pattern: str | None = None
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class KvPlan(Struct, frozen=True, kw_only=True):
     """What --plan prints."""
 
     block_bytes: int

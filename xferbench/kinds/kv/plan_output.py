@@ -6,7 +6,7 @@ import msgspec
 from msgspec import structs
 
 from xferbench.kinds.kv.options import KvOptions
-from xferbench.kinds.kv.plan import Plan
+from xferbench.kinds.kv.plan import KvPlan
 from xferbench.kinds.kv.planner import read_plans
 from xferbench.present.spreadsheet import format_rows
 from xferbench.present.text import counted
@@ -18,7 +18,7 @@ def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], N
     if data_format == "json":
         return msgspec.json.format(msgspec.json.encode(plans if len(plans) > 1 else plans[0]), indent=1).decode() + "\n"
     if data_format == "csv":
-        return format_rows(Plan.__struct_fields__, [structs.asdict(plan) for plan in plans])
+        return format_rows(KvPlan.__struct_fields__, [structs.asdict(plan) for plan in plans])
     rows = [_cells(plan) for plan in plans]
     widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
     titles = {title: title for title in widths}
@@ -28,7 +28,7 @@ def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], N
     return "\n".join([f"{first.model}: {counted(first.layers, 'layer')}, {first.attention}", scope, "", *lines, ""])
 
 
-def _cells(plan: Plan) -> dict[str, str]:
+def _cells(plan: KvPlan) -> dict[str, str]:
     cells = {
         "dtype": plan.kv_dtype,
         "access": plan.access_pattern,

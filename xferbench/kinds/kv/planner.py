@@ -10,12 +10,12 @@ from msgspec import structs
 from xferbench.errors import UsageError
 from xferbench.kinds.kv import hugging_face, kvbench
 from xferbench.kinds.kv.options import DTYPE_BYTES, KvOptions
-from xferbench.kinds.kv.plan import Deployment, Model, Plan
+from xferbench.kinds.kv.plan import Deployment, KvPlan, Model
 from xferbench.sweep.bounds import MAX_POINTS
 from xferbench.units import MAX_SIZE_BYTES, format_size
 
 
-def read_plans(options: KvOptions, warn: Callable[[str], None]) -> list[Plan]:
+def read_plans(options: KvOptions, warn: Callable[[str], None]) -> list[KvPlan]:
     model = read_model(options)
     plans = make_plans(model, options)
     for warning in model.warnings:
@@ -32,7 +32,7 @@ def read_model(options: KvOptions) -> Model:
     return hugging_face.read_model(path)
 
 
-def make_plans(model: Model, options: KvOptions) -> list[Plan]:
+def make_plans(model: Model, options: KvOptions) -> list[KvPlan]:
     given = {
         "kv_dtype": options.kv_dtype,
         "access_pattern": options.access_pattern,
@@ -51,13 +51,13 @@ def make_plans(model: Model, options: KvOptions) -> list[Plan]:
     ]
 
 
-def _plan(model: Model, deployment: Deployment) -> Plan:
+def _plan(model: Model, deployment: Deployment) -> KvPlan:
     if deployment.kv_dtype is None:
         raise UsageError(f"{model.name} names no known dtype or torch_dtype; give --kv-dtype, such as bf16")
     block_bytes, batch = model.shape(deployment, DTYPE_BYTES[deployment.kv_dtype])
     if block_bytes * batch > MAX_SIZE_BYTES:
         raise UsageError(f"the cache is over the limit of {format_size(MAX_SIZE_BYTES)}; lower --tokens or --requests")
-    return Plan(
+    return KvPlan(
         block_bytes=block_bytes,
         batch=batch,
         total_bytes=block_bytes * batch,

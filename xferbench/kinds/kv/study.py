@@ -6,7 +6,7 @@ from msgspec import structs
 
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
-from xferbench.kinds.kv.plan import Plan
+from xferbench.kinds.kv.plan import KvPlan
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.measure.statistics import unless_beaten
 from xferbench.results.model import SweepPoint
@@ -18,7 +18,7 @@ from xferbench.sweep.study import Study
 
 @dataclass(frozen=True, kw_only=True)
 class KvCase(Case):
-    plan: Plan
+    plan: KvPlan
 
     def blank_point(self) -> KvPoint:
         planned = {
@@ -46,7 +46,7 @@ class KvStudy(Study):
     kind = "kv"
     size_advice = "lower --tokens or --requests, raise --tp or --pp, or only compute with --plan"
 
-    def __init__(self, options: KvOptions, plans: list[Plan]) -> None:
+    def __init__(self, options: KvOptions, plans: list[KvPlan]) -> None:
         if (batch := max(plan.batch for plan in plans)) > MAX_BATCH:
             raise UsageError(
                 f"a transfer of {batch} blocks is over the limit of {MAX_BATCH}; raise --page-size, {self.size_advice}"

@@ -7,7 +7,6 @@ from importlib import resources
 import jinja2
 from msgspec import structs
 
-import xferbench
 from xferbench.present.hardware import describe_machines
 from xferbench.present.plot.series import arrange, has_timeline
 from xferbench.present.report.content import Report
@@ -15,6 +14,7 @@ from xferbench.present.report.heat_maps import Scale, grids_of
 from xferbench.present.report.runs import RecordedRun
 from xferbench.present.table import Table
 from xferbench.present.text import format_number, printable
+from xferbench.version import __version__
 
 # Plots take most of a page's time, so a page with more points has fewer of them.
 _MAX_PLOTS = 12
@@ -40,7 +40,7 @@ def format_page(report: Report) -> str:
     folder = resources.files(__package__) / "templates"
     environment.loader = jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8"))
     template = environment.get_template("page.html")
-    return template.render(report=report, plots=_plots(report), version=xferbench.__version__)
+    return template.render(report=report, plots=_plots(report), version=__version__)
 
 
 def _has_plot(run: RecordedRun) -> bool:
