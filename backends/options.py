@@ -74,6 +74,11 @@ class NetworkOptions(TcpOptions, NixlOptions):
     def __new__(cls, **values: Any) -> Self:
         return super().__new__(cls.accepting(values))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A class that `accepting` made has no name by which a child process could find it."""
+        declared = next(each for each in type(self).__mro__ if not getattr(each, "added", None))
+        return functools.partial(declared, **self.changed()), ()
+
     @classmethod
     def accepting(cls, names: Iterable[str] | None = None) -> type[Self]:
         missing = None if names is None else frozenset(names).difference(cls.__dataclass_fields__)
