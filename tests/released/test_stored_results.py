@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import xferbench
+from xferbench.present.view import view_of
 from xferbench.results import store
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import FORMAT_VERSION
@@ -30,3 +31,9 @@ def test_every_stored_value_survives_loading(path):
 
 def test_each_kind_has_a_file_of_the_current_format():
     assert [kind for kind in KINDS if not (FOLDER / f"format-{FORMAT_VERSION}-{kind}.json").exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
+def test_each_stored_point_is_a_case_of_its_own(path):
+    result = xferbench.load(path)
+    assert len(set(map(view_of(result.kind).key, result.points))) == len(result.points)

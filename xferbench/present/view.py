@@ -123,6 +123,7 @@ class View(Generic[P]):
     one_piece_gb_s: Callable[[P], float | None] = lambda _: None  # of the same bytes and backend, in one block
 
     # For comparisons and floors.
+    derived_fields: tuple[str, ...] = ()  # a point's fields that identify its case, though no option sets them
     route_fields: tuple[str, ...] = ("backend", "initiator_seg", "target_seg")  # points equal in these are also pooled
     latencies: Callable[[P], Mapping[str, Latency | None]] = lambda point: {"": getattr(point, "latency_us", None)}
 
@@ -132,7 +133,8 @@ class View(Generic[P]):
 
     def case_fields(self, point: P) -> dict[str, Any]:
         """The point's own part of its identity. The run's `Conditions` are the rest."""
-        return {name: getattr(point, name) for name in point_fields(self.settings, type(point)).values()}
+        names = (*point_fields(self.settings, type(point)).values(), *self.derived_fields)
+        return {name: getattr(point, name) for name in names}
 
     def key(self, point: P) -> tuple[object, ...]:
         return tuple(self.case_fields(point).values())

@@ -50,6 +50,7 @@ VIEW: View[KvPoint] = View(
     figures=(sweep.BANDWIDTH, _TIME, Figure("Paged against one piece", "%", _percent_of_one_piece)),
     details=sweep.details,
     notes=sweep.notes,
+    derived_fields=("block_bytes", "batch", "traffic"),
     headlines=partial(best_choice, _PAGE, _TIME),
     one_piece_gb_s=lambda p: p.one_piece_gb_s,
 )  # fmt: skip

@@ -120,4 +120,5 @@ VIEW: View[MatrixPoint] = View(
     headlines=_pair_rows,
     own_gpu_remedy="use a machine with a GPU for every rank or device",
     visits_every_pair=True,
+    derived_fields=("target_device", "scheme"),
 )
