@@ -1,7 +1,7 @@
 import pytest
 
 from xferbench.errors import UsageError
-from xferbench.kinds.matrix.traffic_file import Cell, Traffic, read_traffic
+from xferbench.kinds.matrix.traffic_file import Cell, TrafficMatrix, read_traffic
 
 
 @pytest.fixture
@@ -26,13 +26,13 @@ def read(tmp_path):
         "0,1,2\n0,4K,1.5M\n0,0,0\n1,0,0\n",
         ",0,1,2\n0.0,0,4K,1.5M\n1.0,0,0,0\n2.0,1,0,0\n",
         "   0 1 2\n0 0 4K 1.5M\n1 0 0 0\n2 1 0 0\n",
-        ",Traffic of 2026,,,\n,,,,\n,from/to,a,b,c\n,a,0,4K,1.5M\n,b,0,0,0\n,c,1,0,0\n",
+        ",TrafficMatrix of 2026,,,\n,,,,\n,from/to,a,b,c\n,a,0,4K,1.5M\n,b,0,0,0\n,c,1,0,0\n",
         "\tGPU 0\tGPU 1\tGPU 2\nGPU 0\t\t4K\t1.5M\nGPU 1\t0\t\t0\nGPU 2\t1\t0\t\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_ordinary_ways_to_save_one_matrix(read, text, encoding):
-    assert read(text, encoding) == Traffic(3, (Cell(0, 1, 4096), Cell(0, 2, 1572864), Cell(2, 0, 1)))
+    assert read(text, encoding) == TrafficMatrix(3, (Cell(0, 1, 4096), Cell(0, 2, 1572864), Cell(2, 0, 1)))
 
 
 def test_a_fraction_of_a_unit_is_rounded_down(read):
@@ -79,7 +79,7 @@ def test_a_bad_or_ambiguous_matrix_names_the_cause(read, text, message):
     ],
 )
 def test_ranks_may_have_any_numbers_and_comments_any_words(read, text):
-    assert read(text) == Traffic(2, (Cell(0, 1, 1048576), Cell(1, 0, 4096)))
+    assert read(text) == TrafficMatrix(2, (Cell(0, 1, 1048576), Cell(1, 0, 4096)))
 
 
 @pytest.mark.parametrize(
