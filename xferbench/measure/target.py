@@ -15,7 +15,6 @@ from xferbench.control.hub import Caller, Hub, Loss
 from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.messages import BadMessage, Bye, Failure, Ping, encode
 from xferbench.measure import messages as m
-from xferbench.measure.briefing import Briefing
 from xferbench.system import processes
 
 _WORKER_GRACE_S = 0.5
@@ -114,7 +113,7 @@ class Target:
             self._reject(caller, "the target is busy with another initiator; try again when that run is over")
             return
         settings = self._settings
-        timeout_s = min(hello.timeout_s, settings.timeout_s or hello.timeout_s)
+        hello.timeout_s = timeout_s = min(hello.timeout_s, settings.timeout_s or hello.timeout_s)
         if not self._hub.admit(caller, timeout_s):
             return
         if self._worker.poll() is not None:
@@ -122,17 +121,8 @@ class Target:
             self._worker = Child(_WORKER)
         self._guest = _Guest(caller, timeout_s, Liveness(timeout_s))
         self._log(f"serving {caller.ip}")
-        options = settings.options.changed()
-        briefing = Briefing(
-            caller.hub_ip,
-            caller.ip,
-            timeout_s,
-            hello.cpus,
-            settings.max_memory_bytes,
-            settings.allowed_backends,
-            options,
-        )
-        self._worker.pipe.send(briefing)
+        limits = settings.max_memory_bytes, settings.allowed_backends
+        self._worker.pipe.send(m.Briefing(hello, caller.hub_ip, caller.ip, *limits, settings.options.changed()))
 
     def _relay_reply(self) -> None:
         assert self._guest is not None

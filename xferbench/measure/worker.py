@@ -8,7 +8,6 @@ from xferbench.backends.options import BackendOptions
 from xferbench.control.children import Pipe
 from xferbench.control.messages import Failure, Message, encode
 from xferbench.measure import messages
-from xferbench.measure.briefing import Briefing
 from xferbench.measure.responder import Responder
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import describe_host
@@ -20,15 +19,17 @@ def _serve(pipe: Pipe) -> None:
         pipe.send(encode(message))
 
     host = describe_host("target")  # slow with GPUs, so done while nobody waits
-    briefing = pipe.receive(Briefing)
+    briefing = pipe.receive(messages.Briefing)
     try:
-        pinned = cpus.pin(briefing.cpus, "target")
+        pinned = cpus.pin(briefing.hello.cpus, "target")
     except Exception as error:
         reply(Failure.of(error))
         pipe.receive(Message)  # until the target closes it: an exit now would be reported over the cause
         return
     options = BackendOptions(**briefing.options)
-    side = Side("target", host, options, briefing.local_address, briefing.peer_address, briefing.timeout_s, pinned)
+    side = Side(
+        "target", host, options, briefing.local_address, briefing.peer_address, briefing.hello.timeout_s, pinned
+    )
     responder = Responder(side, reply, briefing.max_memory_bytes, briefing.allowed_backends)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
     reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
