@@ -1,6 +1,7 @@
 """Other code can measure cases of its own, and get the points back."""
 
 from xferbench.measure.initiator import run_study
+from xferbench.results.kinds import Invocation
 from xferbench.sweep.case import Case
 from xferbench.sweep.options import PairOptions
 from xferbench.sweep.study import Study
@@ -24,7 +25,7 @@ def test_one_process_measures_against_one_target_again_and_again(cli, tmp_path_f
     monkeypatch.chdir(folder := tmp_path_factory.mktemp("empty"))
     for backend in ("shm", "tcp", "shm"):
         options = PairOptions(backend=backend, op_type="write", target_seg_type="dram", cache="hot", num_iter=10)
-        points = run_study(OddSizes(options), target=address).points
+        points = run_study(OddSizes(options), Invocation(target=address)).points
         assert [(point.backend, point.bytes, point.verified, point.warnings[-1]) for point in points] == [
             (backend, 10_000, True, "beside 2000, verified: True"),
             (backend, 30_000, True, "beside 6000, verified: True"),

@@ -3,6 +3,7 @@
 import os
 
 from xferbench import load
+from xferbench.results.kinds import Invocation
 from xferbench.results.model import SweepPoint
 from xferbench.results.recorder import Recorder
 
@@ -10,7 +11,7 @@ SHAPE = {"backend": "shm", "op": "write", "initiator_seg": "dram", "target_seg":
 
 
 def test_a_point_that_comes_after_the_conclusion_changes_nothing(tmp_path):
-    recorder = Recorder.start("sweep", [], tmp_path / "result.json")
+    recorder = Recorder.start("sweep", [], Invocation(output=tmp_path / "result.json"), {})
     recorder.record(SweepPoint(**SHAPE, status="failed", reason="it stalled"))
     recorder.conclude()
     recorder.record(SweepPoint(**SHAPE), index=0)
@@ -20,6 +21,8 @@ def test_a_point_that_comes_after_the_conclusion_changes_nothing(tmp_path):
 
 def test_a_file_name_need_not_be_utf8(tmp_path):
     name = os.fsdecode(b"caf\xe9")
-    Recorder.start("sweep", ["--filepath", name], tmp_path / "result.json", options={"filepath": [name]}).write()
+    Recorder.start(
+        "sweep", ["--filepath", name], Invocation(output=tmp_path / "result.json"), {"filepath": [name]}
+    ).write()
     result = load(tmp_path / "result.json")
     assert result.command[1] == result.options["filepath"][0] == "caf\ufffd"

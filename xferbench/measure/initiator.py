@@ -25,6 +25,7 @@ from xferbench.measure.plan import CaseGroup, check_fits, group_cases
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.measure.watchdog import Stopped, Watchdog
 from xferbench.results.host import describe_host
+from xferbench.results.kinds import Invocation
 from xferbench.results.model import Result, SweepPoint
 from xferbench.results.observer import Observer
 from xferbench.results.recorder import Recorder
@@ -54,36 +55,25 @@ def run(
     Raises UsageError for a sweep that cannot be right. A run that fails comes back with `status == "failed"` and
     `error`. Ctrl-C raises KeyboardInterrupt, after `output` is written.
     """
-    study = SweepStudy(sweep or Sweep())
-    result = run_study(study, target=target, token=token, output=output, label=label, observer=observer)
+    path = None if output is None else Path(output)
+    invocation = Invocation(target=target, token=token, output=path, label=label, observer=observer or Observer())
+    result = run_sweep(sweep or Sweep(), invocation)
     if result.status == "interrupted":
         raise KeyboardInterrupt
     return result
 
 
-def run_study(
-    study: Study,
-    *,
-    target: str | None = None,
-    token: str | None = None,
-    output: str | os.PathLike[str] | None = None,
-    label: str | None = None,
-    observer: Observer | None = None,
-    may_fork: bool = False,
-) -> Result[Any]:
-    """As `run`, but Ctrl-C gives a result with `status == "interrupted"`.
+def run_sweep(sweep: Sweep, invocation: Invocation) -> Result[Any]:
+    return run_study(SweepStudy(sweep), invocation)
 
-    Without `output` and `observer` it writes and shows nothing, and a process may call it any number of times.
-    `may_fork` lets a target that is started for the purpose be a copy of this process.
-    """
-    options, address = study.options, None
-    path = None if output is None else Path(output)
+
+def run_study(study: Study, invocation: Invocation) -> Result[Any]:
+    """As `run`, but Ctrl-C gives a result with `status == "interrupted"`. A process may call it again and again."""
+    options, target, token, address = study.options, invocation.target, invocation.token, None
     descriptors.raise_limit()
     with interrupts.held():
-        recorder = Recorder.start(
-            study.kind, study.command(target), path, observer, label, options.seed, study.option_texts()
-        )
-        local_target = LocalTarget(options, may_fork) if target is None and options.needs_target else None
+        recorder = Recorder.start(study.kind, study.command(target), invocation, study.option_texts(), options.seed)
+        local_target = LocalTarget(options, invocation.may_fork) if target is None and options.needs_target else None
         if local_target is not None:
             address, token = parse_address(local_target.address), local_target.token
         elif target is not None and options.needs_target:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import queue
 import threading
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ from xferbench.nixlbench import table
 from xferbench.nixlbench.console import INTERRUPTED, Console
 from xferbench.nixlbench.plan import Plan, ProcessPair
 from xferbench.nixlbench.study import Figures, PairStudy
+from xferbench.results.kinds import Invocation
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.observer import Observer
 
@@ -34,7 +36,10 @@ class PairRun(Observer):
     def run(self, target: str | None = None, token: str | None = None) -> None:
         output = (self._reports and self._plan.flags.output) or None
         try:
-            self.result = result = run_study(self._study, target=target, token=token, output=output, observer=self)
+            self.result = result = run_study(
+                self._study,
+                Invocation(target=target, token=token, output=Path(output) if output else None, observer=self),
+            )
         except XferbenchError as error:
             self.failure = str(error)
             return

@@ -5,7 +5,6 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,9 +18,8 @@ from xferbench.errors import PeerLost, UsageError, XferbenchError
 from xferbench.gpu import driver
 from xferbench.ranks import messages, rank
 from xferbench.ranks.options import MAX_LOCAL_RANKS, RankOptions
-from xferbench.results.kinds import KINDS
+from xferbench.results.kinds import KINDS, Invocation
 from xferbench.results.model import Point, Result
-from xferbench.results.observer import Observer
 from xferbench.results.recorder import Recorder
 from xferbench.system import limits, processes
 from xferbench.system.address import Address, listen
@@ -47,20 +45,12 @@ def local_seats(options: RankOptions) -> list[Seat]:
     return [Seat(number, size, number, Address(LOOPBACK, 0)) for number in range(size)]
 
 
-def run_job(
-    options: RankOptions,
-    seats: list[Seat],
-    token: str | None,
-    output: Path | None,
-    label: str | None,
-    observer: Observer,
-) -> Result[Any]:
+def run_job(options: RankOptions, seats: list[Seat], invocation: Invocation) -> Result[Any]:
     """Starts a process for each of `seats`, which begin with rank 0. A launcher starts any other ranks."""
     size = seats[0].size
-    if len(seats) == size:
-        token = os.urandom(32).hex()
+    token = os.urandom(32).hex() if len(seats) == size else invocation.token
     command = ["xferbench", options.kind, *options.arguments()]
-    recorder = Recorder.start(options.kind, command, output, observer, label, options.seed, options.texts())
+    recorder = Recorder.start(options.kind, command, invocation, options.texts(), options.seed)
     result = recorder.result
     chair = Chair(listen(seats[0].listen_address), token, size, options.timeout, reports=messages.Report)
     children: list[Child] = []

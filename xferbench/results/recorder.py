@@ -11,6 +11,7 @@ from typing import Any
 from xferbench import files, interrupts
 from xferbench.results import store
 from xferbench.results.host import describe_build
+from xferbench.results.kinds import Invocation
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
 from xferbench.system.facts import Build
@@ -39,11 +40,9 @@ class Recorder:
         cls,
         kind: str,
         command: list[str],
-        output: Path | None = None,
-        observer: Observer | None = None,
-        label: str | None = None,
+        invocation: Invocation,
+        options: Mapping[str, list[str]],
         seed: int | None = None,
-        options: Mapping[str, list[str]] | None = None,
     ) -> "Recorder":
         result: Result[Any] = Result(
             kind=kind,
@@ -51,11 +50,11 @@ class Recorder:
             options={name: _as_utf8(texts) for name, texts in (options or {}).items()},
             started=datetime.now(UTC).isoformat(timespec="milliseconds"),
             build=describe_build(),
-            label=label,
+            label=invocation.label,
             ci_url=_ci_url(),
             seed=seed,
         )
-        return cls(result, output, observer)
+        return cls(result, invocation.output, invocation.observer)
 
     def warn(self, message: str) -> None:
         with self._lock:

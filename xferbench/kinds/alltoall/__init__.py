@@ -9,6 +9,6 @@ KIND = Kind(
     options=AllToAll,
     point=AllToAllPoint,
     view=f"{__name__}.view:VIEW",
-    run="xferbench.kinds.start:on_ranks",
+    run="xferbench.kinds.rank_run:run",
     rank_cases=f"{__name__}.case:plan",
 )

@@ -9,7 +9,7 @@ KIND = Kind(
     options=GemmScatter,
     point=GemmScatterPoint,
     view=f"{__name__}.view:VIEW",
-    run="xferbench.kinds.start:on_ranks",
+    run="xferbench.kinds.rank_run:run",
     rank_cases=f"{__name__}.case:plan",
     spellings={  # Iris's
         "--m": ("-m", "--m"),

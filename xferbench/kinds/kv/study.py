@@ -1,15 +1,19 @@
 """Measures each plan as a sweep's point, beside the same bytes in one piece."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from msgspec import structs
 
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import KvPlan
+from xferbench.kinds.kv.planner import read_plans
 from xferbench.kinds.kv.point import KvPoint
+from xferbench.measure.initiator import run_study
 from xferbench.measure.statistics import unless_beaten
-from xferbench.results.model import SweepPoint
+from xferbench.results.kinds import Invocation
+from xferbench.results.model import Result, SweepPoint
 from xferbench.sweep.bounds import MAX_BATCH
 from xferbench.sweep.case import Case
 from xferbench.sweep.routes import Hosts
@@ -57,3 +61,7 @@ class KvStudy(Study):
     def cases(self, hosts: Hosts) -> list[KvCase]:
         shapes = [{"plan": plan, "block_bytes": plan.block_bytes, "batch": plan.batch} for plan in self._plans]
         return self.combine(KvCase, shapes, hosts)
+
+
+def run(options: KvOptions, invocation: Invocation) -> Result[Any]:
+    return run_study(KvStudy(options, read_plans(options, invocation.observer.warn)), invocation)

@@ -1,19 +1,8 @@
 """Every device pair by itself, or a whole traffic matrix at once."""
 
-from typing import Any
-
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint
-from xferbench.kinds.start import on_pair
-from xferbench.results.kinds import Invocation, Kind
-from xferbench.results.model import Result
-
-
-def run(options: MatrixOptions, invocation: Invocation) -> Result[Any]:
-    from xferbench.kinds.matrix.study import make_study
-
-    return on_pair(make_study(options), invocation)
-
+from xferbench.results.kinds import Kind
 
 KIND = Kind(
     help="""Measure every device pair, or all flows of a traffic matrix at once.
@@ -24,7 +13,7 @@ KIND = Kind(
     options=MatrixOptions,
     point=MatrixPoint,
     view=f"{__name__}.view:VIEW",
-    run=f"{__name__}:run",
+    run=f"{__name__}.study:run",
     takes_target=True,
     argument="matrix_file",
 )

@@ -4,13 +4,16 @@ import hashlib
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from xferbench.errors import UsageError
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint, PairTraffic
 from xferbench.kinds.matrix.traffic_file import TrafficMatrix, read_traffic
+from xferbench.measure.initiator import run_study
 from xferbench.present.text import printable
-from xferbench.results.model import SweepPoint
+from xferbench.results.kinds import Invocation
+from xferbench.results.model import Result, SweepPoint
 from xferbench.sweep.area import MAX_DESCRIPTORS
 from xferbench.sweep.case import Case, Flow, Lane, Pool, lay_out
 from xferbench.sweep.routes import Hosts
@@ -23,11 +26,11 @@ _MAX_DRAM_DEVICES = 1024  # what a target accepts; each flow has its own memory 
 _PAIR_BLOCK_BYTES = 64 * MIB
 
 
-def make_study(options: MatrixOptions) -> Study:
+def run(options: MatrixOptions, invocation: Invocation) -> Result[Any]:
     if options.matrix_file is None:
-        return PairsStudy(options)
+        return run_study(PairsStudy(options), invocation)
     path = Path(options.matrix_file)
-    return TrafficStudy(options, read_traffic(path), printable(path.name))
+    return run_study(TrafficStudy(options, read_traffic(path), printable(path.name)), invocation)
 
 
 class _MatrixCase(Case):

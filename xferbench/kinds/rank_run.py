@@ -1,38 +1,20 @@
-"""The two ways in which a kind runs: between an initiator and a target, or on ranks."""
+"""How a kind that measures on ranks runs, with or without a launcher."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xferbench import interrupts
 from xferbench.control.launchers import find_seat
 from xferbench.errors import RunError, UsageError
 from xferbench.present.text import printable
+from xferbench.ranks.job import local_seats, run_job
+from xferbench.ranks.options import RankOptions
+from xferbench.ranks.rank import take_part
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Result
 
-if TYPE_CHECKING:
-    from xferbench.ranks.options import RankOptions
-    from xferbench.sweep.study import Study
 
-
-def on_pair(study: "Study", invocation: Invocation) -> Result[Any]:
-    from xferbench.measure.initiator import run_study
-
-    return run_study(
-        study,
-        target=invocation.target,
-        token=invocation.token,
-        output=invocation.output,
-        label=invocation.label,
-        observer=invocation.observer,
-        may_fork=invocation.may_fork,
-    )
-
-
-def on_ranks(options: "RankOptions", invocation: Invocation) -> Result[Any] | int:
+def run(options: RankOptions, invocation: Invocation) -> Result[Any] | int:
     """Rank 0 has the result. The other ranks of a launcher have only its exit status."""
-    from xferbench.ranks.job import local_seats, run_job
-    from xferbench.ranks.rank import take_part
-
     seat = find_seat(options.rendezvous)
     # A launcher's only process, as in an interactive srun, may start the ranks itself.
     seats = local_seats(options) if seat is None or (seat.size == 1 and options.ranks) else [seat]
@@ -42,7 +24,7 @@ def on_ranks(options: "RankOptions", invocation: Invocation) -> Result[Any] | in
     if seats[0].rank == 0:
         if options.link_gbit_s:
             invocation.observer.warn(f"--link-gbit-s has no effect on {options.kind}, which has no network limit")
-        return run_job(options, seats, invocation.token, invocation.output, invocation.label, invocation.observer)
+        return run_job(options, seats, invocation)
     stop = take_part(seats[0], invocation.token, options)
     if stop.error:
         error = RunError(printable(f"rank {seats[0].rank} stops: {interrupts.explain(stop.error)}"))
