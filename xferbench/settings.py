@@ -1,6 +1,7 @@
 """Dataclass fields that are also command-line options and configuration keys, so that each is declared once."""
 
 import dataclasses
+import inspect
 import math
 import os
 import re
@@ -58,6 +59,12 @@ class Settings:
             object.__setattr__(self, field.name, parsed)
 
     @classmethod
+    def fields(cls) -> list["dataclasses.Field[Any]"]:
+        """As the help and a recorded command list them: the backend, a class's own, and then those it inherits."""
+        names = ["backend", *(name for each in cls.__mro__ for name in inspect.get_annotations(each))]
+        return sorted(dataclasses.fields(cls), key=lambda field: names.index(field.name))
+
+    @classmethod
     def mark(cls, name: str, key: Literal["changes", "held_in"]) -> str | None:
         """A class that declares an option again, for another default, keeps its marks."""
         declared = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__mro__)
@@ -65,7 +72,7 @@ class Settings:
 
     def changed(self) -> dict[str, Any]:
         """The values that are not the defaults."""
-        fields = dataclasses.fields(self)
+        fields = self.fields()
         return {field.name: getattr(self, field.name) for field in fields if getattr(self, field.name) != field.default}
 
     def texts(self) -> dict[str, list[str]]:
@@ -73,9 +80,9 @@ class Settings:
         return {name: _texts(value, self.__dataclass_fields__[name]) for name, value in self.changed().items()}
 
     def arguments(self) -> list[str]:
-        """The command-line options that give these settings, less any secret. What is measured comes first."""
+        """The command-line options that give these settings, less any secret."""
         words: list[str] = []
-        for name, texts in sorted(self.texts().items(), key=lambda item: self.mark(item[0], "changes") == "nothing"):
+        for name, texts in self.texts().items():
             for each in texts:
                 words += [option_name(name)] if getattr(self, name) is True else [option_name(name), each]
         return words

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -68,7 +67,7 @@ class SettingsCommand(click.Command):
 
 
 def _backend_fields(kind: type[settings.Settings]) -> list["dataclasses.Field[Any]"]:
-    return [field for field in dataclasses.fields(kind.accepting()) if field.name not in kind.__dataclass_fields__]
+    return [field for field in kind.accepting().fields() if field.name not in kind.__dataclass_fields__]
 
 
 def _add_to_config(context: click.Context, option: click.Parameter, value: Any) -> None:
@@ -85,10 +84,7 @@ def decorated(function: Callable[..., Any], decorators: Sequence[Decorator]) -> 
 
 def settings_options(kind: type[settings.Settings], omit: Collection[str] = ()) -> Decorator:
     """Adds an option for each field of `kind`, --config and --verbose. The command gets one instance, as `options`."""
-    fields = [field for field in dataclasses.fields(kind) if field.name not in omit]
-    # A class's own options come first in the help, ahead of those it inherits.
-    declared = [name for each in kind.__mro__ for name in inspect.get_annotations(each)]
-    fields.sort(key=lambda field: declared.index(field.name))
+    fields = [field for field in kind.fields() if field.name not in omit]
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
