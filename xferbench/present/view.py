@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from xferbench.present.identity import point_fields
-from xferbench.present.text import format_number, printable
+from xferbench.present.text import MISSING, format_number, format_share, printable
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency, Point
@@ -67,6 +67,10 @@ class Figure(Generic[P]):
     reference_title: str = "reference copy"
     ceiling: Callable[[P], float | None] = lambda _: None  # as measured, for floors and the gate
     repeat_ceilings: Callable[[P], Sequence[float]] = lambda _: ()
+
+    def range_text(self, point: P) -> str:
+        repeats = self.repeats(point)
+        return format_share(max(repeats) - min(repeats), self.value(point)) if len(repeats) > 1 else MISSING
 
 
 @dataclass(frozen=True, kw_only=True)

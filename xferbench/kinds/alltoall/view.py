@@ -41,11 +41,6 @@ def _phase_figure(name: str) -> Figure[AllToAllPoint]:
     )
 
 
-def _range(point: AllToAllPoint) -> str:
-    times = point.repeats_us
-    return format_share(max(times) - min(times), point.total_us) if len(times) > 1 else MISSING
-
-
 def _alone(phase: Phase) -> str:
     copy_gb_s = unbeaten(phase.alone_ceiling_gb_s, phase.alone_gb_s)
     share = f", {format_share(phase.alone_gb_s, copy_gb_s)} of the reference copy" if copy_gb_s else ""
@@ -77,7 +72,7 @@ VIEW: View[AllToAllPoint] = View(
     ),
     columns=(
         *(column for name in _PHASES for column in _phase_columns(name)),
-        Column("range", _range, needs_repeats=True),
+        Column("range", _TOTAL.range_text, needs_repeats=True),
         *ranks.LAST_COLUMNS,
     ),
     figures=(_TOTAL, *map(_phase_figure, _PHASES)),

@@ -5,7 +5,7 @@ from functools import partial
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
-from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.text import format_number, format_share
 from xferbench.present.verdict.headlines import best_choice
 from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.yardsticks import unbeaten
@@ -13,11 +13,6 @@ from xferbench.results.yardsticks import unbeaten
 
 def _reference_tflops(point: GemmScatterPoint) -> float | None:
     return unbeaten(point.ceiling_tflops, point.tflops)
-
-
-def _range(point: GemmScatterPoint) -> str:
-    rates = point.repeats_tflops
-    return format_share(max(rates) - min(rates), point.tflops) if len(rates) > 1 else MISSING
 
 
 _RATE: Figure[GemmScatterPoint] = Figure(
@@ -43,7 +38,7 @@ VIEW: View[GemmScatterPoint] = View(
     ),
     columns=(
         Column("TFLOPS", lambda p: format_number(p.tflops), 7),
-        Column("range", _range, needs_repeats=True),
+        Column("range", _RATE.range_text, needs_repeats=True),
         Column("reference", lambda p: format_number(_reference_tflops(p))),
         Column("total ms", lambda p: format_number(p.total_ms)),
         Column("gemm ms", lambda p: format_number(p.gemm_ms)),

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from xferbench.kinds.sweep.plateau import plateau_rows
-from xferbench.present.text import MISSING, format_limit_share, format_number, format_share
+from xferbench.present.text import MISSING, format_limit_share, format_number
 from xferbench.present.verdict.subject import via, without_limit
 from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.model import Latency, Moment, Share, SweepPoint
@@ -24,10 +24,6 @@ def _memory(point: SweepPoint) -> str:
     return "/".join(f"{seg}{device}" if numbered and seg == "vram" else seg for seg, device in sides)
 
 
-def _block(point: SweepPoint) -> str:
-    return format_size(point.block_bytes)
-
-
 def _percentile(latency: Latency | None, name: str) -> str:
     return format_number(getattr(latency, name) if latency else None)
 
@@ -35,11 +31,6 @@ def _percentile(latency: Latency | None, name: str) -> str:
 def _typical_us(point: SweepPoint) -> float | None:
     latency = point.latency_us
     return None if latency is None else latency.mean if latency.p50 is None else latency.p50
-
-
-def _spread(point: SweepPoint) -> str:
-    rates = point.repeats_gb_s
-    return format_share(max(rates) - min(rates), point.bandwidth_gb_s) if len(rates) > 1 else MISSING
 
 
 def _ping_pong(point: SweepPoint) -> bool:
@@ -109,7 +100,9 @@ def _strip(timeline: Sequence[Moment]) -> str:
 
 
 MEMORY: Option[Any] = Option("init/target", _memory)
-BLOCK: Option[Any] = Option("block", _block, "block {}", always_column=True, number=lambda p: p.block_bytes)
+BLOCK: Option[Any] = Option(
+    "block", lambda p: format_size(p.block_bytes), "block {}", always_column=True, number=lambda p: p.block_bytes
+)
 BATCH: Option[Any] = Option("batch", lambda p: str(p.batch), "batch {}", always_column=True, number=lambda p: p.batch)
 OPTIONS: tuple[Option[Any], ...] = (
     Option("backend", lambda p: p.backend, undecided="auto", width=len("cuda-ipc")),
@@ -127,9 +120,23 @@ OPTIONS: tuple[Option[Any], ...] = (
     Option("depth", lambda p: str(p.depth), "depth {}", usual="1", number=lambda p: p.depth, is_load=True),
 )  # fmt: skip
 
+BANDWIDTH: Figure[Any] = Figure(
+    "Bandwidth",
+    "GB/s",
+    lambda p: p.bandwidth_gb_s,
+    repeats=lambda p: p.repeats_gb_s,
+    limit=lambda p: p.limit_gb_s,
+    reference=reference_gb_s,
+    ceiling=lambda p: p.ceiling_gb_s,
+    repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
+)
+LATENCY: Figure[SweepPoint] = Figure(
+    "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False
+)
+
 RATE_COLUMNS: tuple[Column[Any], ...] = (
     Column("GB/s", lambda p: format_number(p.bandwidth_gb_s), 6),
-    Column("range", _spread, needs_repeats=True),
+    Column("range", BANDWIDTH.range_text, needs_repeats=True),
     Column("limit", lambda p: format_number(p.limit_gb_s), 6),
     Column("share", lambda p: format_limit_share(p.bandwidth_gb_s, p.limit_gb_s)),
 )
@@ -145,20 +152,6 @@ TRIP_COLUMNS: tuple[Column[Any], ...] = (
 LAST_COLUMNS: tuple[Column[Any], ...] = (
     Column("verified", lambda p: "yes" if p.verified else "no", left=True),
     Column("path", _path, left=True),
-)
-
-BANDWIDTH: Figure[Any] = Figure(
-    "Bandwidth",
-    "GB/s",
-    lambda p: p.bandwidth_gb_s,
-    repeats=lambda p: p.repeats_gb_s,
-    limit=lambda p: p.limit_gb_s,
-    reference=reference_gb_s,
-    ceiling=lambda p: p.ceiling_gb_s,
-    repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
-)
-LATENCY: Figure[SweepPoint] = Figure(
-    "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False
 )
 
 VIEW = View(
