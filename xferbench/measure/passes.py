@@ -1,8 +1,8 @@
 """The two timed passes of a point. Each runs over a freshly poisoned destination and is checked afterwards."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from statistics import fmean, median
 
 from xferbench.core.loop import Timing, by_round, wall_seconds
@@ -77,24 +77,23 @@ def measure(pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> N
         latency_count = min(timed_count, _MAX_FIXED_LATENCY_SAMPLES // lanes)
 
     tally.begin_repeat()
-    bandwidth = _BandwidthPass(pair, tally)
     is_unbroken = crosses_network and pair.can_run_rounds
     if duration_s is not None:
         while tally.repeat_seconds < duration_s:
             if is_unbroken:
                 windows_left = math.ceil((duration_s - tally.repeat_seconds) / pace.burst_s(counts))
-                bandwidth.unbroken(counts, 1 + min(windows_left, _WINDOWS), _without_head_start)
+                _unbroken(pair, tally, counts, 1 + min(windows_left, _WINDOWS), _without_head_start)
             else:
-                bandwidth.one_by_one(counts, _SOAK_WINDOWS_PER_CHECK, lambda: tally.repeat_seconds >= duration_s)
+                _one_by_one(pair, tally, counts, _SOAK_WINDOWS_PER_CHECK, lambda: tally.repeat_seconds >= duration_s)
             after_soak_check()
     elif timed_count is not None:
-        bandwidth.one_by_one(counts, 1, lambda: True)
+        _one_by_one(pair, tally, counts, 1, lambda: True)
     elif is_unbroken:
         rounds = _round_count(pace.burst_s(counts), measure_s)
-        while not bandwidth.unbroken(counts, rounds, lambda seconds: _sustained(seconds, measure_s / 2)):
+        while not _unbroken(pair, tally, counts, rounds, lambda seconds: _sustained(seconds, measure_s / 2)):
             counts = [2 * count for count in counts]
     else:
-        bandwidth.one_by_one(counts, _MAX_WINDOWS, lambda: _is_enough(tally, measure_s))
+        _one_by_one(pair, tally, counts, _MAX_WINDOWS, lambda: _is_enough(tally, measure_s))
     _latency_pass(pair, latency_count, tally)
 
 
@@ -148,42 +147,37 @@ def _latency_count(pace: Pace, measure_s: float) -> int:
     return min(max(fewest, round(measure_s / 5 / alone_s)), most)
 
 
-@dataclass(frozen=True)
-class _BandwidthPass:
-    pair: Pair
-    tally: Tally
-
-    def one_by_one(self, counts: list[int], max_windows: int, is_enough: Callable[[], bool]) -> None:
-        poisoned = self._begin(counts, max_windows)
-        windows: list[list[Timing]] = []
+def _one_by_one(pair: Pair, tally: Tally, counts: list[int], max_windows: int, is_enough: Callable[[], bool]) -> None:
+    with _bandwidth_pass(pair, tally, counts, max_windows) as windows:
         while len(windows) < max_windows and not (windows and is_enough()):
-            windows.append(self.pair.run(counts))
-            self.tally.add_window(counts, windows[-1])
-        self._end(poisoned, counts, windows)
+            windows.append(pair.run(counts))
+            tally.add_window(counts, windows[-1])
 
-    def unbroken(self, counts: list[int], rounds: int, count_timed: Callable[[list[float]], int]) -> bool:
-        """Windows with no pause in which a link could save up. `count_timed` says how many of the last ones count."""
-        poisoned = self._begin(counts, rounds)
-        windows = by_round(self.pair.run(counts, rounds=rounds))
-        timed = count_timed([wall_seconds(timings) for timings in windows])
+
+def _unbroken(pair: Pair, tally: Tally, counts: list[int], rounds: int, how_many: Callable[[list[float]], int]) -> bool:
+    """Windows with no pause in which a link could save up. `how_many` says how many of the last ones count."""
+    with _bandwidth_pass(pair, tally, counts, rounds) as windows:
+        windows += by_round(pair.run(counts, rounds=rounds))
+        timed = how_many([wall_seconds(timings) for timings in windows])
         for timings in windows[rounds - timed :]:
-            self.tally.add_window(counts, timings)
-        self._end(poisoned, counts, windows)
-        return timed > 0
+            tally.add_window(counts, timings)
+    return timed > 0
 
-    def _begin(self, counts: list[int], max_windows: int) -> list[Window]:
-        poisoned = self.pair.windows([count * max_windows for count in counts])
-        self.pair.poison(poisoned, _BANDWIDTH_POISON)
-        self.pair.enter("bandwidth pass", allowance_s=0)
-        self.pair.case.before_timing()
-        return poisoned
 
-    def _end(self, poisoned: list[Window], counts: list[int], windows: list[list[Timing]]) -> None:
-        written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
-        self.tally.placement = placement = _verify(self.pair, written, "bandwidth pass")
-        placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
-        if "target" in placement:
-            placement["target"].cpus = sorted(self.pair.target_cpus)
+@contextlib.contextmanager
+def _bandwidth_pass(pair: Pair, tally: Tally, counts: list[int], max_windows: int) -> Iterator[list[list[Timing]]]:
+    """Poisons, lets the caller add the windows that it runs, and checks them."""
+    poisoned = pair.windows([count * max_windows for count in counts])
+    pair.poison(poisoned, _BANDWIDTH_POISON)
+    pair.enter("bandwidth pass", allowance_s=0)
+    pair.case.before_timing()
+    windows: list[list[Timing]] = []
+    yield windows
+    written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
+    tally.placement = placement = _verify(pair, written, "bandwidth pass")
+    placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
+    if "target" in placement:
+        placement["target"].cpus = sorted(pair.target_cpus)
 
 
 def _latency_pass(pair: Pair, count: int, tally: Tally) -> None:

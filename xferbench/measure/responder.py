@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from xferbench import backends
 from xferbench.backends.contract import Backend, Exposure
@@ -19,23 +20,17 @@ from xferbench.units import format_size
 _KEY_BYTES = 32
 
 
+@dataclass
 class Responder:
     """Does on the target's side what a `Pair` asks for."""
 
-    def __init__(
-        self,
-        side: Side,
-        notify: Callable[[m.Reply], None],
-        max_memory_bytes: int | None = None,
-        allowed_backends: tuple[str, ...] = (),
-        in_initiator: bool = False,
-    ) -> None:
-        """`notify` sends a reply ahead of the final one. `in_initiator` serves a backend that has no target process."""
-        self._side = side
-        self._notify = notify
-        self._max_memory_bytes = max_memory_bytes
-        self._allowed_backends = allowed_backends
-        self._in_initiator = in_initiator
+    side: Side
+    notify: Callable[[m.Reply], None]  # sends a reply ahead of the final one
+    max_memory_bytes: int | None = None
+    allowed_backends: tuple[str, ...] = ()
+    in_initiator: bool = False  # it serves a backend that has no target process
+
+    def __post_init__(self) -> None:
         self._endpoints: dict[int, m.Endpoint] = {}
         self._exposures: dict[int, Exposure] = {}
         self._answers: list[Transfer] = []
@@ -44,7 +39,7 @@ class Responder:
     def handle(self, request: m.Work) -> m.Reply:
         match request:
             case m.Load(endpoint):
-                versions = self._backend(endpoint).load(self._side.setup(endpoint))
+                versions = self._backend(endpoint).load(self.side.setup(endpoint))
                 return m.Loaded(loaded_libraries() | versions)
             case m.Allocate():
                 self._allocate(request)
@@ -55,34 +50,34 @@ class Responder:
             case m.Prepare():
                 return self._prepare(request)
             case m.Poison(windows, byte):
-                self._side.poison(windows, byte)
+                self.side.poison(windows, byte)
             case m.Answer():
                 return self._answer(request)
             case m.Check(windows):
-                return self._side.check(windows)
+                return self.side.check(windows)
             case m.Close():
                 self.close()
         return m.Done()
 
     def _backend(self, endpoint: m.Endpoint) -> Backend:
-        if self._allowed_backends and endpoint.backend not in self._allowed_backends:
-            raise Unavailable(f"{endpoint.backend} is not allowed", f"use {', '.join(self._allowed_backends)}")
+        if self.allowed_backends and endpoint.backend not in self.allowed_backends:
+            raise Unavailable(f"{endpoint.backend} is not allowed", f"use {', '.join(self.allowed_backends)}")
         try:
             backend = backends.get(endpoint.backend)
         except UsageError as error:
             raise Unavailable(str(error), "install the same backends on both sides") from None
-        if not self._in_initiator and (backend.own_target_seg or "file" in (endpoint.seg, endpoint.peer_seg)):
+        if not self.in_initiator and (backend.own_target_seg or "file" in (endpoint.seg, endpoint.peer_seg)):
             raise RunError("a target never touches files; that backend runs in the initiator alone")
         if endpoint.traffic == "ping-pong" and not backend.ping_pong:
             raise Unavailable(f"{backend.name} has no ping-pong")
         return backend
 
     def _require_memory(self, seg: str, device: int, size_bytes: int) -> None:
-        total_bytes = size_bytes + sum(region.size_bytes for region in self._side.regions.values())
-        if self._max_memory_bytes is not None and total_bytes > self._max_memory_bytes:
+        total_bytes = size_bytes + sum(region.size_bytes for region in self.side.regions.values())
+        if self.max_memory_bytes is not None and total_bytes > self.max_memory_bytes:
             raise UsageError(
                 f"the run needs {format_size(total_bytes, exact=False)} on the target, "
-                f"over its --max-memory of {format_size(self._max_memory_bytes)}"
+                f"over its --max-memory of {format_size(self.max_memory_bytes)}"
             )
         capacity = measure_capacity()
         if seg == "vram" and device >= len(capacity.vram_bytes):
@@ -95,21 +90,21 @@ class Responder:
         if request.connection in self._endpoints:
             raise RunError("the connection is already allocated")
         self._require_memory(endpoint.seg, endpoint.device, request.size_bytes)
-        if not self._in_initiator:
-            self._side.move_home(request.connection, endpoint, request.peer_gpu)
-        self._side.regions[request.connection] = backend.allocate(self._side.setup(endpoint), request.size_bytes)
+        if not self.in_initiator:
+            self.side.move_home(request.connection, endpoint, request.peer_gpu)
+        self.side.regions[request.connection] = backend.allocate(self.side.setup(endpoint), request.size_bytes)
         self._endpoints[request.connection] = endpoint
 
     def _expose(self, connection: int) -> m.Exposed:
         if connection not in self._endpoints or connection in self._exposures:
             raise RunError("the connection is not waiting to be exposed")
         endpoint = self._endpoints[connection]
-        self._side.watch_gpu(connection)
-        setup = self._side.setup(endpoint, os.urandom(_KEY_BYTES))
-        self._exposures[connection] = exposure = self._backend(endpoint).expose(self._side.regions[connection], setup)
+        self.side.watch_gpu(connection)
+        setup = self.side.setup(endpoint, os.urandom(_KEY_BYTES))
+        self._exposures[connection] = exposure = self._backend(endpoint).expose(self.side.regions[connection], setup)
         # The rate is for initiators of releases that do not read the host's ports.
         interface = network.interface_of(setup.options.data_address or setup.local_address)
-        port = find_port(self._side.host, interface or "")
+        port = find_port(self.side.host, interface or "")
         return m.Exposed(exposure.offer, setup.key, port.gbit_s / 8 if port and port.gbit_s else None)
 
     def _arrange(self, request: m.Arrange) -> None:
@@ -119,11 +114,11 @@ class Responder:
                 raise RunError("a lane belongs to no open connection")
         descriptors = sum(area.descriptors for lane in request.lanes for area in lane.areas)
         self._require_memory("dram", 0, descriptors * TABLE_BYTES_PER_DESCRIPTOR)
-        self._side.arrange(request.lanes)
+        self.side.arrange(request.lanes)
 
     def _prepare(self, request: m.Prepare) -> m.Prepared:
         self._drop_answers()
-        for lane, job in zip(self._side.lanes, self._side.jobs(request.engine, request.depth), strict=True):
+        for lane, job in zip(self.side.lanes, self.side.jobs(request.engine, request.depth), strict=True):
             if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
                 raise Unavailable(f"there is no engine {job.engine!r}")
             if (answer := self._exposures[lane.connection].answer(job)) is not None:
@@ -132,11 +127,11 @@ class Responder:
         return m.Prepared(answers=bool(self._answers), knows_rounds=True)
 
     def _answer(self, request: m.Answer) -> m.Answered:
-        self._side.check_windows(request.windows)
+        self.side.check_windows(request.windows)
         if len(self._answers) != len(request.windows) or request.depth > self._depth:
             raise RunError("no such answer was prepared")
-        bursts = self._side.bursts(self._answers, request.windows, request.depth, request.rounds)
-        timings = Loop().run(bursts, when_ready=lambda: self._notify(m.Started()))
+        bursts = self.side.bursts(self._answers, request.windows, request.depth, request.rounds)
+        timings = Loop().run(bursts, when_ready=lambda: self.notify(m.Started()))
         return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
 
     def _drop_answers(self) -> None:
@@ -148,4 +143,4 @@ class Responder:
         while self._exposures:
             self._exposures.popitem()[1].close()
         self._endpoints.clear()
-        self._side.close()
+        self.side.close()

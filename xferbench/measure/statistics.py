@@ -34,14 +34,10 @@ def latency_of(samples_ns: ArrayLike) -> Latency:
     )
 
 
-def relative_spread(rates: Sequence[float]) -> float | None:
-    """The standard deviation over the mean."""
-    return float(np.std(rates, ddof=1) / np.mean(rates)) if len(rates) > 1 else None
-
-
 def is_quiet(rates: Sequence[float]) -> bool:
     """Whether the mean's standard error is small enough to stop."""
-    return len(rates) >= _QUIET_WINDOWS and (relative_spread(rates) or 0) / math.sqrt(len(rates)) < _QUIET_ERROR
+    count = len(rates)
+    return count >= _QUIET_WINDOWS and float(np.std(rates, ddof=1) / np.mean(rates)) / math.sqrt(count) < _QUIET_ERROR
 
 
 def is_unstable(rates: Sequence[float]) -> bool:
