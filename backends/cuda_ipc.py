@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from xferbench.backends.contract import Job, Link, Route, Setup
-from xferbench.backends.support.handoff import Handle
+from xferbench.backends.support.handoff import CONTAINER_REMEDY, Handle, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
-from xferbench.backends.support.peer_gpu import CONTAINER_REMEDY, find_peer_gpu
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver, engines

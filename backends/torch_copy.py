@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Job, Link, Setup
 from xferbench.backends.support import tensors, torch_ipc
-from xferbench.backends.support.handoff import Handle
+from xferbench.backends.support.handoff import Handle, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
-from xferbench.backends.support.peer_gpu import find_peer_gpu
 from xferbench.backends.support.tensors import BlockViews
 from xferbench.core.transfer import Transfer
 from xferbench.gpu import driver

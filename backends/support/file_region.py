@@ -2,17 +2,18 @@
 
 import bisect
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
 import stat
+import struct
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from xferbench.backends.options import BackendOptions
-from xferbench.backends.support import file_system
 from xferbench.core import pattern
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.memory.dram import DramRegion
@@ -22,6 +23,14 @@ from xferbench.units import MIB, format_size
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ROOM_REMEDY = "make room, choose another --filepath, or lower --total-buffer-size and the block and batch sizes"
 _DIRECT_REMEDY = "choose another --filepath, or drop --storage-enable-direct"
+_AT_EMPTY_PATH = 0x1000
+_STATX_DIOALIGN = 0x2000
+_STATX_BYTES, _STATX_DIOALIGN_OFFSET = 256, 0x98
+_STATFS_BYTES = 256
+_IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}
+_SAFE_ALIGNMENT = 4096
+
+_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ class FileRegion(StagedRegion):
         name = str(path or f"a file in {_folder(options)}")
         with _naming_errors("open", name):
             plain = self._open_unnamed() if path is None else self._open_named(path)
-            in_memory = file_system.memory_file_system(plain)
+            in_memory = memory_file_system(plain)
             flags = os.O_RDWR | (os.O_DSYNC if options.storage_sync else 0)
             if options.storage_enable_direct:
                 if in_memory:
@@ -124,7 +133,7 @@ class FileRegion(StagedRegion):
         return descriptor
 
     def _open_direct(self, name: str, plain: int, flags: int) -> OpenFile:
-        alignments = file_system.direct_alignments(plain)
+        alignments = direct_alignments(plain)
         if not all(alignments):
             raise Unavailable(f"{name} is on a file system that would buffer O_DIRECT", _DIRECT_REMEDY)
         try:
@@ -220,3 +229,25 @@ def _naming_errors(action: str, name: str) -> Iterator[None]:
     except OSError as error:
         remedy = f"; {_ROOM_REMEDY}" if error.errno in _NO_ROOM else ""
         raise RunError(f"cannot {action} {name}: {error.strerror}{remedy}") from None
+
+
+def memory_file_system(descriptor: int) -> str | None:
+    """The file system's name, if its files are only DRAM."""
+    facts = ctypes.create_string_buffer(_STATFS_BYTES)
+    _libc.fstatfs(descriptor, facts)
+    return _IN_MEMORY.get(struct.unpack_from("L", facts)[0])
+
+
+def direct_alignments(descriptor: int) -> tuple[int, int]:
+    """What O_DIRECT needs of addresses, and of offsets and lengths. Zeros mean that it would go through the cache.
+
+    Where the kernel does not say (before Linux 6.1, and on many file systems), the answer is whole pages: a trial
+    cannot find a smaller one, as some file systems buffer misaligned requests without a word.
+    """
+    facts = ctypes.create_string_buffer(_STATX_BYTES)
+    if hasattr(_libc, "statx"):
+        _libc.statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, facts)
+    if not struct.unpack_from("I", facts)[0] & _STATX_DIOALIGN:
+        return _SAFE_ALIGNMENT, _SAFE_ALIGNMENT
+    memory, file = struct.unpack_from("II", facts, _STATX_DIOALIGN_OFFSET)
+    return memory, file

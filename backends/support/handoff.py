@@ -14,9 +14,11 @@ import msgspec
 from xferbench.backends.contract import Offer, Route, Setup
 from xferbench.backends.support import keyed
 from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
 
 _MAX_MESSAGE_BYTES = 1 << 14
 _MAX_DESCRIPTORS = 4
+CONTAINER_REMEDY = "containers need the same --gpus, --ipc host and --pid host (or --pid container:TARGET)"
 
 
 @dataclass
@@ -116,3 +118,12 @@ def _receive(connection: socket.socket) -> Handle:
         handle.close()
         raise ConnectionResetError("the peer sent no memory handle") from None
     return handle
+
+
+def find_peer_gpu(peer: Handle) -> driver.Device:
+    uuid = str(peer.fields.get("gpu"))
+    if (gpu := driver.device_with_uuid(uuid)) is None:
+        raise Unavailable(
+            f"this process cannot see the peer's GPU {uuid}", f"check CUDA_VISIBLE_DEVICES; {CONTAINER_REMEDY}"
+        )
+    return gpu

@@ -16,7 +16,7 @@ from tests.fixtures.harness import wait_until
 from tests.fixtures.library_pairs import REGION_BYTES, setup_for
 from xferbench import backends
 from xferbench.backends.contract import Job
-from xferbench.backends.support import file_system
+from xferbench.backends.support import file_region
 from xferbench.backends.support.file_region import FileRegion
 from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import Blocks
@@ -37,7 +37,7 @@ def folder(tmp_path):
 @pytest.fixture
 def disk(folder):
     descriptor = os.open(folder, os.O_RDONLY)
-    in_memory = file_system.memory_file_system(descriptor)
+    in_memory = file_region.memory_file_system(descriptor)
     os.close(descriptor)
     if in_memory:
         pytest.skip(f"the temporary folder is on {in_memory}")

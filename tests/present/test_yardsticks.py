@@ -13,11 +13,10 @@ from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.kinds.matrix.point import MatrixPoint
-from xferbench.present.report.content import report_all
+from xferbench.present.report.content import format_text, report_all
 from xferbench.present.report.markdown import format_markdown
 from xferbench.present.report.page import format_page
 from xferbench.present.report.runs import RecordedRun
-from xferbench.present.report.text import format_text
 from xferbench.present.spreadsheet import format_csv
 from xferbench.present.table import format_table
 from xferbench.present.verdict.assess import assess

@@ -66,6 +66,6 @@ def _format(content: Report, data_format: str) -> str:
         return (
             msgspec.json.format(msgspec.json.encode([run.digest() for run in content.runs]).decode(), indent=1) + "\n"
         )
-    from xferbench.present.report.text import format_text
+    from xferbench.present.report.content import format_text
 
     return format_text(content)

@@ -4,6 +4,7 @@ So no secret shows on a command line, and a child learns from the pipe's end tha
 """
 
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
@@ -24,6 +25,7 @@ _LENGTH = struct.Struct("<I")
 _PARENTS_PATIENCE_S = 5.0
 _POLL_S = 0.002
 _DYING_S = 5.0  # a process inside a driver call dies late
+_PR_SET_PDEATHSIG = 1
 
 
 class Pipe:
@@ -132,3 +134,22 @@ def _run(module: str, end: socket.socket) -> NoReturn:
 
 if __name__ == "__main__":
     _run(sys.argv[1], socket.socket(fileno=0))
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends, even inside a blocked call."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has frozen the process."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()[0] in "Tt"
+    return False
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = " (by a user, or by the kernel for lack of memory)" if status == -signal.SIGKILL else ""
+    return f"was killed by signal {-status}, {signal.strsignal(-status)}{hint}"

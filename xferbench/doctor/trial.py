@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xferbench.control import children
 from xferbench.control.children import Child, Pipe
 from xferbench.errors import XferbenchError
 from xferbench.results import store
 from xferbench.results.model import Result, SweepPoint
-from xferbench.system import processes
 
 _TINY: dict[str, Any] = {
     "block_size": "64K",
@@ -54,7 +54,7 @@ class ProbeRun:
                 return result, f"it hung: no end within {limit_s:g} s"
             log.seek(0)
             last_words = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
-            crash = f"the process {processes.describe_exit(status)}" + (last_words and f": {last_words}")
+            crash = f"the process {children.describe_exit(status)}" + (last_words and f": {last_words}")
             return result, last_words if status == XferbenchError.exit_status and last_words else crash
 
 
@@ -62,7 +62,7 @@ def main(parent: Pipe) -> int:
     from xferbench.measure.initiator import run
     from xferbench.sweep.options import Sweep
 
-    processes.die_with_parent()
+    children.die_with_parent()
     trial, output = parent.receive(tuple)
     try:
         sweep = Sweep(**_TINY | trial.sweep, timeout=trial.timeout_s)

@@ -4,7 +4,7 @@ from typing import Any
 
 from xferbench.present.text import MISSING, format_number
 from xferbench.present.view import Column, Option
-from xferbench.results.ranks import RanksPoint
+from xferbench.results.model import RanksPoint
 
 
 def _speedup(point: RanksPoint) -> str:

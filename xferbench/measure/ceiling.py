@@ -17,7 +17,7 @@ from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
 from xferbench.results.model import SweepPoint
-from xferbench.results.ports import hardware_under, interfaces_of
+from xferbench.results.wires import hardware_under, interfaces_of
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area
 from xferbench.sweep.case import Case, Lane

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.results import wires
 from xferbench.results.model import SweepPoint
-from xferbench.results.ports import find_port, hardware_under, interfaces_of
-from xferbench.results.wires import Stream, Terminal, Wire
+from xferbench.results.wires import Stream, Terminal, Wire, find_port, hardware_under, interfaces_of
 from xferbench.sweep.case import Case
 from xferbench.system.facts import Host
 from xferbench.system.network import LOOPBACK

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from xferbench import tracebacks
 from xferbench.backends.options import NetworkOptions
+from xferbench.control import children
 from xferbench.control.children import Child, Pipe, can_fork
 from xferbench.errors import PeerLost, describe
-from xferbench.system import processes
 
 
 class _TargetBriefing(NamedTuple):
@@ -34,7 +34,7 @@ class LocalTarget:
     def check_started(self) -> None:
         """Raises if it has ended, which an initiator that waits for it to answer would not learn otherwise."""
         if (status := self._child.poll()) is not None:
-            cause = f"it {processes.describe_exit(status)}"
+            cause = f"it {children.describe_exit(status)}"
             with contextlib.suppress(OSError):
                 cause = self._child.pipe.receive(str)
             raise PeerLost(f"the local target could not start: {cause}")

@@ -12,7 +12,7 @@ from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.measure import messages as m
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import loaded_libraries
-from xferbench.results.ports import find_port
+from xferbench.results.wires import find_port
 from xferbench.sweep.area import TABLE_BYTES_PER_DESCRIPTOR
 from xferbench.system import network
 from xferbench.units import format_size

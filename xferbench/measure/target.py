@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from xferbench import interrupts
 from xferbench.backends.options import NetworkOptions
+from xferbench.control import children
 from xferbench.control.children import Child
 from xferbench.control.hub import Caller, Hub, Loss
 from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.messages import BadMessage, Bye, Failure, Ping, encode
 from xferbench.measure import messages as m
-from xferbench.system import processes
 
 _WORKER_GRACE_S = 0.5
 _WORKER = "xferbench.measure.worker"
@@ -130,7 +130,7 @@ class Target:
             body = self._worker.pipe.receive(bytes)
         except OSError:
             self._worker.end(_WORKER_GRACE_S)
-            self._dismiss(f"the target's worker {processes.describe_exit(self._worker.poll() or 0)}")
+            self._dismiss(f"the target's worker {children.describe_exit(self._worker.poll() or 0)}")
             return
         self._guest.is_waiting = body == encode(m.Started())
         self._hub.send(self._guest.caller, body)
@@ -139,7 +139,7 @@ class Target:
         if time.monotonic() - guest.watched_s < PING_INTERVAL_S:
             return
         guest.watched_s = time.monotonic()
-        if not processes.is_stopped(self._worker.pid):
+        if not children.is_stopped(self._worker.pid):
             guest.worker.hear()
         elif guest.worker.silence():
             self._dismiss(f"the target's worker was frozen for {guest.timeout_s:g} s")

@@ -5,13 +5,14 @@ import os
 
 from xferbench import tracebacks
 from xferbench.backends.options import BackendOptions
+from xferbench.control import children
 from xferbench.control.children import Pipe
 from xferbench.control.messages import Failure, Message, encode
 from xferbench.measure import messages
 from xferbench.measure.responder import Responder
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import describe_host
-from xferbench.system import cpus, processes
+from xferbench.system import cpus
 
 
 def _serve(pipe: Pipe) -> None:
@@ -49,6 +50,6 @@ def _serve(pipe: Pipe) -> None:
 
 
 def main(pipe: Pipe) -> None:
-    processes.die_with_parent()
+    children.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the target closed the pipe
         _serve(pipe)

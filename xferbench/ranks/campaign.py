@@ -12,7 +12,7 @@ from xferbench.errors import RunError
 from xferbench.ranks import messages, timing
 from xferbench.ranks.group import Group
 from xferbench.ranks.options import RankOptions
-from xferbench.results.ranks import RanksPoint
+from xferbench.results.model import RanksPoint
 from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
 
 P = TypeVar("P", bound=RanksPoint)

@@ -21,7 +21,7 @@ from xferbench.ranks.options import MAX_LOCAL_RANKS, RankOptions
 from xferbench.results.kinds import KINDS, Invocation
 from xferbench.results.model import Point, Result
 from xferbench.results.recorder import Recorder
-from xferbench.system import limits, processes
+from xferbench.system import limits
 from xferbench.system.address import Address, listen
 from xferbench.system.facts import Host
 from xferbench.units import MIB, format_size
@@ -105,7 +105,7 @@ def _supervise(
 def _death(chair: Chair, children: list[Child]) -> PeerLost | None:
     for number, child in enumerate(children):
         if (status := child.poll()) is not None:
-            return PeerLost(f"rank {number} {processes.describe_exit(status)} while {chair.doing(number)}")
+            return PeerLost(f"rank {number} {children.describe_exit(status)} while {chair.doing(number)}")
     return None
 
 

@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from xferbench import interrupts, tracebacks
+from xferbench.control import children
 from xferbench.control.children import Pipe
 from xferbench.control.launchers import Seat
 from xferbench.control.meeting import Finished, Interrupted, Join, Meeting, Stop
@@ -16,7 +17,6 @@ from xferbench.ranks import messages
 from xferbench.ranks.options import RankOptions
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS
-from xferbench.system import processes
 from xferbench.version import __version__
 
 _START_ALLOWANCE_S = 120.0  # for torch to load from a cold disk, and for a driver to wake eight GPUs
@@ -30,7 +30,7 @@ class RankBriefing(NamedTuple):
 
 
 def main(parent: Pipe) -> int:
-    processes.die_with_parent()
+    children.die_with_parent()
     return take_part(*parent.receive(RankBriefing)).exit_status
 
 

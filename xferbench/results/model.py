@@ -2,7 +2,7 @@
 
 from typing import Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from xferbench.system.facts import Build, GpuState, Host
 from xferbench.traits import Traits
@@ -146,3 +146,15 @@ class Result(Struct, Generic[P], kw_only=True):
     hosts: list[Host] = []
     warnings: list[str] = []
     points: list[P] = []
+
+
+class RanksPoint(Point, kw_only=True):
+    """Times run from one barrier to the next, so they are the slowest rank's and include one barrier."""
+
+    method: str
+    device: str
+    ranks: int
+    path: str | None = None
+    gpus: list[str] = field(default_factory=list)  # the UUID of each rank's GPU
+    barrier_us: float | None = None  # an empty step; never subtracted
+    speedup: float | None = None  # over the fastest torch method of the same case and run

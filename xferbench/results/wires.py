@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from xferbench.results.model import SweepPoint
-from xferbench.system.facts import NVSWITCH, Gpu, Host
+from xferbench.results.model import Placement, SweepPoint
+from xferbench.system.facts import NVSWITCH, Gpu, Host, Port
 
 # One lane, one direction: the signalling rate less the line code (8b/10b, then 128b/130b, then 242B/256B flits).
 PCIE_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
@@ -180,3 +180,24 @@ def _nvlink_path(source: Terminal, destination: Terminal) -> list[Wire]:
         return []
     count = max(sum(link.peer == far.pci_address for link in near.nvlinks), len(near.nvlinks) * (len(peers) == 1))
     return [Wire("nvlink", f"NVLink x{count}", rate_gb_s * count, frozenset((near.uuid, far.uuid)), near.uuid)]
+
+
+def interfaces_of(placement: Placement | None) -> list[str]:
+    return placement.interface.split(",") if placement and placement.interface else []
+
+
+def find_port(host: Host, name: str) -> Port | None:
+    """An RDMA device's name stands for its first port."""
+    return next((port for port in host.ports if port.name in (name, f"{name}:1")), None)
+
+
+def hardware_under(host: Host, name: str) -> list[Port]:
+    """A bond's or a VLAN's ports, or the port itself."""
+    found: dict[str, Port] = {}
+    names = [name]
+    for each in names:
+        if (port := find_port(host, each)) and port.members:
+            names += [member for member in port.members if member not in names]
+        elif port:
+            found[port.name] = port
+    return list(found.values())

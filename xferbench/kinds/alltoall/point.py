@@ -2,8 +2,7 @@
 
 from msgspec import Struct, field
 
-from xferbench.results.model import Latency
-from xferbench.results.ranks import RanksPoint
+from xferbench.results.model import Latency, RanksPoint
 
 
 class Phase(Struct, kw_only=True):

@@ -2,8 +2,7 @@
 
 from msgspec import field
 
-from xferbench.results.model import Latency
-from xferbench.results.ranks import RanksPoint
+from xferbench.results.model import Latency, RanksPoint
 
 
 class GemmScatterPoint(RanksPoint, kw_only=True):

@@ -17,8 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from xferbench.present.plot.heat_map import draw_heat_maps
-from xferbench.present.plot.series import Chart, Series, arrange
-from xferbench.present.plot.timeline import draw_timelines, steadiness
+from xferbench.present.plot.series import Chart, Series, arrange, draw_timelines, steadiness
 from xferbench.present.text import format_limit_share, format_number, printable
 from xferbench.present.view import Figure, Grid, Option
 from xferbench.results.model import Point, Result, SweepPoint

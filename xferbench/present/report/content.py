@@ -1,4 +1,4 @@
-"""What a report holds, apart from how a format shows it."""
+"""What a report holds, and its plain form for the terminal."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 from xferbench.errors import RunError
 from xferbench.present.report.runs import RecordedRun, newest_first
 from xferbench.present.report.trends import History, find_histories
+from xferbench.present.table import format_table
 from xferbench.present.text import Sheet, counted, printable
 
 _OVERVIEW_TITLES = ("recorded", "kind", "name", "commit", "hardware", "verdict")
@@ -58,3 +59,19 @@ def report_latest(runs: Sequence[RecordedRun]) -> Report:
         if latest.setdefault(kind, run) is not run:
             notes.append(printable(f"An older {kind} run was recorded on {hardware}: {run.path}"))
     return Report(list(latest.values()), list(latest.values()), [], notes)
+
+
+def format_text(report: Report) -> str:
+    parts = [overview.lines()] if (overview := report.overview()) else []
+    parts += [lines for run in report.in_full for lines in _run_parts(run)]
+    parts += [[f"== Trend: {each.title}", each.scope, "", *each.sheet().lines()] for each in report.histories]
+    return "\n\n".join("\n".join(lines) for lines in (*parts, report.notes) if lines) + "\n"
+
+
+def _run_parts(run: RecordedRun) -> list[list[str]]:
+    facts = run.facts() | ({"command": run.command} if run.command else {})
+    return [
+        [f"== {run.result.kind}: {run.name}", *(f"{title:<9} {text}" for title, text in facts.items())],
+        run.verdict.lines(),
+        format_table(run.result).splitlines() if run.result.points else [],
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from xferbench.present.verdict.subject import ROLES, Finding, Subject
-from xferbench.results.ports import hardware_under, interfaces_of
+from xferbench.results.wires import hardware_under, interfaces_of
 from xferbench.system.facts import Host, Port
 
 
