@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,10 @@ def read_toml(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
         raise UsageError(f"{what} {path} is nested too deeply") from None
 
 
-def check_writable(path: Path) -> None:
-    """Refuse an output that cannot be written, before any work is spent on it. Makes missing folders."""
+def check_writable(path: Path, spared: Iterable[Path] = (), clash: str = "-o would overwrite the input") -> None:
+    """Refuse an output that cannot be written or is one of `spared`, before any work is spent. Makes its folders."""
+    if other := next((each for each in spared if _is_same(path, each)), None):
+        raise UsageError(f"{clash} {other}; give it another name")
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")
     if path.exists() and not os.access(path, os.W_OK):
@@ -80,7 +83,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
-def is_same(first: Path, second: Path) -> bool:
+def _is_same(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second)
     except OSError:

@@ -63,8 +63,11 @@ def compare(
         raise UsageError("give BASE and NEW, or NEW and --floors FILE.toml")
     floors = read_floors(floors_path) if floors_path else []
     runs = [collect([path], tables=True) for path in paths]
+    inputs = [*(path for side in runs for path, _ in side), *filter(None, [floors_path])]
     for output in outputs:
-        _check_output(output, [*(path for side in runs for path, _ in side), *filter(None, [floors_path])])
+        if output.suffix.lower() not in SUFFIXES:
+            raise UsageError(f"cannot tell the format from {output}; end it in one of {', '.join(SUFFIXES)}")
+        files.check_writable(output, inputs, "the comparison would overwrite its input")
     new = RunSet(runs[-1])
     base = RunSet(runs[0], without=runs[1]) if len(runs) == 2 else None
     comparison = gate.compare(base, new, floors, threshold, _joined(ignore), _joined(fail_on))
@@ -79,11 +82,3 @@ def compare(
 
 def _joined(lists: Sequence[Sequence[str]]) -> list[str]:
     return list(dict.fromkeys(word for words in lists for word in words))
-
-
-def _check_output(output: Path, inputs: Sequence[Path]) -> None:
-    if output.suffix.lower() not in SUFFIXES:
-        raise UsageError(f"cannot tell the format from {output}; end it in one of {', '.join(SUFFIXES)}")
-    if any(files.is_same(output, path) for path in inputs):
-        raise UsageError(f"the comparison would overwrite its input {output}; give it another name")
-    files.check_writable(output)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import click
-import msgspec
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
@@ -11,6 +10,7 @@ from xferbench.cli.options import SettingsCommand, format_option, settings_optio
 from xferbench.cli.output import print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError, unknown_choice
+from xferbench.results import store
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.system.address import parse_address
 
@@ -47,7 +47,7 @@ def doctor(
         parse_address(target)
     checkup = Doctor(options, timeout, target, find_token(token_file) if target else None).examine(names)
     if as_json or data_format == "json":
-        print_text(msgspec.json.format(msgspec.json.encode(checkup), indent=1).decode() + "\n", "utf-8")
+        print_text(store.encode(checkup).decode(), "utf-8")
     else:
         print_text(format_checkup(checkup))
     return 0 if checkup.is_healthy else 1

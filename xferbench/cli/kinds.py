@@ -51,9 +51,8 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
             if getattr(options, kind.argument) not in (None, argument):
                 raise UsageError(f"give {_metavar(kind)} or {option_name(kind.argument)}, not both")
             options = dataclasses.replace(options, **{kind.argument: argument})
-        for path in options.input_paths():
-            if output_path is not None and files.is_same(output_path, Path(path)):
-                raise UsageError(f"-o would overwrite the input {path}; give it another name")
+        if output_path is not None:
+            files.check_writable(output_path, map(Path, options.input_paths()))
         if kind.plan and plan:
             return _show_plan(locate(kind.plan), options, output_path, plot_path, data_format)
         token = None if kind.takes_target and target is None else find_token(token_file)
@@ -85,7 +84,6 @@ def _show_plan(plan: Any, options: Settings, path: Path | None, plot_path: Path 
     if plot_path is not None:
         raise UsageError("--plan measures nothing, so there is nothing for --plot to draw")
     if path is not None:
-        files.check_writable(path)
         files.write_atomically(path, plan(options, "json", lambda _: None).encode())
     print_text(text, "utf-8")
     return 0

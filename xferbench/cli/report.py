@@ -3,15 +3,15 @@
 from pathlib import Path
 
 import click
-import msgspec
 
 from xferbench import files, settings
 from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text
 from xferbench.errors import RunError, UsageError
-from xferbench.present.report.content import Report, report_all, report_latest
+from xferbench.present.report.content import Report, format_text, report_all, report_latest
 from xferbench.present.report.runs import RecordedRun
 from xferbench.present.text import printable
+from xferbench.results import store
 from xferbench.results.collect import collect
 from xferbench.results.kinds import BUILT_IN, KINDS
 
@@ -42,9 +42,7 @@ def report(
     if output is None:
         print_text(_format(content, data_format), None if data_format == "table" else "utf-8")
         return
-    if source := next((path for path, _ in found if files.is_same(path, output)), None):
-        raise UsageError(printable(f"the report would overwrite the result file {source}; give it another name"))
-    files.check_writable(output)
+    files.check_writable(output, [path for path, _ in found], "the report would overwrite the result file")
     files.write_atomically(output, _format(content, data_format).encode())
     click.echo(printable(f"report: {output}"), err=True)
 
@@ -63,9 +61,5 @@ def _format(content: Report, data_format: str) -> str:
 
         return format_csv([run.result for run in reversed(content.runs)])
     if data_format == "json":
-        return (
-            msgspec.json.format(msgspec.json.encode([run.digest() for run in content.runs]).decode(), indent=1) + "\n"
-        )
-    from xferbench.present.report.content import format_text
-
+        return store.encode([run.digest() for run in content.runs]).decode()
     return format_text(content)

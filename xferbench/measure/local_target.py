@@ -3,20 +3,13 @@
 import contextlib
 import os
 import socket
-from typing import NamedTuple
 
 from xferbench import tracebacks
 from xferbench.backends.options import NetworkOptions
 from xferbench.control import children
 from xferbench.control.children import Child, Pipe, can_fork
 from xferbench.errors import PeerLost, describe
-
-
-class _TargetBriefing(NamedTuple):
-    listener: int
-    token: str
-    options: NetworkOptions
-    is_forked: bool
+from xferbench.sweep.options import TargetOptions
 
 
 class LocalTarget:
@@ -29,7 +22,7 @@ class LocalTarget:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.address = "{}:{}".format(*listener.getsockname())
             self._child = Child(__name__, fork=fork, pass_fds=[listener.fileno()])
-            self._child.pipe.send(_TargetBriefing(listener.fileno(), self.token, settings.part(NetworkOptions), fork))
+            self._child.pipe.send((listener.fileno(), self.token, TargetOptions.for_one_run(settings), fork))
 
     def check_started(self) -> None:
         """Raises if it has ended, which an initiator that waits for it to answer would not learn otherwise."""
@@ -46,14 +39,13 @@ class LocalTarget:
 def main(parent: Pipe) -> None:
     os.environ.pop(tracebacks.VARIABLE, None)  # the initiator shows them, on the same terminal
     try:
-        briefing = parent.receive(_TargetBriefing)
+        listener, token, options, is_forked = parent.receive(tuple)
         # It starts up while this process loads the rest. In our session, it is killed with us even before that.
-        worker = Child("xferbench.measure.worker", fork=briefing.is_forked, own_session=False)
+        worker = Child("xferbench.measure.worker", fork=is_forked, own_session=False)
 
-        from xferbench.measure.target import Target, TargetSettings
+        from xferbench.measure.target import Target
 
-        settings = TargetSettings(briefing.token, once=True, options=briefing.options)
-        target = Target(socket.socket(fileno=briefing.listener), settings, worker=worker)
+        target = Target(socket.socket(fileno=listener), token, options, worker=worker)
     except Exception as error:
         parent.send(describe(error))
     else:

@@ -22,17 +22,6 @@ class Hello(Message):
     cpus: Name | None = None
 
 
-class Briefing(Struct):
-    """The first thing that a target tells its worker. It never crosses the network."""
-
-    hello: Hello  # with the timeout capped
-    local_address: str
-    peer_address: str
-    max_memory_bytes: int | None
-    allowed_backends: tuple[str, ...]
-    options: dict[str, Any]
-
-
 class Endpoint(Struct):
     backend: Name
     seg: Seg

@@ -6,29 +6,19 @@ It runs no backend itself, so nothing that a backend does can keep it from answe
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xferbench import interrupts
-from xferbench.backends.options import NetworkOptions
 from xferbench.control import children
 from xferbench.control.children import Child
 from xferbench.control.hub import Caller, Hub, Loss
 from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.messages import BadMessage, Bye, Failure, Ping, encode
 from xferbench.measure import messages as m
+from xferbench.sweep.options import TargetOptions
 
 _WORKER_GRACE_S = 0.5
 _WORKER = "xferbench.measure.worker"
-
-
-@dataclass(frozen=True)
-class TargetSettings:
-    token: str | None = None
-    once: bool = False
-    timeout_s: float | None = None  # caps the initiator's
-    max_memory_bytes: int | None = None
-    allowed_backends: tuple[str, ...] = ()  # empty allows all
-    options: NetworkOptions = field(default_factory=NetworkOptions)
 
 
 @dataclass
@@ -44,13 +34,14 @@ class Target:
     def __init__(
         self,
         listener: socket.socket,
-        settings: TargetSettings,
+        token: str | None,
+        options: TargetOptions,
         log: Callable[[str], None] = lambda message: None,
         worker: Child | None = None,
     ) -> None:
         self._worker = worker or Child(_WORKER)
-        self._hub: Hub[m.Request] = Hub(listener, settings.token, m.Request)
-        self._settings = settings
+        self._hub: Hub[m.Request] = Hub(listener, token, m.Request)
+        self._options = options
         self._log = log
         self._guest: _Guest | None = None
         self._is_over = False
@@ -112,8 +103,7 @@ class Target:
         if self._guest is not None or self._is_over:
             self._reject(caller, "the target is busy with another initiator; try again when that run is over")
             return
-        settings = self._settings
-        hello.timeout_s = timeout_s = min(hello.timeout_s, settings.timeout_s or hello.timeout_s)
+        hello.timeout_s = timeout_s = min(hello.timeout_s, self._options.timeout or hello.timeout_s)
         if not self._hub.admit(caller, timeout_s):
             return
         if self._worker.poll() is not None:
@@ -121,8 +111,7 @@ class Target:
             self._worker = Child(_WORKER)
         self._guest = _Guest(caller, timeout_s, Liveness(timeout_s))
         self._log(f"serving {caller.ip}")
-        limits = settings.max_memory_bytes, settings.allowed_backends
-        self._worker.pipe.send(m.Briefing(hello, caller.hub_ip, caller.ip, *limits, settings.options.changed()))
+        self._worker.pipe.send((hello, caller.hub_ip, caller.ip, self._options))
 
     def _relay_reply(self) -> None:
         assert self._guest is not None
@@ -156,6 +145,6 @@ class Target:
         self._worker.end(0 if self._guest.is_waiting else _WORKER_GRACE_S)
         self._hub.drop(self._guest.caller)
         self._guest, self.failure = None, failure
-        self._is_over = self._is_over or self._settings.once
+        self._is_over = self._is_over or self._options.once
         if not self._is_over:
             self._worker = Child(_WORKER)

@@ -20,20 +20,17 @@ def _serve(pipe: Pipe) -> None:
         pipe.send(encode(message))
 
     host = describe_host("target")  # slow with GPUs, so done while nobody waits
-    briefing = pipe.receive(messages.Briefing)
+    hello, local_address, peer_address, options = pipe.receive(tuple)
     try:
-        pinned = cpus.pin(briefing.hello.cpus, "target")
+        pinned = cpus.pin(hello.cpus, "target")
     except Exception as error:
         reply(Failure.of(error))
         pipe.receive(Message)  # until the target closes it: an exit now would be reported over the cause
         return
-    options = BackendOptions(**briefing.options)
-    side = Side(
-        "target", host, options, briefing.local_address, briefing.peer_address, briefing.hello.timeout_s, pinned
-    )
-    responder = Responder(side, reply, briefing.max_memory_bytes, briefing.allowed_backends)
+    side = Side("target", host, options.part(BackendOptions), local_address, peer_address, hello.timeout_s, pinned)
+    responder = Responder(side, reply, options.max_memory, options.allow_backend)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
-    reply(messages.Welcome(host, measure_capacity(briefing.max_memory_bytes)))
+    reply(messages.Welcome(host, measure_capacity(options.max_memory)))
     try:
         while True:
             request = pipe.receive(Message)

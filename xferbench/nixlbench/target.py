@@ -5,13 +5,13 @@ import socket
 import threading
 
 from xferbench import interrupts
-from xferbench.backends.options import NetworkOptions
 from xferbench.control.liveness import PING_INTERVAL_S
 from xferbench.control.meeting import Meeting
 from xferbench.errors import RunError
-from xferbench.measure.target import Target, TargetSettings
+from xferbench.measure.target import Target
 from xferbench.nixlbench.console import INTERRUPTED
 from xferbench.nixlbench.plan import Plan
+from xferbench.sweep.options import TargetOptions
 
 _START_ALLOWANCE_S = 60.0
 
@@ -19,9 +19,9 @@ _START_ALLOWANCE_S = 60.0
 class Targets:
     def __init__(self, plan: Plan, meeting: Meeting, listeners: list[socket.socket], token: str | None) -> None:
         self._meeting = meeting
-        options = plan.sweep_on(meeting.rank - plan.initiators).part(NetworkOptions)
+        options = TargetOptions.for_one_run(plan.sweep_on(meeting.rank - plan.initiators))
         # Made in the main thread, since a worker dies with the thread that started it.
-        self._targets = [Target(each, TargetSettings(token, once=True, options=options)) for each in listeners]
+        self._targets = [Target(each, token, options) for each in listeners]
         lifeline, self._cut = os.pipe()
         first_within_s = (plan.sweep.timeout + _START_ALLOWANCE_S) * len(plan.pairs)
         self._threads = [

@@ -11,7 +11,7 @@ import msgspec
 
 from xferbench import interrupts
 from xferbench.control.chair import Chair, RankInterrupted
-from xferbench.control.children import Child
+from xferbench.control.children import Child, describe_exit
 from xferbench.control.launchers import LOOPBACK, Seat
 from xferbench.control.meeting import Stop
 from xferbench.errors import PeerLost, UsageError, XferbenchError
@@ -105,7 +105,7 @@ def _supervise(
 def _death(chair: Chair, children: list[Child]) -> PeerLost | None:
     for number, child in enumerate(children):
         if (status := child.poll()) is not None:
-            return PeerLost(f"rank {number} {children.describe_exit(status)} while {chair.doing(number)}")
+            return PeerLost(f"rank {number} {describe_exit(status)} while {chair.doing(number)}")
     return None
 
 

@@ -22,7 +22,7 @@ def default_output() -> Path:
     return RUNS_FOLDER / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}.json"
 
 
-def encode(result: Result[Any]) -> bytes:
+def encode(result: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
 
 

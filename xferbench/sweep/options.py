@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xferbench import backends
-from xferbench.backends.options import BackendOptions
+from xferbench.backends.options import BackendOptions, NetworkOptions
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.settings import (
     Settings,
@@ -261,3 +261,17 @@ class Sweep(ShapeOptions, FlowOptions):
                 f"{option_name(start_name)} ({show(start)}) is above {option_name(max_name)} ({show(largest)})"
             )
         return listed or tuple(start << step for step in range((largest // start).bit_length()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions(NetworkOptions):
+    once: bool = setting(False, flag, "", "Serve one run, and exit 0 if it went well.")
+    max_memory: int | None = setting(None, size, "SIZE", "Most that a run may allocate. Default: what is free.")
+    timeout: float | None = setting(
+        None, seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), "SECONDS", "Longest silence from an initiator. Default: its own."
+    )
+    allow_backend: tuple[str, ...] = setting((), many(word), "NAME,...", "Serve these alone. Default: all.")
+
+    @classmethod
+    def for_one_run(cls, options: NetworkOptions) -> "TargetOptions":
+        return cls(**options.part(NetworkOptions).changed(), once=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import msgspec
 from msgspec import structs
 
 from xferbench.kinds.kv.options import KvOptions
@@ -10,13 +9,14 @@ from xferbench.kinds.kv.plan import KvPlan
 from xferbench.kinds.kv.planner import read_plans
 from xferbench.present.spreadsheet import format_rows
 from xferbench.present.text import counted
+from xferbench.results import store
 from xferbench.units import format_size
 
 
 def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], None]) -> str:
     plans = read_plans(options, warn)
     if data_format == "json":
-        return msgspec.json.format(msgspec.json.encode(plans if len(plans) > 1 else plans[0]), indent=1).decode() + "\n"
+        return store.encode(plans if len(plans) > 1 else plans[0]).decode()
     if data_format == "csv":
         return format_rows(KvPlan.__struct_fields__, [structs.asdict(plan) for plan in plans])
     rows = [_cells(plan) for plan in plans]

@@ -15,12 +15,9 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def check_plot_path(path: Path, results: Sequence[Path]) -> None:
     """Refuse a plot that cannot be written, or that would replace one of the result files."""
-    for result in results:
-        if files.is_same(path, result):
-            raise UsageError(f"the plot would overwrite the result file {result}; give it another name")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"cannot tell the plot's format from {path}; end it in one of {', '.join(PLOT_SUFFIXES)}")
-    files.check_writable(path)
+    files.check_writable(path, results, "the plot would overwrite the result file")
 
 
 def can_plot(result: Result[Any]) -> bool:
