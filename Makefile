@@ -10,8 +10,10 @@ CORE_SOURCES := $(wildcard xferbench/core/*.[ch] xferbench/core/CMakeLists.txt b
 SCRIPTS := .ci/run .ci/gate $(wildcard container/*.sh benchmarks/*.sh tests/*.sh)
 TEST_PROGRAMS := cmake ip:iproute2 nft:nftables pgrep:procps etcd:etcd-server shellcheck \
                  aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc:libc6-dev-arm64-cross
+SYSTEM_PROGRAMS := ip:iproute2 pgrep:procps sshd:openssh-server ssh:openssh-client mpirun.openmpi:openmpi-bin
+SYSTEM_PROGRAMS += mpiexec.hydra:mpich slurmctld slurmd srun:slurm-client munged:munge
 
-.PHONY: run install develop lint test test-long test-container benchmark clean FORCE
+.PHONY: run install develop lint test test-long test-system test-container benchmark clean FORCE
 
 run: install
 	$(BIN)/xferbench run --plot results/runs/latest.png $(ARGS)
@@ -35,6 +37,10 @@ test: lint
 
 test-long: develop
 	$(BIN)/pytest --numprocesses 2 -m long $(ARGS)
+
+test-system: develop
+	tests/install-programs.sh $(SYSTEM_PROGRAMS)
+	$(BIN)/pytest tests/system_tests $(ARGS)
 
 test-container: install $(VENV)/.tools
 	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container/images.py $(ARGS)
