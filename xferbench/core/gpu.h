@@ -22,7 +22,11 @@ typedef struct {
     int (*event_record)(void *event, void *stream);
     int (*event_wait)(void *event);
     int (*stream_wait)(void *stream);
+    int (*stream_follow)(void *stream, void *event, unsigned flags); /* its later work waits for the event */
+    int (*stream_query)(void *stream);                               /* XB_GPU_BUSY while it has work */
 } xb_gpu;
+
+enum { XB_GPU_BUSY = 600 };
 
 /* XB_DONE, or XB_FAILED with the driver's name for the error. */
 static inline int xb_gpu_check(const xb_gpu *gpu, int status, const char *doing)

@@ -12,7 +12,9 @@ from xferbench.errors import RunError, Unavailable
 
 _L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37
+_SM_COUNT = 16
 _NON_BLOCKING_STREAM = 1
+_HIGHEST_PRIORITY = -100  # the driver clamps it to its range
 _UNTIMED_EVENT = 2
 _CAPTURE_THIS_THREAD = 1
 _PORTABLE_AND_MAPPED = 3
@@ -33,6 +35,8 @@ _TIMED_CALLS = (
     "cuEventRecord",
     "cuEventSynchronize",
     "cuStreamSynchronize",
+    "cuStreamWaitEvent",
+    "cuStreamQuery",
 )
 
 
@@ -131,6 +135,7 @@ class Device:
         self.pci_address = self._text("cuDeviceGetPCIBusId").lower()
         self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
         self.l2_bytes = self._attribute(_L2_BYTES)
+        self.sm_count = self._attribute(_SM_COUNT)
         self.memory_clock_khz = self._attribute(_MEMORY_CLOCK_KHZ)  # the peak, whatever it runs at now
         self.memory_bus_bits = self._attribute(_MEMORY_BUS_BITS)
         self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
@@ -231,7 +236,8 @@ class Device:
         self._call("cuIpcCloseMemHandle", address)
 
     def create_stream(self) -> int:
-        return self._get("cuStreamCreate", _NON_BLOCKING_STREAM)
+        """Its kernels go before those of other streams, as a serving engine's transfers do."""
+        return self._get("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, c_int(_HIGHEST_PRIORITY))
 
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamSynchronize", stream)
@@ -271,3 +277,10 @@ class Device:
 
     def load_kernel(self, image: bytes, name: str) -> int:
         return self._get("cuModuleGetFunction", self._get("cuModuleLoadData", image), name.encode())
+
+    def run_kernel(self, kernel: int, blocks: int, threads: int, *arguments: int) -> None:
+        """Launch a kernel whose parameters are all 64 bits wide, and wait for it."""
+        values = [ctypes.c_uint64(each) for each in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        self._call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, 0, pointers, 0)
+        self._call("cuStreamSynchronize", 0)
