@@ -20,6 +20,8 @@ LONG_JOB = "alltoall --device cpu --method eager --hidden 8 --num-iter 20 --toke
     map(str, range(1, 1000))
 )
 SLURM = {"SLURM_PROCID": "9", "SLURM_STEP_NUM_TASKS": "16", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_NODES": "2"}
+ONE_TASK = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}
+MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
 TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "node1", "MASTER_PORT": "1234"}
 
@@ -37,6 +39,13 @@ TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "n
         ),
         (OPEN_MPI, Seat(1, 2, 1, Address("127.0.0.1", 29501))),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MASTER_ADDR": "node1"}, Seat(1, 2, 1, Address("node1", 29501))),
+        (ONE_TASK | MPICH, Seat(1, 2, 1, Address("127.0.0.1", 29501))),  # the task is MPICH's proxy
+        (
+            SLURM | {"PMI_RANK": "9", "PMI_SIZE": "16", "SLURM_STEP_NODELIST": "a,b"},
+            Seat(9, 16, 1, Address("a", 29501)),
+        ),
+        (ONE_TASK | {"SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": "1"}, None),  # an interactive shell
+        ({"JOB_COMPLETION_INDEX": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "a"}, Seat(2, 3, 2, Address("a", 29501))),
     ],
 )
 def test_launchers_are_understood(variables, seat):

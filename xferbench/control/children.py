@@ -14,6 +14,7 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from xferbench import interrupts
@@ -44,8 +45,7 @@ class Pipe:
 
     def receive(self, kind: type[T]) -> T:
         """Raises OSError once the other end is closed."""
-        (size_bytes,) = _LENGTH.unpack(receive_exactly(self._end, _LENGTH.size))
-        value = pickle.loads(receive_exactly(self._end, size_bytes))
+        value = read_value(lambda size_bytes: receive_exactly(self._end, size_bytes))
         assert isinstance(value, kind)
         return value
 
@@ -53,9 +53,17 @@ class Pipe:
         self._end.close()
 
 
+def read_value(read: Callable[[int], bytes]) -> Any:
+    """One that a Pipe has sent."""
+    (size_bytes,) = _LENGTH.unpack(read(_LENGTH.size))
+    return pickle.loads(read(size_bytes))
+
+
 class Child:
-    def __init__(self, module: str, *, fork: bool = False, own_session: bool = True, **spawning: Any) -> None:
-        """`fork` spares it the imports; see `can_fork`. Otherwise `spawning` goes to subprocess.Popen.
+    def __init__(
+        self, module: str, *, fork: bool = False, own_session: bool = True, command: Sequence[str] = (), **spawning: Any
+    ) -> None:
+        """`fork` spares it the imports; see `can_fork`. Otherwise `spawning`, and any `command`, go to Popen.
 
         With its own session, Ctrl-C reaches the parent alone, which orders the clean-up. Its stdout goes to stderr:
         stdout carries data, and libraries chatter.
@@ -76,9 +84,10 @@ class Child:
                     os.dup2(2, 1)
                     _run(module, theirs)
             else:
+                spawning.setdefault("env", {"OPENBLAS_NUM_THREADS": "1", **os.environ})
                 self._spawned = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, module],  # -P: a checkout would shadow the installed package
-                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                    command
+                    or [sys.executable, "-P", "-m", __name__, module],  # -P: a checkout would shadow the package
                     **{"stdin": theirs, "stdout": 2, "start_new_session": own_session, **spawning},
                 )
                 self.pid = self._spawned.pid
@@ -94,6 +103,9 @@ class Child:
                 pid, status = self.pid, 0
             self._status = os.waitstatus_to_exitcode(status) if pid else None
         return self._status
+
+    def describe_end(self, status: int) -> str:
+        return describe_exit(status)
 
     def kill(self) -> None:
         """Its whole session, if it has one."""

@@ -1,11 +1,14 @@
-"""What torchrun, srun or mpirun says about this process."""
+"""What torchrun, srun, mpirun or Kubernetes says about this process."""
 
+import contextlib
 import ipaddress
 import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from xferbench.control import hosts
 from xferbench.errors import UsageError
 from xferbench.settings import integer
 from xferbench.system.address import Address, parse_address
@@ -15,13 +18,14 @@ MAX_RANKS = 256
 _FIRST_PORT = 29501
 _SLURM_PORTS = 2000
 
-# The variables for the rank, the size, the rank on this host and the ranks on this host. torchrun is first, as the
-# others may have started it. SLURM_NTASKS would not do: a batch script has it without being a rank.
+# The variables for the rank, the size, the rank on this host and the ranks on this host. A launcher comes before
+# those that may have started it. SLURM_NTASKS would not do: a batch script has it without being a rank.
 _LAUNCHERS = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "mpirun": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
     "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+    "Kubernetes": ("JOB_COMPLETION_INDEX", "WORLD_SIZE", "LOCAL_RANK", ""),
 }
 
 
@@ -34,21 +38,57 @@ class Seat:
 
     @property
     def listen_address(self) -> Address:
-        """A host's own name often resolves to loopback on that host alone, so a name means every interface."""
-        try:
-            ipaddress.ip_address(self.address.host)
-        except ValueError:
-            return self.address._replace(host=LOOPBACK if self.address.host == "localhost" else "0.0.0.0")
-        return self.address
+        return listen_address_of(self.address)
 
 
-def find_seat(rendezvous: str | None = None, variables: Mapping[str, str] = os.environ) -> Seat | None:
+def listen_address_of(address: Address) -> Address:
+    """A host's own name often resolves to loopback on that host alone, so a name means every interface."""
+    try:
+        ipaddress.ip_address(address.host)
+    except ValueError:
+        return address._replace(host=LOOPBACK if address.host == "localhost" else "0.0.0.0")
+    return address
+
+
+def _find_launcher(variables: Mapping[str, str]) -> str | None:
+    found = {name: seat for name, names in _LAUNCHERS.items() if all(seat := tuple(map(variables.get, names[:2])))}
+    if "srun" in found and found.get("mpiexec") == found["srun"] and "MPI_LOCALRANKID" not in variables:
+        del found["mpiexec"]  # srun --mpi=pmi2 sets those too
+    # In an interactive shell the shell is the task, and no other task runs what is typed into it.
+    if variables.get("SLURM_PTY_PORT") and variables.get("SLURM_TASK_PID") != str(os.getpid()):
+        found.pop("srun", None)
+    return next(iter(found), None)
+
+
+def launched_size(variables: Mapping[str, str] = os.environ) -> int:
+    """0 without a launcher."""
+    launcher = _find_launcher(variables)
+    return _number(variables, _LAUNCHERS[launcher][1], 1, 1 << 32) if launcher else 0
+
+
+def own_host_name(variables: Mapping[str, str] = os.environ) -> str:
+    """The scheduler's name for it, if there is one. A pod's own name would not say which machine to repair."""
+    return variables.get("SLURMD_NODENAME") or variables.get("NODE_NAME") or socket.gethostname()
+
+
+def host_names(size: int, variables: Mapping[str, str] = os.environ) -> list[str]:
+    """What can be known of each rank's host before it is heard from."""
+    with contextlib.suppress(UsageError):
+        if _find_launcher(variables) == "srun":
+            names = hosts.expand(variables.get("SLURM_STEP_NODELIST", ""))
+            if len(names) == size:
+                return names
+    return [f"rank {rank}" for rank in range(size)]
+
+
+def find_seat(
+    rendezvous: str | None = None, variables: Mapping[str, str] = os.environ, max_size: int = MAX_RANKS
+) -> Seat | None:
     """None without a launcher."""
-    launcher = next((name for name, names in _LAUNCHERS.items() if all(map(variables.get, names[:2]))), None)
-    if launcher is None:
+    if (launcher := _find_launcher(variables)) is None:
         return None
     rank_name, size_name, local_rank_name, local_size_name = _LAUNCHERS[launcher]
-    size = _number(variables, size_name, 1, MAX_RANKS)
+    size = _number(variables, size_name, 1, max_size)
     rank = _number(variables, rank_name, 0, size - 1)
     local_rank = _number(variables, local_rank_name, 0, size - 1, default=rank)
     if rendezvous is not None:

@@ -1,0 +1,148 @@
+"""One process on each of many hosts: those that a launcher has started, or those that we start through ssh."""
+
+import os
+import shlex
+import shutil
+import socket
+import sys
+import time
+from dataclasses import dataclass
+
+from xferbench import settings
+from xferbench.control import hosts, launchers
+from xferbench.control.children import Child
+from xferbench.control.secret import TOKEN_VARIABLE
+from xferbench.control.ssh import RemoteChild, login_origin
+from xferbench.errors import UsageError
+from xferbench.settings import Settings, setting
+from xferbench.system.address import Address, is_loopback, parse_address, resolve
+
+_CONNECT_TIMEOUT_S = 15
+_LEAVING_S = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MusterOptions(Settings):
+    hosts: str | None = setting(
+        None, settings.text, "FILE_OR_LIST",
+        "Start on these hosts through ssh: a host file, or a list like node[01-32]. Not needed under a launcher.",
+        changes="nothing",
+    )  # fmt: skip
+    ssh: str | None = setting(
+        None, settings.text, "COMMAND", "What to log in with, like 'ssh -F FILE'. Default: ssh.", changes="nothing"
+    )
+    remote_python: str | None = setting(
+        None, settings.text, "PATH", "The Python that has xferbench on --hosts. Default: the path of this one.",
+        changes="nothing",
+    )  # fmt: skip
+    rendezvous: str | None = setting(
+        None, settings.text, "HOST:PORT",
+        "Where the hosts reach the coordinator. Default: what the launcher says, or where ssh logged in from.",
+        changes="nothing",
+    )  # fmt: skip
+    no_auth: bool = setting(
+        False, settings.flag, "", "Under a launcher and without a secret, let anyone join.", changes="nothing"
+    )
+
+    def input_paths(self) -> list[str]:
+        return [*super().input_paths(), *filter(None, [self.hosts])]
+
+
+@dataclass(frozen=True)
+class Summons:
+    """All that a host's process needs in order to join."""
+
+    rank: int
+    size: int
+    name: str  # as the user or the scheduler knows this host
+    hub: Address  # without a host, it is where the login came from
+    token: str | None
+    options: Settings
+
+    @property
+    def address(self) -> Address:
+        return self.hub._replace(host=self.hub.host or login_origin() or launchers.LOOPBACK)
+
+
+class Muster:
+    """Under a launcher, rank 0 coordinates, and each other rank has its `own` summons."""
+
+    def __init__(self, options: MusterOptions, token: str | None) -> None:
+        self._options = options
+        self._children: dict[int, Child] = {}
+        self._losses: dict[int, str] = {}
+        self._logins: list[str] = []
+        self.own: Summons | None = None
+        self.token = token
+        if options.hosts is None:
+            self._take_seat()
+        else:
+            self._plan_logins(options.hosts)
+        self.size = len(self.names)
+
+    def _take_seat(self) -> None:
+        if self._options.ssh or self._options.remote_python:
+            raise UsageError("--ssh and --remote-python are for --hosts")
+        seat = launchers.find_seat(self._options.rendezvous, max_size=hosts.MAX_HOSTS)
+        if seat is None and "JOB_COMPLETION_INDEX" in os.environ:
+            raise UsageError("Kubernetes does not say how many pods a Job has; set WORLD_SIZE to its completions")
+        if seat is None or seat.size < 2:
+            raise UsageError(
+                "this needs two or more hosts: give --hosts, or start it once on each with srun, mpirun, torchrun or "
+                "a Kubernetes Indexed Job"
+            )
+        self._hub, self.listen_address = seat.address, seat.listen_address
+        is_private = all(is_loopback(each.host) for _, each in resolve(self.listen_address))
+        if self.token is None and not self._options.no_auth and not is_private:
+            raise UsageError(
+                f"the hosts can be reached by others, so they need a shared secret: set {TOKEN_VARIABLE} or give "
+                "--token-file on all of them, or allow anyone with --no-auth"
+            )
+        self.names = launchers.host_names(seat.size)
+        self.names[seat.rank] = launchers.own_host_name()
+        if seat.rank:
+            self.own = Summons(seat.rank, seat.size, self.names[seat.rank], seat.address, self.token, self._options)
+
+    def _plan_logins(self, file_or_list: str) -> None:
+        if launchers.launched_size() > 1:
+            raise UsageError("a launcher has started this on every host already; drop --hosts, or the launcher")
+        self._logins = hosts.read_hosts(file_or_list)
+        self.names = list(map(hosts.without_user, self._logins))
+        try:
+            self._ssh = shlex.split(self._options.ssh or "ssh")
+        except ValueError as error:
+            raise UsageError(f"--ssh: {error}") from None
+        if not shutil.which(self._ssh[0]):
+            raise UsageError(f"--hosts needs {self._ssh[0]}, which is not installed; or use a launcher such as srun")
+        self.token = os.urandom(32).hex()
+        if self._options.rendezvous is None:
+            self._hub = Address("", 0)
+            self.listen_address = Address("::" if socket.has_dualstack_ipv6() else "0.0.0.0", 0)
+        else:
+            self._hub = parse_address(self._options.rendezvous)
+            self.listen_address = launchers.listen_address_of(self._hub)
+
+    def start(self, module: str, port: int) -> None:
+        """Starts the processes that no launcher has. Each runs the module's `main(pipe)`, and receives a Summons."""
+        hub, python = self._hub._replace(port=port), self._options.remote_python or sys.executable
+        for rank, login in enumerate(self._logins):
+            self._children[rank] = RemoteChild(module, login, self._ssh, python, _CONNECT_TIMEOUT_S)
+        if not self._logins:
+            self._children[0] = Child(module)
+        for rank, child in self._children.items():
+            child.pipe.send(Summons(rank, self.size, self.names[rank], hub, self.token, self._options))
+
+    def losses(self) -> dict[int, str]:
+        """By rank, why each process that we started has ended."""
+        for rank, child in self._children.items():
+            if rank not in self._losses and (status := child.poll()) is not None:
+                self._losses[rank] = child.describe_end(status)
+        return self._losses
+
+    def close(self) -> None:
+        """The end of its pipe is what makes a remote process leave, so all get that first, and then some time."""
+        for child in self._children.values():
+            child.pipe.close()
+        deadline_s = time.monotonic() + _LEAVING_S
+        while self._children:
+            self._children.popitem()[1].end(deadline_s - time.monotonic())
