@@ -14,6 +14,7 @@ BUILT_IN = {
     "sweep": "xferbench.kinds.sweep:KIND",
     "kv": "xferbench.kinds.kv:KIND",
     "matrix": "xferbench.kinds.matrix:KIND",
+    "cluster": "xferbench.kinds.cluster:KIND",
     "alltoall": "xferbench.kinds.alltoall:KIND",
     "gemm-scatter": "xferbench.kinds.gemm_scatter:KIND",
 }

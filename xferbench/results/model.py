@@ -127,6 +127,18 @@ class SweepPoint(Point, kw_only=True):
     mismatch: Mismatch | None = None
 
 
+class Suspect(Struct, kw_only=True):
+    """A part of a cluster to look at. What does not apply is None."""
+
+    kind: Literal["host", "nic", "link", "gpu", "unreachable"]
+    host: str | None = None  # None for a link that is slow in the whole fleet
+    nic: str | None = None
+    gpu: int | None = None
+    peer: str | None = None  # a link's other host
+    direction: Literal["send", "receive", "both"] | None = None  # as `host` sees it
+    evidence: str  # a whole statement, which names the part
+
+
 P = TypeVar("P", bound=Point)
 
 
@@ -145,6 +157,7 @@ class Result(Struct, Generic[P], kw_only=True):
     build: Build
     hosts: list[Host] = []
     warnings: list[str] = []
+    suspects: list[Suspect] = []
     points: list[P] = []
 
 

@@ -1,0 +1,17 @@
+"""Many hosts in pairs, to name the host, NIC, GPU or link that is at fault."""
+
+from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.results.kinds import Kind
+
+KIND = Kind(
+    help="""Measure many hosts in pairs, and name the bad host, NIC, GPU or link.
+
+    Run it once on each host under srun, mpirun, torchrun or an Indexed Job, or give --hosts. It exits with 1 if there
+    is a suspect.
+    """,
+    options=ClusterOptions,
+    point=ClusterPoint,
+    view=f"{__name__}.view:VIEW",
+    run=f"{__name__}.start:run",
+)

@@ -1,0 +1,62 @@
+"""The options of `xferbench cluster`."""
+
+from dataclasses import dataclass
+
+from xferbench import backends
+from xferbench.errors import UsageError
+from xferbench.settings import choice, many, option_name, positive_number, setting, size, text
+from xferbench.sweep.options import Sweep
+
+_NOT_FOR_A_FLEET = {
+    "traffic": "each direction is measured by itself",
+    "data_address": "each host has its own; name the NICs with --device-list",
+    **dict.fromkeys(("scheme", "num_initiator_dev", "num_target_dev"), "each NIC is measured with one GPU"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(Sweep):
+    pairs: str = setting(
+        "auto",
+        choice("pairing", "auto", "all", "quick"),
+        "WHICH",
+        "all; quick, which gives each host three partners; auto (default), which is all up to 32 hosts.",
+        changes="nothing",
+    )
+    pattern: str = setting(
+        "pairs",
+        choice("pattern", "pairs", "incast", "bisection"),
+        "PATTERN",
+        "pairs (default). After the pairs, incast has many hosts send to one, and bisection one half to the other.",
+        held_in="pattern",
+    )
+    tolerance: float = setting(
+        10.0, positive_number(99), "PERCENT", "How far below the fleet is slow. Default: 10.", changes="nothing"
+    )
+    device_list: tuple[str, ...] = setting(
+        (),
+        many(text),
+        "NIC,...|all",
+        "The rails: each NIC meets its namesake on the other hosts. Default: the one route that the backend takes.",
+        held_in="initiator_nic",
+    )
+    block_size: tuple[int, ...] = setting(
+        (), many(size), "SIZE,...", "Default: 64 bytes for latency, and a large size that suits the network."
+    )
+    op_type: tuple[str, ...] = setting(
+        ("write",), many(choice("operation", "write", "read")), "OP,...", "write (default), read."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in sorted(_NOT_FOR_A_FLEET.keys() & self.changed().keys()):
+            raise UsageError(f"{option_name(name)} does not go with cluster: {_NOT_FOR_A_FLEET[name]}")
+        if "all" in self.device_list and len(self.device_list) > 1:
+            raise UsageError("--device-list takes either all or the NICs' names")
+        for name in self.backend:
+            if name != backends.AUTO and (backends.get(name).own_target_seg or not backends.get(name).moves_data):
+                raise UsageError(f"--backend {name} moves no data between hosts; use tcp, nixl or torch")
+
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self.block_size or self.start_block_size or self.max_block_size)
