@@ -10,7 +10,7 @@ import xferbench
 from tests.fixtures.harness import COMMAND
 from tests.fixtures.rank_harness import PROGRAMS, QUICK, run_expert_layer, torchrun_variables
 from xferbench.errors import Unavailable, UsageError
-from xferbench.kinds.alltoall.batch import Batch
+from xferbench.kinds.alltoall.batch import Batch, GroupLimit
 from xferbench.kinds.alltoall.exchange import Shape
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.kinds.gemm_scatter.reference import Reference
@@ -102,6 +102,13 @@ def test_routings_have_the_load_that_they_promise():
     assert all(len(set(ids)) == 8 for ids in skewed.ids[0].tolist())
 
 
+def test_group_limited_routing_keeps_each_token_in_its_groups():
+    batch = Batch(Shape(8, 2000, 1, 256, 8, "bf16"), CPU, [1], GroupLimit(8, 4), [2000] + [0] * 7)
+    assert max(len(set(groups)) for groups in (batch.ids[0] // 32).tolist()) == 4
+    assert all(len(set(ids)) == 8 for ids in batch.ids[0].tolist())
+    assert batch.traffic[0] == pytest.approx([2000 * 4 / 8] * 8, rel=0.1)
+
+
 def test_a_users_layer_agrees_with_one_process(cli):
     for lines in run_expert_layer(cli, "torch eager", [each | NO_GPU for each in torchrun_variables(2)]):
         assert lines == ["torch agrees on cpu with heap", "eager agrees on cpu with heap"]
@@ -130,8 +137,9 @@ def test_expert_parallel_refuses_misuse():
 
 def test_what_needs_a_gpu_is_skipped_or_refused_with_a_pointer_to_recorded_results(cli):
     refused = cli.start("gemm-scatter --ranks 1 --device cuda", env=NO_GPU)
-    skipped = cli("alltoall --ranks 1 --tokens 3 --method torch,eager,graph --collectives gloo", QUICK, env=NO_GPU)
-    assert (skipped.status, [point["status"] for point in skipped.points]) == (0, ["ok", "ok", "skipped"])
+    command = "alltoall --ranks 1 --tokens 3 --method torch,eager,graph,step --collectives gloo --routing group-limited"
+    skipped = cli(command, QUICK, env=NO_GPU)
+    assert (skipped.status, [point["status"] for point in skipped.points]) == (0, ["ok", "ok", "skipped", "skipped"])
     assert "xferbench report results/ --latest --kind alltoall" in skipped.stdout
     assert refused.finish().status == 1
     assert "xferbench report results/ --latest --kind gemm-scatter" in refused.finish().error
@@ -151,6 +159,8 @@ def test_a_shape_that_does_not_fit_is_refused_before_anything_is_allocated(cli):
         ("gemm-scatter --m 1 --n 1 --k 1 --ranks 2", "use 2"),  # as a result's `command` spells them
         ("alltoall --ranks 4 --experts 16 --routing all-to-one", "give it 4"),
         ("alltoall --experts 4", "--top-k 8 needs as many distinct experts"),
+        ("alltoall --routing group-limited --experts 100", "does not divide into --expert-groups 8"),
+        ("alltoall --routing group-limited --experts 16 --top-groups 3", "leaves a token 6"),
         ("alltoall --ranks 65", "at most 64"),
     ],
 )

@@ -1,5 +1,7 @@
 """One step's tokens and routing for all ranks. Any rank can make any part, so each can check what it got."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,6 +14,16 @@ _FP8_MAX = 448.0
 _DRAWN_AT_ONCE = 1 << 20
 
 
+class GroupLimit(NamedTuple):
+    """DeepSeek's routing: a token's experts all lie in `chosen` of the `groups`."""
+
+    groups: int
+    chosen: int
+
+
+Routing = str | GroupLimit
+
+
 def token_counts(shape: Shape, balance: str) -> list[int]:
     last = shape.ranks - 1
     if balance == "even" or last == 0:
@@ -21,7 +33,13 @@ def token_counts(shape: Shape, balance: str) -> list[int]:
 
 class Batch:
     def __init__(
-        self, shape: Shape, device: torch.device, seed: list[int], routing: str, counts: list[int], skipped: float = 0
+        self,
+        shape: Shape,
+        device: torch.device,
+        seed: list[int],
+        routing: Routing,
+        counts: list[int],
+        skipped: float = 0,
     ) -> None:
         """`skipped` is the share of ids that are -1."""
         self.shape, self.counts, self._device = shape, counts, device
@@ -50,7 +68,7 @@ class Batch:
         return tokens, ids, weights, scales
 
 
-def _draw_ids(generator: np.random.Generator, shape: Shape, routing: str, count: int) -> NDArray[np.int32]:
+def _draw_ids(generator: np.random.Generator, shape: Shape, routing: Routing, count: int) -> NDArray[np.int32]:
     """Distinct experts for each token: the first to finish a race in which popular ones run faster."""
     experts = shape.local_experts if routing == "all-to-one" else shape.experts
     slowness = np.arange(1, experts + 1, dtype=np.float32) if routing == "skewed" else np.float32(1)
@@ -58,8 +76,18 @@ def _draw_ids(generator: np.random.Generator, shape: Shape, routing: str, count:
     step = _DRAWN_AT_ONCE // experts
     for first in range(0, count, step):
         times = generator.standard_exponential((min(step, count - first), experts), np.float32) * slowness
+        if isinstance(routing, GroupLimit):
+            times = _limit_to_groups(times, routing)
         ids[first : first + step] = np.argpartition(times, shape.top_k - 1)[:, : shape.top_k]
     return ids
+
+
+def _limit_to_groups(times: NDArray[np.float32], limit: GroupLimit) -> NDArray[np.float32]:
+    """As in DeepSeek-V3, a group ranks by the sum of its two best experts. The others' experts never finish."""
+    grouped = times.reshape(len(times), limit.groups, -1)
+    order = np.sort(grouped, axis=2)[:, :, :2].sum(axis=2).argsort(axis=1)
+    grouped[np.arange(len(times))[:, None], order[:, limit.chosen :]] = np.inf
+    return grouped.reshape(times.shape)
 
 
 def _quantise(rows: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:

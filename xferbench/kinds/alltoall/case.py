@@ -7,8 +7,9 @@ from collections import defaultdict
 import numpy as np
 
 from xferbench.kinds.alltoall import checks
-from xferbench.kinds.alltoall.batch import Batch, token_counts
+from xferbench.kinds.alltoall.batch import Batch, GroupLimit, token_counts
 from xferbench.kinds.alltoall.ceiling import CopyTime, measure_ceiling
+from xferbench.kinds.alltoall.direct import StepExchange
 from xferbench.kinds.alltoall.exchange import Exchange, Shape
 from xferbench.kinds.alltoall.expert_parallel import method_absences, open_exchange
 from xferbench.kinds.alltoall.options import METHODS, AllToAll
@@ -23,11 +24,17 @@ from xferbench.units import gb_per_s
 _DEFAULT_TOKENS = {"cuda": (128, 4096), "cpu": (16, 256)}
 _SKIPPED_IDS = 0.2
 _CHECK_BYTES_PER_ELEMENT = 24  # a few fp32 copies of one rank's tokens
+_TIME_SLICED = (
+    "ranks share a GPU, so each barrier on it waits for the others' time slices: "
+    "`step` proves here that it works, and says nothing of its speed"
+)
 
 
 def plan(group: Group, options: AllToAll) -> list["AllToAllCase"]:
     absences = method_absences(group)
-    methods = options.method or [name for name in METHODS if group.on_gpu or name != "graph"]
+    methods = options.method or [name for name in METHODS if group.on_gpu or name not in ("graph", "step")]
+    if "group-limited" not in options.routing and {"expert_groups", "top_groups"} & options.texts().keys():
+        group.warnings.append("--expert-groups and --top-groups have no effect without --routing group-limited")
     all_tokens = options.tokens or _DEFAULT_TOKENS[group.device.type]
     cases = []
     for dtype, routing, balance, tokens in itertools.product(
@@ -60,7 +67,9 @@ class AllToAllCase(RankCase[AllToAllPoint]):
 
     def prepare(self) -> None:
         shape, device, seed, point = self._shape, self.group.device, self._options.seed, self.points[0]
-        self._timed = Batch(shape, device, [seed, 0], point.routing, token_counts(shape, point.balance))
+        limit = GroupLimit(self._options.expert_groups, self._options.top_groups)
+        timed_routing = limit if point.routing == "group-limited" else point.routing
+        self._timed = Batch(shape, device, [seed, 0], timed_routing, token_counts(shape, point.balance))
         # Other tokens, routing and counts, so that nothing left over from the timed batch can pass for it.
         routing = "skewed" if point.routing == "uniform" else "uniform"
         counts = token_counts(shape, "uneven")[::-1] if shape.ranks > 1 else [shape.tokens // 2]
@@ -84,8 +93,11 @@ class AllToAllCase(RankCase[AllToAllPoint]):
             exchange.load(*self._timed.of(self.group.rank))
         point.path = exchange.path
         try:
-            self._time(exchange, point.method)
-            self._replay_changed(exchange)
+            if isinstance(exchange, StepExchange):
+                self._measure_whole_step(exchange)
+            else:
+                self._time(exchange, point.method)
+                self._replay_changed(exchange)
         except WrongResult:
             exchange.close()  # after any other error the peers would not join in
             raise
@@ -102,12 +114,30 @@ class AllToAllCase(RankCase[AllToAllPoint]):
             if method == "graph":  # eager launches are too slow to keep a GPU busy with short kernels
                 self._alone_s[method, phase].append(timing.time_alone(self.group, step))
 
-    def _replay_changed(self, exchange: Exchange) -> None:
+    def _measure_whole_step(self, exchange: StepExchange) -> None:
+        from xferbench.kinds.alltoall.stand_in_experts import stand_in_experts
+
+        def check(batch: Batch) -> None:
+            exchange.check()
+            with self.setting_up():
+                self.judge(checks.check_dispatch(batch, self.group.rank, exchange.received()))
+            self._check_combine(exchange, batch)
+
+        step = exchange.capture(stand_in_experts(self._shape, self.group.rank, exchange.heap))
+        self._samples["step", "whole"] += timing.time_steps(self.group, [step], self._options, exchange.poison_all)
+        check(self._timed)
+        self._load_changed(exchange)
+        timing.first_run(self.group, step)
+        check(self._changed)
+
+    def _load_changed(self, exchange: Exchange) -> None:
         with self.setting_up():
             exchange.load(*self._changed.of(self.group.rank))
-            exchange.poison_dispatch()
-            exchange.poison_combine()
+            exchange.poison_all()
             self.group.barrier()
+
+    def _replay_changed(self, exchange: Exchange) -> None:
+        self._load_changed(exchange)
         for step, check in ((exchange.dispatch, self._check_dispatch), (exchange.combine, self._check_combine)):
             timing.first_run(self.group, step)
             check(exchange, self._changed)
@@ -126,6 +156,10 @@ class AllToAllCase(RankCase[AllToAllPoint]):
     def conclude(self, point: AllToAllPoint) -> float:
         point.rank_tokens = self._timed.counts
         point.received_rows = np.sum(self._timed.traffic, axis=0).tolist()
+        if wholes := self._samples[point.method, "whole"]:
+            point.total_us, point.repeats_us = median_s(wholes) * 1e6, [median_s(each) * 1e6 for each in wholes]
+            point.warnings = [_TIME_SLICED] * point.shared_gpu
+            return point.total_us
         point.dispatch = self._phase(point.method, "dispatch", 4 * self._shape.metadata_words)
         point.combine = self._phase(point.method, "combine", 0)
         point.total_us = point.dispatch.time_us + point.combine.time_us

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from xferbench.kinds.alltoall.exchange import Exchange, Received, Shape, poison
 from xferbench.ranks.group import Group
-from xferbench.ranks.heap import Buffer, Heap
+from xferbench.ranks.heap import Buffer, Heap, Layout
 from xferbench.ranks.timing import Step, as_graph, first_run
 
 _CACHED_BYTES = 1 << 19
 
 
 class _HeapExchange(Exchange):
-    def __init__(self, group: Group, shape: Shape) -> None:
+    def __init__(self, group: Group, shape: Shape, further: Layout | None = None) -> None:
         super().__init__(group, shape)
         counts = Buffer((shape.ranks,), torch.int32)
-        self.heap = Heap(group, shape.arrivals() | {"outputs": shape.outputs(), "counts": counts})
+        self.heap = Heap(group, {**shape.arrivals(), "outputs": shape.outputs(), "counts": counts, **(further or {})})
         self.outputs = self.heap.own("outputs")
         self._starts = torch.arange(shape.ranks, dtype=torch.int32, device=group.device) * shape.tokens
 
@@ -66,10 +66,10 @@ class CpuExchange(_HeapExchange):
 class GpuExchange(_HeapExchange):
     """The token count, the slots and the received counts live on the GPU, so one graph serves every batch."""
 
-    def __init__(self, group: Group, shape: Shape, graphs: bool) -> None:
+    def __init__(self, group: Group, shape: Shape, graphs: bool, further: Layout | None = None) -> None:
         from xferbench.kinds.alltoall.kernels import Kernels
 
-        super().__init__(group, shape)
+        super().__init__(group, shape, further)
         self.path = f"Triton kernels{' in graphs' * graphs}, {self.heap.route}"
         self._kernels = kernels = Kernels(shape, group.rank, self.inputs, self.heap, self.combined)
         steps: list[Step] = [kernels.dispatch, kernels.combine]
@@ -90,3 +90,40 @@ class GpuExchange(_HeapExchange):
     def poison_dispatch(self) -> None:
         super().poison_dispatch()
         poison(self._kernels.slots)
+
+
+class StepExchange(GpuExchange):
+    """The GPUs wait for each other, once after dispatch and once before combine. No host has to.
+
+    That suffices as long as the two alternate: past the second barrier every expert has read its tokens, and past the
+    next first one every combine has read its outputs.
+    """
+
+    def __init__(self, group: Group, shape: Shape) -> None:
+        from xferbench.ranks.device_barrier import DeviceBarrier
+
+        super().__init__(group, shape, graphs=False, further=DeviceBarrier.layout(shape.ranks))
+        self.path = f"Triton kernels and barriers in one graph, {self.heap.route}"
+        first_run(group, self._build)
+
+    def _build(self) -> None:
+        from xferbench.ranks.device_barrier import DeviceBarrier
+
+        self.barrier = DeviceBarrier(self.group.meeting, self.heap)
+        self._kernels.combine(self.barrier.error)
+
+    def dispatch(self) -> None:
+        self._kernels.dispatch()
+        self.barrier.wait()
+
+    def combine(self) -> None:
+        self.barrier.wait()
+        self._kernels.combine(self.barrier.error)
+
+    def check(self) -> None:
+        self.barrier.check()
+
+    def capture(self, experts: Step) -> Step:
+        """Dispatch, `experts` and combine as one graph."""
+        first_run(self.group, experts)
+        return as_graph(lambda: [step() for step in (self.dispatch, experts, self.combine)])

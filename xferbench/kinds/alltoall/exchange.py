@@ -90,6 +90,11 @@ class Received:
         """The rows from each rank. This reads the counts on the host."""
         return [slice(start, start + count) for start, count in torch.stack([self.starts, self.counts], 1).tolist()]
 
+    def filled(self) -> Tensor:
+        """For each row, whether it holds a token. The host reads nothing, so a graph can hold this."""
+        rows = torch.arange(len(self.tokens), device=self.tokens.device)[:, None]
+        return ((rows >= self.starts) & (rows < self.starts + self.counts)).any(dim=1)
+
 
 def poison(*tensors: Tensor) -> None:
     for tensor in tensors:
@@ -97,7 +102,7 @@ def poison(*tensors: Tensor) -> None:
 
 
 class Exchange(abc.ABC):
-    """`dispatch` and `combine` only start their phase. A barrier before and after each is the caller's job."""
+    """`dispatch` and `combine` only start their phase. The caller puts barriers around each, except in `step`."""
 
     path: str
     outputs: Tensor  # where the experts leave one row for each received row
@@ -158,6 +163,14 @@ class Exchange(abc.ABC):
 
     def poison_combine(self) -> None:
         poison(self.combined)
+
+    def poison_all(self) -> None:
+        self.poison_dispatch()
+        self.poison_combine()
+
+    def check(self) -> None:
+        """Raises if a rank has been lost."""
+        self.group.meeting.check()
 
     @abc.abstractmethod
     def close(self) -> None: ...

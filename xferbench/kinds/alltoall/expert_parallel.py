@@ -1,10 +1,11 @@
 """Dispatch and combine for a user's own program."""
 
+import torch
 from torch import Tensor
 
 from xferbench.errors import Unavailable, UsageError
 from xferbench.kinds.alltoall.baseline import TorchExchange
-from xferbench.kinds.alltoall.direct import CpuExchange, GpuExchange
+from xferbench.kinds.alltoall.direct import CpuExchange, GpuExchange, StepExchange
 from xferbench.kinds.alltoall.exchange import Exchange, Received, Shape
 from xferbench.kinds.alltoall.options import AllToAll
 from xferbench.ranks.campaign import kernel_absence
@@ -15,19 +16,23 @@ def method_absences(group: Group) -> dict[str, str | None]:
     """Why each method cannot run, from the least to the most direct."""
     eager = kernel_absence(group)
     no_gpu = f"graphs need GPUs, and the ranks run on CPUs; {recorded_results_hint(AllToAll.kind)}"
-    return {"torch": None, "eager": eager, "graph": eager if group.on_gpu else no_gpu}
+    graph = eager if group.on_gpu else no_gpu
+    return {"torch": None, "eager": eager, "graph": graph, "step": graph}
 
 
 def open_exchange(group: Group, shape: Shape, method: str) -> Exchange:
     if method == "torch":
         return TorchExchange(group, shape)
+    if method == "step":
+        return StepExchange(group, shape)
     return GpuExchange(group, shape, method == "graph") if group.on_gpu else CpuExchange(group, shape)
 
 
 class ExpertParallel:
     """Every rank makes one with the same arguments, and calls its methods in the same order. It has no gradients.
 
-    `method` is `torch`, `eager` or `graph`; by default the last of these that can run.
+    `method` is `torch`, `eager` or `graph`; by default the last of these that can run. With `step`, no call waits on
+    the host, so `torch.cuda.graph` can capture them; each dispatch then needs one combine.
     """
 
     def __init__(
@@ -48,7 +53,7 @@ class ExpertParallel:
         if any(other != asked.arguments() for other in group.meeting.gather(asked.arguments(), list[str])):
             raise UsageError("the ranks gave ExpertParallel different arguments")
         absences = method_absences(group)
-        (self.method,) = asked.method or [name for name, absence in absences.items() if absence is None][-1:]
+        (self.method,) = asked.method or [name for name in ("torch", "eager", "graph") if not absences[name]][-1:]
         if absence := absences[self.method]:
             raise Unavailable(absence)
         shape = Shape(group.size, asked.tokens[0], asked.hidden, asked.experts, asked.top_k, asked.dtype[0])
@@ -67,10 +72,12 @@ class ExpertParallel:
     def dispatch(self, tokens: Tensor, ids: Tensor, weights: Tensor, scales: Tensor | None = None) -> Received:
         """Send each token once to every rank that holds one of its experts. An id that names no expert is skipped."""
         exchange = self._open()
+        if self.method == "step" and self._has_dispatched:
+            raise UsageError('with method="step", each dispatch needs a combine before the next')
         exchange.load(tokens, ids, weights, scales)
-        self._group.barrier()
+        self._meet_hosts()
         exchange.dispatch()
-        self._group.barrier()
+        self._meet_hosts()
         self._has_dispatched = True
         return exchange.received()
 
@@ -83,17 +90,31 @@ class ExpertParallel:
             if outputs.shape != exchange.outputs.shape:
                 raise UsageError(f"outputs must have shape {list(exchange.outputs.shape)}, not {list(outputs.shape)}")
             exchange.outputs.copy_(outputs.detach())
-        self._group.barrier()
+        self._meet_hosts()
         exchange.combine()
         combined = exchange.combined[: exchange.count].clone()
-        self._group.barrier()
+        self._meet_hosts()
+        self._has_dispatched = self.method != "step"
         return combined
+
+    def check(self) -> None:
+        """Raises a RunError that names a rank that was lost. With `step`, it first waits for the current stream."""
+        self._open().check()
 
     def close(self) -> None:
         """Frees the buffers behind `outputs` and every `Received`."""
         exchange, self._exchange = self._exchange, None
         if exchange is not None:
+            if self.method == "step":
+                exchange.check()
             exchange.close()
+
+    def _meet_hosts(self) -> None:
+        if self.method == "step":
+            return
+        if self._group.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise UsageError(f'method "{self.method}" waits on the host, so no graph can hold it; use method="step"')
+        self._group.barrier()
 
     def _open(self) -> Exchange:
         if self._exchange is None:

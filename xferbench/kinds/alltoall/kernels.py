@@ -80,7 +80,7 @@ def _send(
 
 @triton.jit(do_not_specialize=["rank", "max_tokens"])
 def _sum(
-    outputs, combined, count, slots, distances, rank, max_tokens,
+    error, outputs, combined, count, slots, distances, rank, max_tokens,
     RANKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program pulls a piece of a token's row from every rank that got the token."""
@@ -94,6 +94,8 @@ def _sum(
             row, goes = _find(slots, token, peer, rank, max_tokens)
             place = on_peer(outputs, distances, peer) + row * WIDTH
             total += tl.load(place + column, goes & (column < WIDTH), other=0.0).to(tl.float32)
+        if error is not None:
+            total = tl.where(tl.load(error) == 0, total, float("nan"))
         tl.store(combined + token.to(tl.int64) * WIDTH + column, total.to(combined.dtype.element_ty), column < WIDTH)
 
 
@@ -130,5 +132,6 @@ class Kernels:
         _route[(self._shape.ranks,)](*self._route, num_warps=_ROUTE_WARPS)
         _send[self._send_grid](*self._send)
 
-    def combine(self) -> None:
-        _sum[self._sum_grid](*self._sum)
+    def combine(self, error: Tensor | None = None) -> None:
+        """While the word `error` is set, the sums are NaN, so that nobody takes them for results."""
+        _sum[self._sum_grid](error, *self._sum)

@@ -11,7 +11,7 @@ MAX_TOKENS = 1 << 18
 MAX_HIDDEN = 1 << 17
 MAX_EXPERTS = 4096
 MAX_TOP_K = 64
-METHODS = ("torch", "eager", "graph")
+METHODS = ("torch", "eager", "graph", "step")
 DTYPES = ("bf16", "fp8")
 
 
@@ -38,9 +38,15 @@ class AllToAll(RankOptions):
     )
     routing: tuple[str, ...] = setting(
         ("uniform",),
-        many(choice("routing", "uniform", "skewed", "all-to-one")),
+        many(choice("routing", "uniform", "skewed", "all-to-one", "group-limited")),
         "KIND,...",
-        "uniform (default), skewed, all-to-one.",
+        "uniform (default), skewed, all-to-one, group-limited (DeepSeek's).",
+    )
+    expert_groups: int = setting(
+        8, integer(1, MAX_EXPERTS), "N", "With group-limited routing, groups of neighbouring experts. Default: 8."
+    )
+    top_groups: int = setting(
+        4, integer(1, MAX_EXPERTS), "N", "With group-limited routing, groups that a token may use. Default: 4."
     )
     balance: tuple[str, ...] = setting(
         ("even",),
@@ -52,13 +58,23 @@ class AllToAll(RankOptions):
         (),
         many(choice("method", *METHODS)),
         "NAME,...",
-        "torch (the baseline), eager, graph. Default: all that the device has.",
+        "torch (the baseline), eager, graph, step (one graph with the experts). Default: all that the device has.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.top_k > self.experts:
             raise UsageError(f"--top-k {self.top_k} needs as many distinct experts, but --experts is {self.experts}")
+        if "group-limited" in self.routing:
+            self._check_groups()
+
+    def _check_groups(self) -> None:
+        if self.experts % self.expert_groups:
+            raise UsageError(f"--experts {self.experts} does not divide into --expert-groups {self.expert_groups}")
+        if self.top_groups > self.expert_groups:
+            raise UsageError(f"--top-groups {self.top_groups} is more than --expert-groups {self.expert_groups}")
+        if self.top_k > (reach := self.top_groups * self.experts // self.expert_groups):
+            raise UsageError(f"--top-k {self.top_k} needs as many experts, but --top-groups leaves a token {reach}")
 
     def check(self, ranks: int) -> None:
         local_experts = experts_per_rank(self.experts, ranks)

@@ -12,6 +12,7 @@ from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.yardsticks import unbeaten
 
 _PHASES = ("dispatch", "combine")
+_WHOLE_STEP = "step is timed as a whole, and only its total includes the stand-in experts."
 
 
 def _reference_gb_s(phase: Phase | None) -> float | None:
@@ -72,11 +73,13 @@ VIEW: View[AllToAllPoint] = View(
     ),
     columns=(
         *(column for name in _PHASES for column in _phase_columns(name)),
+        Column("total us", lambda p: format_number(p.total_us), when=lambda p: p.method == "step"),
         Column("range", _TOTAL.range_text, needs_repeats=True),
         *ranks.LAST_COLUMNS,
     ),
     figures=(_TOTAL, *map(_phase_figure, _PHASES)),
     details=_details,
+    notes=lambda points: [_WHOLE_STEP] * any(point.method == "step" for point in points),
     headlines=partial(best_choice, ranks.METHOD, _TOTAL),
     own_gpu_remedy=ranks.OWN_GPU_REMEDY,
     route_fields=("method",),
