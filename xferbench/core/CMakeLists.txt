@@ -25,6 +25,7 @@ file(GLOB sources CONFIGURE_DEPENDS "*.c" "${root}/backends/*.c")
 add_library(xferbench SHARED ${sources})
 set_target_properties(xferbench PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_include_directories(xferbench PRIVATE .)
+target_link_libraries(xferbench PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(xferbench PRIVATE _GNU_SOURCE)
 set_source_files_properties(build.c PROPERTIES COMPILE_DEFINITIONS "XB_COMMIT=\"${commit}\"")
 target_compile_options(xferbench PRIVATE -Wall -Wextra -Wshadow -fno-plt -fno-semantic-interposition

@@ -1,20 +1,22 @@
-/* The GPU driver's calls that run inside the timed loop. xferbench/gpu/driver.py fills the table at run time, so
- * the core builds and loads without any GPU software. Each call gives 0 on success. */
+/* The GPU calls that run inside the timed loop. gpu_cuda.c or gpu_hip.c fills the table at run time, so the core
+ * builds and loads without any GPU software. Each call gives 0 on success. */
 #ifndef XFERBENCH_GPU_H
 #define XFERBENCH_GPU_H
 
 #include "xferbench.h"
 
 typedef struct {
+    void *to;
+    const void *from;
+    size_t size_bytes;
+} xb_gpu_span;
+
+typedef struct {
     int (*error_name)(int status, const char **name);
     int (*copy)(void *to, const void *from, size_t size_bytes, void *stream);
-    int (*copy_batch)(void **to, void **from, size_t *sizes, size_t count, void *attributes, size_t *starts,
-                      size_t attribute_count, void *stream);
-    /* Drivers for CUDA 12.8 and 12.9 have this form alone. */
-    int (*copy_batch_12)(void **to, void **from, size_t *sizes, size_t count, void *attributes, size_t *starts,
-                         size_t attribute_count, size_t *failed, void *stream);
-    int (*graph_add_copy)(void **node, void *graph, void **after, size_t after_count, const void *copy, void *context);
-    int (*graph_set_copy)(void *executable, void *node, const void *copy, void *context);
+    int (*copy_batch)(void **to, void **from, size_t *sizes, size_t count, void *stream);
+    int (*graph_add_copy)(void **node, void *graph, void **after, size_t after_count, xb_gpu_span span, void *context);
+    int (*graph_set_copy)(void *executable, void *node, xb_gpu_span span, void *context);
     int (*graph_launch)(void *executable, void *stream);
     int (*launch)(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x,
                   unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void *stream, void **arguments,

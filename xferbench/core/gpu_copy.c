@@ -21,24 +21,10 @@ typedef struct {
     const uint64_t *source_table, *destination_table;
 } xb_gpu_copy;
 
-/* The driver's CUDA_MEMCPY3D. */
-typedef struct {
-    struct {
-        size_t x, y, z, level;
-        int memory_type;
-        void *host, *device, *array, *reserved;
-        size_t pitch, height;
-    } from, to;
-    size_t width_bytes, height, depth;
-} copy_node;
-
-static copy_node node_for(const xb_gpu_copy *copy, uint64_t slot, uint64_t index)
+static xb_gpu_span span_of(const xb_gpu_copy *copy, uint64_t slot, uint64_t index)
 {
-    enum { UNIFIED_ADDRESS = 4 };
-    return (copy_node){
-        .from = {.memory_type = UNIFIED_ADDRESS, .device = xb_block(&copy->source, slot, index)},
-        .to = {.memory_type = UNIFIED_ADDRESS, .device = xb_block(&copy->destination, slot, index)},
-        .width_bytes = copy->source.block_bytes, .height = 1, .depth = 1};
+    return (xb_gpu_span){xb_block(&copy->destination, slot, index), xb_block(&copy->source, slot, index),
+                         copy->source.block_bytes};
 }
 
 static int finish_post(xb_gpu_copy *copy, int status, const char *doing)
@@ -76,17 +62,12 @@ XB_EXPORT int xb_gpu_post_copy(void *context, uint64_t slot)
 XB_EXPORT int xb_gpu_post_batch(void *context, uint64_t slot)
 {
     xb_gpu_copy *copy = context;
-    int attributes[6] = {1}; /* CUmemcpyAttributes: read the source in stream order, no hints */
-    size_t count = copy->source.batch, start = 0, failed;
+    size_t count = copy->source.batch;
     for (uint64_t i = 0; i < count; i++) {
         copy->batch_to[i] = xb_block(&copy->destination, slot, i);
         copy->batch_from[i] = xb_block(&copy->source, slot, i);
     }
-    int status = copy->gpu->copy_batch
-                     ? copy->gpu->copy_batch(copy->batch_to, copy->batch_from, copy->batch_sizes, count, attributes,
-                                             &start, 1, copy->stream)
-                     : copy->gpu->copy_batch_12(copy->batch_to, copy->batch_from, copy->batch_sizes, count,
-                                                attributes, &start, 1, &failed, copy->stream);
+    int status = copy->gpu->copy_batch(copy->batch_to, copy->batch_from, copy->batch_sizes, count, copy->stream);
     return finish_post(copy, status, "the driver's batch copy");
 }
 
@@ -95,8 +76,8 @@ XB_EXPORT int xb_gpu_fill_graph(const xb_gpu_copy *copy, uint64_t slot, void *gr
 {
     int status = 0;
     for (uint64_t i = 0; i < copy->source.batch && status == 0; i++) {
-        copy_node node = node_for(copy, slot, i);
-        status = copy->gpu->graph_add_copy(&nodes[i], graph, i ? &nodes[i - 1] : NULL, i > 0, &node, copy->context);
+        xb_gpu_span span = span_of(copy, slot, i);
+        status = copy->gpu->graph_add_copy(&nodes[i], graph, i ? &nodes[i - 1] : NULL, i > 0, span, copy->context);
     }
     return status;
 }
@@ -114,8 +95,8 @@ XB_EXPORT int xb_gpu_post_repointed_graph(void *context, uint64_t slot)
     uint64_t turn = copy->posted % copy->depth, batch = copy->source.batch;
     int status = 0;
     for (uint64_t i = 0; i < batch && status == 0; i++) {
-        copy_node node = node_for(copy, slot, i);
-        status = copy->gpu->graph_set_copy(copy->graphs[turn], copy->nodes[turn * batch + i], &node, copy->context);
+        xb_gpu_span span = span_of(copy, slot, i);
+        status = copy->gpu->graph_set_copy(copy->graphs[turn], copy->nodes[turn * batch + i], span, copy->context);
     }
     if (status == 0)
         status = copy->gpu->graph_launch(copy->graphs[turn], copy->stream);

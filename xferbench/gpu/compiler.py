@@ -1,63 +1,65 @@
-"""Compiles CUDA C at run time with NVRTC, so that one wheel serves every GPU."""
+"""Compiles kernels at run time, with NVRTC or hiprtc, so that one wheel serves every GPU."""
 
-import contextlib
-import ctypes
 import functools
-import os
-import sys
-from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+import re
+from ctypes import byref, c_char_p, c_size_t, c_void_p, create_string_buffer
 from pathlib import Path
+from typing import Any
 
 from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
+from xferbench.gpu.vendor import Vendor
 
 
-def _library_paths() -> Iterator[str]:
-    """torch's CUDA build brings NVRTC as a Python package; a toolkit has it in a library folder."""
-    patterns = [(entry, "nvidia/*/lib/libnvrtc.so.*") for entry in sys.path]
-    patterns.append((os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64/libnvrtc.so.*"))
-    yield from ("libnvrtc.so.13", "libnvrtc.so.12")
-    for folder, pattern in patterns:
-        yield from map(str, sorted(Path(folder).glob(pattern), reverse=True))
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    for path in _library_paths():
-        with contextlib.suppress(OSError):
-            if os.path.isabs(path):  # NVRTC opens this one by its bare name
-                for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
-                    ctypes.CDLL(str(builtins))
-            return ctypes.CDLL(path)
-    return None
-
-
-def is_available() -> bool:
-    return _library() is not None
+def load(device: driver.Device, path: Path, name: str) -> int:
+    """The kernel of this name in a .cu file."""
+    try:
+        return device.find_kernel(_module(device, path), name)
+    except driver.GpuError as error:
+        version, compiler = driver.runtime_version(), driver.words().compiler
+        raise Unavailable(
+            f"the driver, which is for {version}, refuses what {compiler} compiled ({error})",
+            f"update the driver, or install the {compiler} of {version} in place of a newer one",
+        ) from None
 
 
 @functools.cache
-def compile_cubin(source: str, architecture: int) -> bytes:
+def _module(device: driver.Device, path: Path) -> int:
+    return device.load_module(compile_file(driver.vendor(), path, device.architecture))
+
+
+def _with_includes(path: Path) -> str:
+    return re.sub(r'(?m)^#include "(.+)"$', lambda line: _with_includes(path.with_name(line[1])), path.read_text())
+
+
+@functools.cache
+def compile_file(vendor: Vendor, path: Path, architecture: str) -> bytes:
     """Machine code rather than PTX, which a driver older than the compiler would refuse."""
-    nvrtc = _library()
-    if nvrtc is None:
-        raise Unavailable("NVRTC is not installed", "pip install nvidia-cuda-nvrtc, or torch's CUDA build")
-    program = c_void_p()
-    if nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None):
-        raise RunError("NVRTC could not start a compilation")
+    source = Path(__file__).with_name("prelude.cuh").read_text() + "#line 1\n" + _with_includes(path)
+    name = vendor.words.compiler
+    try:
+        library = vendor.load_compiler()
+    except OSError:
+        raise Unavailable(f"{name} is not installed", vendor.words.get_compiler) from None
+
+    def call(function: str, *arguments: Any) -> int:
+        return int(getattr(library, vendor.compiler_prefix + function)(*arguments))
 
     def fetch(part: str) -> bytes:
         size_bytes = c_size_t()
-        getattr(nvrtc, f"nvrtcGet{part}Size")(program, byref(size_bytes))
-        buffer = ctypes.create_string_buffer(size_bytes.value)
-        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+        call(f"Get{part}Size", program, byref(size_bytes))
+        buffer = create_string_buffer(size_bytes.value)
+        call(f"Get{part}", program, buffer)
         return buffer.raw
 
+    program = c_void_p()
+    if call("CreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None):
+        raise RunError(f"{name} could not start a compilation")
     try:
-        options = (c_char_p * 1)(f"--gpu-architecture=sm_{architecture}".encode())
-        if nvrtc.nvrtcCompileProgram(program, len(options), options):
+        options = (c_char_p * 1)(f"{vendor.compiler_target}={architecture}".encode())
+        if call("CompileProgram", program, len(options), options):
             log = fetch("ProgramLog").decode(errors="replace").strip("\0\n ")
-            raise Unavailable(f"NVRTC cannot compile for sm_{architecture}: {log}", "install one that knows this GPU")
-        return fetch("CUBIN")
+            raise Unavailable(f"{name} cannot compile for {architecture}: {log}", "install one that knows this GPU")
+        return fetch(vendor.compiler_output)
     finally:
-        nvrtc.nvrtcDestroyProgram(byref(program))
+        call("DestroyProgram", byref(program))

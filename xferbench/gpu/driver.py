@@ -1,51 +1,28 @@
-"""The CUDA driver, loaded at run time. With `compiler` and `management`, the only code that names vendor calls."""
+"""The GPUs of this machine, through whichever vendor's software is there. It is loaded at run time."""
 
 import contextlib
 import ctypes
 import functools
 import uuid
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_void_p
+from ctypes import byref, c_int, c_size_t, c_ubyte, c_void_p
 from typing import Any
 
-from xferbench.errors import RunError, Unavailable
+from xferbench import core
+from xferbench.errors import Unavailable
+from xferbench.gpu.cuda import Cuda
+from xferbench.gpu.hip import Hip
+from xferbench.gpu.vendor import GpuError as GpuError
+from xferbench.gpu.vendor import Vendor
+from xferbench.gpu.words import Words
 
-_L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 38, 75, 76
-_MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37
-_SM_COUNT = 16
 _NON_BLOCKING_STREAM = 1
 _HIGHEST_PRIORITY = -100  # the driver clamps it to its range
 _UNTIMED_EVENT = 2
 _CAPTURE_THIS_THREAD = 1
 _PORTABLE_AND_MAPPED = 3
 _ENABLE_PEER_ACCESS = 1
-_DEVICE_UNAVAILABLE = 46
 IPC_HANDLE_BYTES = 64
-
-# In the order of xb_gpu in core/gpu.h.
-_TIMED_CALLS = (
-    "cuGetErrorName",
-    "cuMemcpyAsync",
-    "cuMemcpyBatchAsync_v2",
-    "cuMemcpyBatchAsync",
-    "cuGraphAddMemcpyNode",
-    "cuGraphExecMemcpyNodeSetParams",
-    "cuGraphLaunch",
-    "cuLaunchKernel",
-    "cuEventRecord",
-    "cuEventSynchronize",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-    "cuStreamQuery",
-)
-
-
-class GpuError(RunError):
-    def __init__(self, doing: str, status: int) -> None:
-        self.status = status
-        name = c_char_p()
-        _library().cuGetErrorName(status, byref(name))
-        super().__init__(f"{doing} failed: {name.value.decode() if name.value else f'CUDA error {status}'}")
 
 
 class _IpcHandle(ctypes.Structure):
@@ -53,54 +30,65 @@ class _IpcHandle(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _search() -> tuple[Vendor, str | None]:
+    """The first vendor that has a GPU here; or else the first that is installed, and what it lacks."""
+    vendors = Cuda(), Hip()
+    idle = []
+    for each in vendors:
+        try:
+            each.call("cuInit", 0)
+            if each.get("cuDeviceGetCount", kind=c_int):
+                return each, None
+            idle.append((each, f"the {each.words.vendor.upper()} driver sees no GPU"))
+        except OSError:
+            continue
+        except GpuError as error:
+            idle.append((each, str(error)))
+    if idle:
+        return idle[0][0], "; ".join(reason for _, reason in idle)
+    return vendors[0], f"{' and '.join(each.not_installed for each in vendors)} is installed"
+
+
+def vendor() -> Vendor:
+    return _search()[0]
+
+
+def words() -> Words:
+    return vendor().words
+
+
+def absence() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    return _search()[1]
 
 
 def _call(name: str, *arguments: Any) -> None:
-    """Plain integers go as 64-bit values, which also suits narrower parameters on x86-64 and Arm."""
-    status = getattr(_library(), name)(*(c_void_p(each) if isinstance(each, int) else each for each in arguments))
-    if status:
-        raise GpuError(name.removesuffix("_v2"), status)
+    vendor().call(name, *arguments)
 
 
 def _get(name: str, *arguments: Any, kind: Any = c_void_p) -> int:
-    """Call a function that returns its answer through its first parameter."""
-    answer = kind()
-    _call(name, byref(answer), *arguments)
-    return int(answer.value or 0)
-
-
-@functools.cache
-def absence() -> str | None:
-    """Why no GPU can be used, or None if one can."""
-    try:
-        _call("cuInit", 0)
-        return None if _get("cuDeviceGetCount", kind=c_int) else "the NVIDIA driver sees no GPU"
-    except OSError:
-        return "no NVIDIA driver (libcuda.so.1) is installed"
-    except GpuError as error:
-        return str(error)
+    return vendor().get(name, *arguments, kind=kind)
 
 
 def device_count() -> int:
     return 0 if absence() else _get("cuDeviceGetCount", kind=c_int)
 
 
-def cuda_version() -> str:
-    version = _get("cuDriverGetVersion", kind=c_int)
-    return f"{version // 1000}.{version % 1000 // 10}"
+def runtime_version() -> str:
+    """Such as "CUDA 13.0"."""
+    major, minor = vendor().version()
+    return f"{words().runtime} {major}.{minor}"
 
 
 @functools.cache
 def timed_calls() -> Any:
     """The xb_gpu table for C code."""
-    found = [getattr(_library(), name, None) for name in _TIMED_CALLS]
-    return (c_void_p * len(found))(*(each and ctypes.cast(each, c_void_p) for each in found))
+    fill = core.function(vendor().timed_calls, c_void_p, [c_void_p])
+    return c_void_p.from_address(fill(vendor().library._handle))
 
 
 def has_batch_copy() -> bool:
-    return hasattr(_library(), "cuMemcpyBatchAsync") or hasattr(_library(), "cuMemcpyBatchAsync_v2")
+    return vendor().has_batch_copy()
 
 
 @functools.cache
@@ -118,8 +106,8 @@ def wake_used_devices() -> None:
 
 
 def device_with_uuid(wanted: str) -> "Device | None":
-    """Indices differ between processes and containers; UUIDs do not."""
-    return next((each for each in map(device, range(device_count())) if each.uuid == wanted), None)
+    """Indices differ between processes and containers; UUIDs do not. torch does not tell "MIG-" from "GPU-"."""
+    return next((each for each in map(device, range(device_count())) if each.uuid[3:] == wanted[3:]), None)
 
 
 class Device:
@@ -130,35 +118,28 @@ class Device:
         self._handle = _get("cuDeviceGet", index, kind=c_int)
         raw_uuid = (c_ubyte * 16)()
         _call("cuDeviceGetUuid_v2", raw_uuid, self._handle)
-        self.uuid = f"GPU-{uuid.UUID(bytes=bytes(raw_uuid))}"
         self.name = self._text("cuDeviceGetName")
+        self.uuid = f"{'MIG' if ' MIG ' in self.name else 'GPU'}-{uuid.UUID(bytes=bytes(raw_uuid))}"
         self.pci_address = self._text("cuDeviceGetPCIBusId").lower()
         self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
-        self.l2_bytes = self._attribute(_L2_BYTES)
-        self.sm_count = self._attribute(_SM_COUNT)
-        self.memory_clock_khz = self._attribute(_MEMORY_CLOCK_KHZ)  # the peak, whatever it runs at now
-        self.memory_bus_bits = self._attribute(_MEMORY_BUS_BITS)
-        self.architecture = 10 * self._attribute(_CAPABILITY_MAJOR) + self._attribute(_CAPABILITY_MINOR)
+        self.l2_bytes = self._attribute("l2_bytes")
+        self.sm_count = self._attribute("sm_count")
+        self.lanes = self._attribute("lanes")  # of a warp or a wavefront
+        self.memory_clock_khz = self._attribute("memory_clock_khz")  # the peak, whatever it runs at now
+        self.memory_bus_bits = self._attribute("memory_bus_bits")
+        self.architecture = vendor().architecture(self._handle)  # such as "sm_90" or "gfx942:sramecc+:xnack-"
 
     def _text(self, name: str) -> str:
         buffer = ctypes.create_string_buffer(256)
         _call(name, buffer, len(buffer), self._handle)
         return buffer.value.decode(errors="replace")
 
-    def _attribute(self, attribute: int) -> int:
-        return _get("cuDeviceGetAttribute", attribute, self._handle, kind=c_int)
+    def _attribute(self, name: str) -> int:
+        return vendor().attribute(vendor().attributes[name], self._handle)
 
     @functools.cached_property
     def context(self) -> int:
-        try:
-            return _get("cuDevicePrimaryCtxRetain", self._handle)
-        except GpuError as error:
-            if error.status != _DEVICE_UNAVAILABLE:
-                raise
-            raise Unavailable(
-                f"GPU {self.index} takes no further process, as in compute mode EXCLUSIVE_PROCESS or PROHIBITED",
-                f"use a free GPU for each side, or as root run `nvidia-smi -i {self.uuid} -c DEFAULT`",
-            ) from None
+        return vendor().context(self._handle, self.uuid)
 
     @functools.cached_property
     def scratch_address(self) -> int:
@@ -212,7 +193,8 @@ class Device:
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         """Copy between any two addresses and wait for it."""
-        self._call("cuMemcpy", destination, source, size_bytes)
+        self.activate()
+        vendor().copy(destination, source, size_bytes)
         self.synchronize()
 
     def set_bytes(self, address: int, byte: int, size_bytes: int) -> None:
@@ -253,7 +235,7 @@ class Device:
         """A graph and its uploaded executable form. `fill` adds the nodes and gives the driver's status."""
         graph = self._get("cuGraphCreate", 0)
         if status := fill(graph):
-            raise GpuError("building the graph", status)
+            raise vendor().error("building the graph", status)
         return self._instantiate(graph, stream)
 
     def capture_graph(self, enqueue: Callable[[], object], stream: int) -> tuple[int, int]:
@@ -275,8 +257,11 @@ class Device:
         self._call("cuGraphExecDestroy", executable)
         self._call("cuGraphDestroy", graph)
 
-    def load_kernel(self, image: bytes, name: str) -> int:
-        return self._get("cuModuleGetFunction", self._get("cuModuleLoadData", image), name.encode())
+    def load_module(self, image: bytes) -> int:
+        return self._get("cuModuleLoadData", image)
+
+    def find_kernel(self, module: int, name: str) -> int:
+        return self._get("cuModuleGetFunction", module, name.encode())
 
     def run_kernel(self, kernel: int, blocks: int, threads: int, *arguments: int) -> None:
         """Launch a kernel whose parameters are all 64 bits wide, and wait for it."""

@@ -81,7 +81,7 @@ def _set_up_copy(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.Exit
 
 def _set_up_batch(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
     if not driver.has_batch_copy():
-        raise Unavailable("this driver has no batch copy", "it came with CUDA 12.8")
+        raise Unavailable("this driver has no batch copy", "it came with CUDA 12.8 and HIP 7.1")
     row = np.full(copy.source.batch, copy.source.block_bytes)
     copy.batch_to, copy.batch_from, copy.batch_sizes = (_pointer_to(row) for _ in range(3))
     return "batch", "xb_gpu_post_batch"
@@ -138,16 +138,7 @@ def _set_up_kernel_graph(copy: _GpuCopy, device: driver.Device, cleanup: context
 
 @functools.cache
 def _kernel(device: driver.Device) -> int:
-    source = Path(__file__).with_name("table_copy.cu").read_text()
-    image = compiler.compile_cubin(source, device.architecture)
-    try:
-        return device.load_kernel(image, "table_copy")
-    except driver.GpuError as error:
-        version = driver.cuda_version()
-        raise Unavailable(
-            f"the driver, which is for CUDA {version}, refuses what NVRTC compiled ({error})",
-            f"update the driver, or install the NVRTC of CUDA {version} in place of a newer one",
-        ) from None
+    return compiler.load(device, Path(__file__).with_name("table_copy.cu"), "table_copy")
 
 
 @functools.cache

@@ -133,7 +133,7 @@ def _other_processes(uuid: str) -> int | None:
 def driver_version() -> str | None:
     if driver.absence():
         return None
-    return f"{_ask('nvmlSystemGetDriverVersion') or 'unknown'} (CUDA {driver.cuda_version()})"
+    return f"{_ask('nvmlSystemGetDriverVersion') or 'unknown'} ({driver.runtime_version()})"
 
 
 def free_vram_bytes() -> list[int]:

@@ -1,5 +1,4 @@
 // Moves every block of a descriptor table in one launch. Each warp takes one piece of one block.
-typedef unsigned long long u64;
 
 constexpr unsigned PIECE_BYTES = 2048;  // core/gpu_copy.c agrees
 

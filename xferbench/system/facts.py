@@ -52,6 +52,8 @@ class Gpu(Struct, kw_only=True):
     memory_bus_bits: int | None = None
     other_processes: int | None = None  # that computed on it before the run
     busy_percent: int | None = None  # before the run
+    vendor: str = "nvidia"  # or "amd", whose xGMI links stand in `nvlinks`
+    memory_gb_s: float | None = None  # where the vendor states it, in place of a clock and a width
 
 
 class Port(Struct, kw_only=True):

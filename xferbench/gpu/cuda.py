@@ -1,0 +1,60 @@
+"""NVIDIA's driver and NVRTC."""
+
+import ctypes
+from typing import ClassVar
+
+from xferbench.errors import Unavailable
+from xferbench.gpu import words
+from xferbench.gpu.vendor import GpuError, Vendor
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _RDMA_WITH_VMM = 75, 76, 110
+_DEVICE_UNAVAILABLE = 46
+
+
+class Cuda(Vendor):
+    words = words.NVIDIA
+    not_installed = "no NVIDIA driver (libcuda.so.1)"
+    timed_calls = "xb_cuda_calls"
+    attributes: ClassVar = {"lanes": 10, "sm_count": 16, "memory_clock_khz": 36, "memory_bus_bits": 37, "l2_bytes": 38}
+    compiler_prefix, compiler_output, compiler_target = "nvrtc", "CUBIN", "--gpu-architecture"
+
+    def load(self) -> ctypes.CDLL:
+        return ctypes.CDLL("libcuda.so.1")
+
+    def load_compiler(self) -> ctypes.CDLL:
+        from cuda import pathfinder
+
+        try:
+            return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+        except RuntimeError as error:
+            raise OSError(str(error)) from None
+
+    def symbol(self, call: str) -> str:
+        return call
+
+    def version(self) -> tuple[int, int]:
+        version = self.get("cuDriverGetVersion", kind=ctypes.c_int)
+        return version // 1000, version % 1000 // 10
+
+    def architecture(self, handle: int) -> str:
+        return f"sm_{self.attribute(_CAPABILITY_MAJOR, handle)}{self.attribute(_CAPABILITY_MINOR, handle)}"
+
+    def context(self, handle: int, uuid: str) -> int:
+        try:
+            return self.get("cuDevicePrimaryCtxRetain", handle)
+        except GpuError as error:
+            if error.status != _DEVICE_UNAVAILABLE:
+                raise
+            raise Unavailable(
+                f"GPU {handle} takes no further process, as in compute mode EXCLUSIVE_PROCESS or PROHIBITED",
+                f"use a free GPU for each side, or as root run `nvidia-smi -i {uuid} -c DEFAULT`",
+            ) from None
+
+    def copy(self, destination: int, source: int, size_bytes: int) -> None:
+        self.call("cuMemcpy", destination, source, size_bytes)
+
+    def has_batch_copy(self) -> bool:
+        return hasattr(self.library, "cuMemcpyBatchAsync") or hasattr(self.library, "cuMemcpyBatchAsync_v2")
+
+    def vmm_is_rdma_capable(self, handle: int) -> bool:
+        return bool(self.attribute(_RDMA_WITH_VMM, handle))

@@ -1,0 +1,80 @@
+"""What each vendor calls things, and its commands, for messages and remedies."""
+
+from dataclasses import dataclass
+
+from xferbench.system.facts import Host
+
+
+@dataclass(frozen=True)
+class Words:
+    vendor: str  # as `Gpu.vendor`
+    runtime: str
+    ipc_backend: str
+    collectives: str
+    fabric: str  # one link between two GPUs
+    visible_devices: str
+    container_gpus: str
+    compiler: str
+    get_compiler: str
+    show_processes: str
+    show_pcie: str
+    show_pcie_traffic: str
+    show_peers: str
+    show_topology: str
+    show_fabric: str
+    show_fabric_errors: str
+    show_memory_clock: str
+    show_throttling: str
+    fabric_suspects: str
+    caveat: str | None = None
+
+
+NVIDIA = Words(
+    vendor="nvidia",
+    runtime="CUDA",
+    ipc_backend="cuda-ipc",
+    collectives="NCCL",
+    fabric="NVLink",
+    visible_devices="CUDA_VISIBLE_DEVICES",
+    container_gpus="--gpus",
+    compiler="NVRTC",
+    get_compiler="pip install nvidia-cuda-nvrtc, or torch's CUDA build",
+    show_processes="`nvidia-smi`",
+    show_pcie="`nvidia-smi -q`",
+    show_pcie_traffic="`nvidia-smi dmon -s t`",
+    show_peers="`nvidia-smi topo -p2p r`",
+    show_topology="`nvidia-smi topo -m`",
+    show_fabric="`nvidia-smi nvlink -s`",
+    show_fabric_errors="`nvidia-smi nvlink -e`",
+    show_memory_clock="`nvidia-smi -q -d CLOCK,PERFORMANCE`",
+    show_throttling="`nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`",
+    fabric_suspects="the Xid lines of `dmesg`; check nvidia-fabricmanager or the bridges",
+)
+AMD = Words(
+    vendor="amd",
+    runtime="HIP",
+    ipc_backend="hip-ipc",
+    collectives="RCCL",
+    fabric="xGMI link",
+    visible_devices="HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES",
+    container_gpus="--device /dev/kfd --device /dev/dri",
+    compiler="hiprtc",
+    get_compiler="install ROCm's HIP runtime, or torch's ROCm build",
+    show_processes="`amd-smi process`",
+    show_pcie="`amd-smi metric --pcie`",
+    show_pcie_traffic="`amd-smi monitor --pcie`",
+    show_peers="`amd-smi topology --access`",
+    show_topology="`amd-smi topology`",
+    show_fabric="`amd-smi xgmi`",
+    show_fabric_errors="`amd-smi metric --xgmi-err`",
+    show_memory_clock="`amd-smi metric --clock`",
+    show_throttling="`amd-smi metric --power --temperature`",
+    fabric_suspects="the amdgpu lines of `dmesg`",
+    caveat="xferbench's path for AMD GPUs has not run on real hardware; "
+    "please run `xferbench doctor --gpu-checks gpu-checks.json` and send us that file",
+)
+
+
+def of(*hosts: Host) -> Words:
+    """For a described machine, which need not be this one."""
+    return AMD if any(gpu.vendor == AMD.vendor for host in hosts for gpu in host.gpus) else NVIDIA
