@@ -1,13 +1,13 @@
-"""The target's VRAM, opened through a CUDA IPC handle, or its DRAM, shared and pinned; moved by a GPU."""
+"""The target's VRAM, opened through an IPC handle or a descriptor, or its DRAM, shared and pinned; moved by a GPU."""
 
 from dataclasses import dataclass
 
 from xferbench.backends.contract import Job, Link, Route, Setup
-from xferbench.backends.support.handoff import CONTAINER_REMEDY, Handle, find_peer_gpu
+from xferbench.backends.support.handoff import Handle, cannot_open, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
-from xferbench.gpu import driver, engines
+from xferbench.gpu import driver, engines, vmm, words
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
@@ -30,14 +30,16 @@ class _IpcLink(Link):
             peer_gpu = find_peer_gpu(peer) if peer_seg == "vram" else None
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
             self._gpu = own_gpu or peer_gpu or driver.device(0)
-            self._route = "pinned DRAM" if None in (own_gpu, peer_gpu) else "one GPU"
+            self._route = "one GPU" if own_gpu and peer_seg == "vram" else "pinned DRAM"
             self._local = self._pin(region) if isinstance(region, DramRegion) else region
-            if peer_gpu is None:
+            if peer_seg != "vram":
                 shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
                 self.cleanup.callback(shared.close)
                 self._remote = self._pin(shared)
             else:
                 self._remote = self._open(peer, peer_gpu, region.size_bytes)
+            if "vmm_bytes" in peer.fields or (isinstance(region, VramRegion) and region.descriptor is not None):
+                self._route += ", VMM"
             self.peer_memory = self._remote
             self._kernel_absence = engines.kernel_absence(self._gpu)
         except BaseException:
@@ -50,19 +52,24 @@ class _IpcLink(Link):
         self._pinned.append(region)
         return view
 
-    def _open(self, peer: Handle, peer_gpu: driver.Device, size_bytes: int) -> _GpuView:
+    def _open(self, peer: Handle, peer_gpu: driver.Device | None, size_bytes: int) -> _GpuView:
         if peer_gpu is not self._gpu:
-            self._route = "peer access"
-        if not self._gpu.can_address(peer_gpu):
+            self._route = "peer access" if peer_gpu else f"peer access from GPU {self._gpu.index} to a hidden one"
+        if peer_gpu and not self._gpu.can_address(peer_gpu):
             raise Unavailable(
                 f"GPU {self._gpu.index} has no peer access to GPU {peer_gpu.index}",
-                "see `nvidia-smi topo -p2p r`, and the ACS and IOMMU settings; tcp and torch-copy go through the host",
+                f"see {driver.words().show_peers}, and the ACS and IOMMU settings; "
+                "tcp and torch-copy go through the host",
             )
         try:
-            address, true_bytes = self._gpu.open_exported(bytes.fromhex(peer.fields["handle"]))
+            if "vmm_bytes" in peer.fields:
+                true_bytes = int(peer.fields["vmm_bytes"])
+                address = vmm.attach(self._gpu, peer.descriptors[0], true_bytes, self.cleanup)
+            else:
+                address, true_bytes = self._gpu.open_exported(bytes.fromhex(peer.fields["handle"]))
+                self.cleanup.callback(self._gpu.close_exported, address)
         except driver.GpuError as error:
-            raise Unavailable(f"the peer's VRAM cannot be opened: {error}", CONTAINER_REMEDY) from None
-        self.cleanup.callback(self._gpu.close_exported, address)
+            raise cannot_open(peer, error) from None
         if true_bytes < size_bytes:
             raise RunError("the peer's VRAM is smaller than agreed")
         return _GpuView(address, size_bytes)
@@ -92,20 +99,28 @@ class _IpcLink(Link):
 
 
 class CudaIpc(OneSided):
+    """On AMD's GPUs it goes by the name hip-ipc."""
+
     engines = engines.ENGINES
 
     def probe(self, route: Route) -> None:
         if not (route.initiator.host.gpus or route.target.host.gpus):
-            raise Unavailable(
-                f"cuda-ipc needs a GPU, and there is none ({route.initiator.host.gpu_absence})", "use shm"
-            )
+            absence = route.initiator.host.gpu_absence
+            raise Unavailable(f"{self.name} needs a GPU, and there is none ({absence})", "use shm")
+        if self.name in words.other_backends(own := words.of(route.initiator.host, route.target.host)):
+            raise Unavailable(f"{self.name} is for another vendor's GPUs", f"use {own.ipc_backend}")
         if "vram" not in route.segs:
-            raise Unavailable("cuda-ipc needs VRAM on at least one side", "use shm for DRAM")
+            raise Unavailable(f"{self.name} needs VRAM on at least one side", "use shm for DRAM")
         super().probe(route)
 
     def export(self, region: Region, peer_pid: int) -> Handle:
+        if isinstance(region, VramRegion) and region.descriptor is not None:
+            return Handle({"gpu": region.gpu.uuid, "vmm_bytes": region.size_bytes}, [region.descriptor])
         if isinstance(region, VramRegion):
-            return Handle({"gpu": region.gpu.uuid, "handle": region.gpu.export(region.address).hex()})
+            try:
+                return Handle({"gpu": region.gpu.uuid, "handle": region.gpu.export(region.address).hex()})
+            except driver.GpuError as error:
+                raise Unavailable(f"VRAM cannot be shared: {error}", driver.vendor().sharing_remedy()) from None
         assert isinstance(region, DramRegion)
         return Handle(descriptors=[region.descriptor])
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Job, Link, Setup
 from xferbench.backends.support import tensors, torch_ipc
-from xferbench.backends.support.handoff import Handle, find_peer_gpu
+from xferbench.backends.support.handoff import Handle, cannot_open, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.backends.support.tensors import BlockViews
 from xferbench.core.transfer import Transfer
@@ -105,13 +105,20 @@ class _CopyLink(Link):
     def _open(self, region: Region, peer: Handle, setup: Setup) -> None:
         import torch
 
+        is_hidden = False
         if isinstance(region, DramRegion):
             # A mapping of its own, so that pinning it leaves the region as others expect it.
             self._tensors.append(_map_dram(region.descriptor, region.size_bytes))
         else:
             self._tensors.append(tensors.tensor_of(region))
         if setup.peer_seg == "vram":
-            self._tensors.append(torch_ipc.open_shared(peer.fields, region.size_bytes, find_peer_gpu(peer).index))
+            peer_gpu = find_peer_gpu(peer)
+            is_hidden = peer_gpu is None  # torch then takes the memory for that of the GPU that opens it
+            try:
+                index = peer_gpu.index if peer_gpu else setup.device * (setup.seg == "vram")
+                self._tensors.append(torch_ipc.open_shared(peer.fields, region.size_bytes, index))
+            except RuntimeError as error:
+                raise cannot_open(peer, tensors.failure("torch's call", error)) from None
         else:
             shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
             self.cleanup.callback(shared.close)
@@ -127,6 +134,8 @@ class _CopyLink(Link):
         elif dram:
             self._staged = not self._pin(dram[0], driver.device(gpus[0]))
             self._route = "pageable DRAM" if self._staged else "pinned DRAM"
+        elif is_hidden:
+            self._route = f"peer access from GPU {gpus[0]} to a hidden one"
         elif len(gpus) == 1:
             self._route = "one GPU"
         else:

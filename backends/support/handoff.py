@@ -18,7 +18,7 @@ from xferbench.gpu import driver
 
 _MAX_MESSAGE_BYTES = 1 << 14
 _MAX_DESCRIPTORS = 4
-CONTAINER_REMEDY = "containers need the same --gpus, --ipc host and --pid host (or --pid container:TARGET)"
+_REFUSAL = "xferbench refusal"  # the field that stands in place of a handle
 
 
 @dataclass
@@ -62,7 +62,11 @@ class Giver:
         try:
             connection.settimeout(timeout_s)
             self._received = _receive(connection)
-            _send(connection, give(self._received))
+            try:
+                handle = give(self._received)
+            except Unavailable as obstacle:
+                handle = Handle({_REFUSAL: str(obstacle)})
+            _send(connection, handle)
         except (OSError, RunError):
             connection.close()
 
@@ -91,9 +95,13 @@ def take(offer: Offer, setup: Setup, backend: str, own: Callable[[int], Handle] 
         try:
             keyed.introduce(connection, setup.key, 0)
             _send(connection, own(_peer_pid_and_uid(connection)[0]))
-            return _receive(connection)
+            handle = _receive(connection)
         except OSError as error:
             raise RunError(f"the target did not hand over its memory: {error}") from None
+    if _REFUSAL in handle.fields:
+        handle.close()
+        raise Unavailable(f"on the target, {handle.fields[_REFUSAL]}")
+    return handle
 
 
 def _peer_pid_and_uid(connection: socket.socket) -> tuple[int, int]:
@@ -120,10 +128,14 @@ def _receive(connection: socket.socket) -> Handle:
     return handle
 
 
-def find_peer_gpu(peer: Handle) -> driver.Device:
-    uuid = str(peer.fields.get("gpu"))
-    if (gpu := driver.device_with_uuid(uuid)) is None:
-        raise Unavailable(
-            f"this process cannot see the peer's GPU {uuid}", f"check CUDA_VISIBLE_DEVICES; {CONTAINER_REMEDY}"
-        )
-    return gpu
+def find_peer_gpu(peer: Handle) -> driver.Device | None:
+    """None if it is hidden from this process, which may be able to open its memory all the same."""
+    return driver.device_with_uuid(str(peer.fields.get("gpu")))
+
+
+def cannot_open(peer: Handle, error: Exception) -> Unavailable:
+    cause, remedy = f"the peer's VRAM cannot be opened: {error}", driver.vendor().sharing_remedy()
+    if find_peer_gpu(peer) is None:
+        cause += f"; this process does not see its GPU {peer.fields.get('gpu')}"
+        remedy = f"check {driver.words().visible_devices}; {remedy}"
+    return Unavailable(cause, remedy)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xferbench.backends.support import tensors
+from xferbench.errors import Unavailable
 from xferbench.memory.vram import VramRegion
 from xferbench.units import format_size
 
@@ -23,6 +24,11 @@ class SharedVram(VramRegion):
     def __init__(self, size_bytes: int, device: int) -> None:
         import torch
 
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            raise Unavailable(
+                f"torch's {allocator} allocator cannot share memory with another process",
+                "take its backend: setting out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF",
+            )
         with tensors.failing_as(f"allocating and sharing {format_size(size_bytes, exact=False)} of VRAM through torch"):
             storage = torch.empty(size_bytes, dtype=torch.uint8, device=f"cuda:{device}").untyped_storage()
             _, handle, _, offset_bytes, counter_name, *_ = storage._share_cuda_()

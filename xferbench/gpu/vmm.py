@@ -49,13 +49,6 @@ def attach(gpu: driver.Device, descriptor: int, size_bytes: int, cleanup: contex
     return _map(gpu, memory, size_bytes, cleanup)
 
 
-def grant_access(gpu: driver.Device, address: int, size_bytes: int) -> None:
-    """Peer access does not extend to such memory: each GPU is let in by name."""
-    driver.vendor().call(
-        "cuMemSetAccess", address, size_bytes, byref(Access(ON_A_DEVICE, gpu.index, READ_AND_WRITE)), 1
-    )
-
-
 def _map(gpu: driver.Device, memory: int, size_bytes: int, cleanup: contextlib.ExitStack) -> int:
     vendor = driver.vendor()
     cleanup.callback(vendor.call, "cuMemRelease", memory)
@@ -64,5 +57,5 @@ def _map(gpu: driver.Device, memory: int, size_bytes: int, cleanup: contextlib.E
     vendor.call("cuMemMap", address, size_bytes, 0, memory, 0)
     cleanup.callback(vendor.call, "cuMemUnmap", address, size_bytes)
     cleanup.callback(gpu.synchronize)  # unlike freeing, unmapping does not wait for work on the memory
-    grant_access(gpu, address, size_bytes)
+    vendor.call("cuMemSetAccess", address, size_bytes, byref(Access(ON_A_DEVICE, gpu.index, READ_AND_WRITE)), 1)
     return address

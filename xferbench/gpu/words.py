@@ -78,3 +78,8 @@ AMD = Words(
 def of(*hosts: Host) -> Words:
     """For a described machine, which need not be this one."""
     return AMD if any(gpu.vendor == AMD.vendor for host in hosts for gpu in host.gpus) else NVIDIA
+
+
+def other_backends(own: Words) -> set[str]:
+    """The names that only other vendors' GPUs answer to."""
+    return {each.ipc_backend for each in (NVIDIA, AMD) if each is not own}

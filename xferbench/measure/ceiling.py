@@ -109,10 +109,11 @@ class Ceilings:
 
     def _memories_of(self, connection: int, route: Route) -> _Memories:
         region, mapped = self._pair.side.regions[connection], self._pair.links[connection].peer_memory
-        near_gpu, far_gpu = _device(route.initiator), _device(route.target)
-        gpu = near_gpu or far_gpu
+        near_gpu = _device(route.initiator)
         if mapped is not None:
-            return _Memories(region, mapped, gpu)
+            return _Memories(region, mapped, near_gpu or _device(route.target))
+        far_gpu = _device(route.target)
+        gpu = near_gpu or far_gpu
         self._pair.enter("allocating for the ceiling", 2 * region.size_bytes / limits.SLOWEST_MEMORY_BYTES_S)
         if near_gpu and far_gpu:
             near_gpu.enable_peer_access(far_gpu)

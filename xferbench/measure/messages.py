@@ -29,6 +29,7 @@ class Endpoint(Struct):
     peer_seg: Seg
     lanes: Annotated[int, Meta(ge=1, le=MAX_LANES)]
     traffic: Literal["stream", "ping-pong", "bidirectional"]
+    vram_allocator: Literal["plain", "vmm"] = "plain"
 
 
 class Load(Message):
@@ -97,6 +98,7 @@ class Done(Message):
 
 class Loaded(Message):
     libraries: dict[str, str]
+    knows_vmm: bool = False  # an older target would allocate plain VRAM without a word
 
 
 class Exposed(Message):

@@ -1,17 +1,19 @@
 """VRAM as one allocation of our own, since an IPC handle names a whole allocation."""
 
+import contextlib
 from typing import Any
 
-from xferbench.gpu import driver
+from xferbench.gpu import driver, vmm
 from xferbench.memory.region import StagedRegion
 from xferbench.units import MIB, round_up
 
-_GRANULE_BYTES = 2 * MIB  # smaller allocations share a granule, and with it an IPC handle
+_GRANULE_BYTES = 2 * MIB  # smaller allocations share an IPC handle, and ROCm does not export odd sizes
 
 
 class VramRegion(StagedRegion):
     seg = "vram"
     staging_bytes = 16 * MIB
+    descriptor: int | None = None  # of VMM memory, which has no IPC handle
 
     def __init__(self, address: int, size_bytes: int, device: int) -> None:
         """Wraps memory that someone else frees, such as a tensor's. Use `allocate` for new memory."""
@@ -22,11 +24,17 @@ class VramRegion(StagedRegion):
         self.cleanup.callback(self.gpu.free_pinned, self.staging_address)
 
     @classmethod
-    def allocate(cls, size_bytes: int, device: int) -> "VramRegion":
-        size_bytes = round_up(size_bytes, _GRANULE_BYTES)
-        gpu = driver.device(device)
-        region = cls(gpu.allocate(size_bytes), size_bytes, device)
-        region.cleanup.callback(gpu.free, region.address)
+    def allocate(cls, size_bytes: int, device: int, allocator: str = "plain") -> "VramRegion":
+        size_bytes, gpu, descriptor = round_up(size_bytes, _GRANULE_BYTES), driver.device(device), None
+        with contextlib.ExitStack() as cleanup:
+            if allocator == "vmm":
+                address, size_bytes, descriptor = vmm.allocate(gpu, size_bytes, cleanup)
+            else:
+                address = gpu.allocate(size_bytes)
+                cleanup.callback(gpu.free, address)
+            region = cls(address, size_bytes, device)
+            region.descriptor = descriptor
+            region.cleanup.push(cleanup.pop_all())
         return region
 
     @property
