@@ -10,7 +10,7 @@ import click
 from xferbench import files
 from xferbench.cli.main import PollingCommand
 from xferbench.cli.options import Decorator, decorated, settings_options, target_option, token_file_option
-from xferbench.cli.output import OUTPUT_OPTIONS, Output, print_text
+from xferbench.cli.output import Output, output_options, print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
 from xferbench.present.text import printable
@@ -68,7 +68,8 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
         own.append(click.argument("argument", metavar=f"[{_metavar(kind)}]", required=False))
     if kind.plan:
         own.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
-    function = decorated(measure, [*own, *peer_options, *OUTPUT_OPTIONS, settings_options(kind.options)])
+    outputs = output_options(locate(kind.view).exports)
+    function = decorated(measure, [*own, *peer_options, *outputs, settings_options(kind.options)])
     command = click.command(name, cls=PollingCommand, help=kind.help, context_settings=_ANY_CASE)(function)
     for parameter in command.params:
         parameter.opts = list(kind.spellings.get(parameter.opts[-1], parameter.opts))

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,11 @@ import click
 
 from xferbench import files
 from xferbench.cli.main import INTERRUPTED
-from xferbench.cli.options import PATH, format_option
+from xferbench.cli.options import PATH, Decorator, format_option
 from xferbench.errors import RunError, XferbenchError
 from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
-from xferbench.present.table import Table
-from xferbench.present.text import printable
+from xferbench.present.table import Table, format_table
+from xferbench.present.text import counted, printable
 from xferbench.present.view import view_of
 from xferbench.results import store
 from xferbench.results.model import Point, Result
@@ -25,13 +26,17 @@ from xferbench.results.observer import Observer
 if TYPE_CHECKING:
     from xferbench.present.progress import Progress
 
-OUTPUT_OPTIONS = (
-    click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
-                 help="Where to write the result.  [default: results/runs/<time>.json]"),
-    click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf."),
-    format_option(["table", "json", "csv"]),
-    click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots."),
-)  # fmt: skip
+_LOG_INTERVAL_S = 10.0
+
+
+def output_options(exports: Iterable[str] = ()) -> tuple[Decorator, ...]:
+    return (
+        click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
+                     help="Where to write the result.  [default: results/runs/<time>.json]"),
+        click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf."),
+        format_option(["table", "json", "csv", *exports]),
+        click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots."),
+    )  # fmt: skip
 
 
 class Output(Observer):
@@ -52,23 +57,34 @@ class Output(Observer):
         self._table: Table | None = None
         self._shown: list[Point] = []
         self._progress: Progress | None = None
+        self._logged_progress: Progress | None = None
+        self._next_log_s = 0.0
         self._warned: set[str] = set()
         self._stdout_error: OSError | None = None
 
     def planned(self, result: Result[Any], points: Sequence[Point], repeats: int) -> None:
-        if self._format == "table":
+        is_fleet = view_of(result.kind).fleet is not None
+        if self._format == "table" and not is_fleet:
             self._table = Table(result, points, repeats)
             self._print_lines(self._table.start())
-        if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if sys.stderr is None:
+            return
+        has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        if has_bar or is_fleet:  # a fleet prints no rows as it goes, so a job's log would show no life
             from xferbench.present.progress import Progress
 
-            self._progress = Progress(len(points) * repeats, sys.stderr)
+            progress = Progress(len(points) * repeats, sys.stderr)
+            self._progress, self._logged_progress = (progress, None) if has_bar else (None, progress)
+            self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
             self._draw_progress()
 
     def advanced(self) -> None:
-        if self._progress is not None:
-            self._progress.done_steps += 1
+        if progress := self._progress or self._logged_progress:
+            progress.done_steps += 1
             self._draw_progress()
+        if self._logged_progress and time.monotonic() >= self._next_log_s:
+            self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
+            self._say(f"progress: {self._logged_progress.words()}")
 
     def finished(self, point: Point) -> None:
         if self._table is not None:
@@ -83,8 +99,12 @@ class Output(Observer):
     def conclude(self, result: Result[Any]) -> int:
         """Print what is left, draw the plot, and give the exit status."""
         self.close()
+        view = view_of(result.kind)
         if self._format == "table":
-            self._end_table(result)
+            if not view.fleet:
+                self._end_table(result)
+        elif self._format in view.exports:
+            self._print(view.exports[self._format](result, self.warn).encode())
         elif self._format == "json":
             self._print(store.encode(result))
         else:
@@ -92,6 +112,8 @@ class Output(Observer):
 
             self._print(format_csv([result]).encode())
         self._give_verdict(result)
+        if self._format == "table" and view.fleet and result.points:
+            self._print_lines(["", *format_table(result).splitlines()])
         for message in result.warnings:
             self.warn(message)
         errors = [result.error] if result.error else []
@@ -111,6 +133,8 @@ class Output(Observer):
             errors.append(
                 next((p.reason for p in result.points if p.status == "failed" and p.reason), "the run failed")
             )
+        if result.suspects:
+            errors.append(f"the fleet has {counted(len(result.suspects), 'suspect')}")
         for message in errors:
             self._say(f"error: {message}")
         return INTERRUPTED if result.status == "interrupted" else 1 if errors else 0
@@ -137,12 +161,13 @@ class Output(Observer):
     def _give_verdict(self, result: Result[Any]) -> None:
         from xferbench.present.verdict.assess import assess, finding_lines
 
-        if not any(point.status == "ok" for point in result.points):
+        if not result.suspects and not any(point.status == "ok" for point in result.points):
             return  # the error says it all
         verdict = assess(result)
         if self._format == "table":
             repeats_the_table = len(verdict.headlines.rows) == sum(point.status == "ok" for point in result.points)
-            self._print_lines(["", *verdict.lines(with_headlines=not repeats_the_table)])
+            lines = verdict.lines(with_headlines=not repeats_the_table)
+            self._print_lines(["", *lines] if self._table else lines)
         else:
             for line in itertools.chain(*map(finding_lines, verdict.findings)):
                 self._say(line)

@@ -7,7 +7,7 @@ import click
 from xferbench import files, settings
 from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text
-from xferbench.errors import RunError, UsageError
+from xferbench.errors import RunError, UsageError, unknown_choice
 from xferbench.present.report.content import Report, format_text, report_all, report_latest
 from xferbench.present.report.runs import RecordedRun
 from xferbench.present.text import printable
@@ -16,14 +16,15 @@ from xferbench.results.collect import collect
 from xferbench.results.kinds import BUILT_IN, KINDS
 
 _FORMATS = ("table", "html", "markdown", "csv", "json")
-_SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table"}
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table", ".prom": "prometheus"}
 
 
 @click.command()
 @click.argument("paths", metavar="RESULT_OR_FOLDER...", nargs=-1, required=True, type=PATH)
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write .html, .md, .csv or .txt instead of printing.")
-@click.option("--format", "data_format", type=click.Choice(_FORMATS, case_sensitive=False),
-              help="Default: by the name of the file, else table. json holds the verdicts.")  # fmt: skip
+@click.option("--format", "data_format", type=settings.word, metavar="FORMAT",
+              help=f"{', '.join(_FORMATS)} (the verdicts), or a kind's own, such as prometheus and exclude of cluster. "
+                   "Default: by the name of the file, else table.")  # fmt: skip
 @click.option("--latest", is_flag=True, help="Only the newest successful run of each kind.")
 @click.option("--kind", metavar="KIND,...", help=f"Only these kinds: {', '.join(BUILT_IN)}.")
 def report(
@@ -38,6 +39,8 @@ def report(
     if not (runs := [RecordedRun(path, result) for path, result in found if result.kind in kinds]):
         others = ", ".join(sorted({result.kind for _, result in found}))
         raise RunError(f"no recorded run of kind {' or '.join(kinds)}; those found are {others}")
+    if data_format not in (known := [*_FORMATS, *dict.fromkeys(name for run in runs for name in run.view.exports)]):
+        raise unknown_choice("format for these runs", data_format, known)
     content = report_latest(runs) if latest else report_all(runs, named=paths)
     if output is None:
         print_text(_format(content, data_format), None if data_format == "table" else "utf-8")
@@ -48,6 +51,9 @@ def report(
 
 
 def _format(content: Report, data_format: str) -> str:
+    if newest := next((run for run in content.runs if data_format in run.view.exports), None):
+        export = newest.view.exports[data_format]
+        return export(newest.result, lambda warning: click.echo(printable(f"warning: {warning}"), err=True))
     if data_format == "html":
         from xferbench.present.report.page import format_page
 

@@ -1,4 +1,4 @@
-"""A one-line progress bar for a terminal."""
+"""Progress with the time left: a one-line bar for a terminal, or words for a log."""
 
 import time
 from typing import TextIO
@@ -20,8 +20,14 @@ class Progress:
         self._started_s = time.monotonic()
         self._console = Console(file=terminal)
 
+    def words(self) -> str:
+        spent_s, left = time.monotonic() - self._started_s, ""
+        if 0 < self.done_steps < self._total_steps:
+            left = f", about {_duration(spent_s * (self._total_steps / self.done_steps - 1))} left"
+        return f"{self.done_steps}/{self._total_steps}  {_duration(spent_s)}{left}"
+
     def line(self) -> str:
-        count = f" {self.done_steps}/{self._total_steps}  {time.monotonic() - self._started_s:.0f} s"
+        count = f" {self.words()}"
         # A line that wraps cannot be erased.
         room = self._console.width - 1
         with self._console.capture() as bar:
@@ -29,3 +35,7 @@ class Progress:
                 width = min(_BAR_WIDTH, room - len(count))
                 self._console.print(ProgressBar(self._total_steps, self.done_steps, width), end="")
         return self.ERASE + bar.get().rstrip("\n") + count[:room]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -27,6 +27,7 @@ class Table:
             for column in self._view.columns
             if (column.when is None or any(map(column.when, points))) and (repeats > 1 or not column.needs_repeats)
         ]
+        self.points = self._view.fleet.worst(result.points) if self._view.fleet else result.points
         self._repeats = repeats
         self._shared_gpu_planned = any(point.shared_gpu for point in points)
         self._shared_gpu_found = False
@@ -66,7 +67,7 @@ class Table:
         return [*lines, row, *(_INDENT + printable(line) for line in self._view.details(point))]
 
     def end(self) -> list[str]:
-        notes = list(map(printable, self._view.notes(self._measured)))
+        notes = [*self._left_out(), *map(printable, self._view.notes(self._measured))]
         notes += [f"[{number}] {printable(text)}" for text, number in self._footnotes.items()]
         if self._shared_gpu_found and not self._shared_gpu_planned:
             notes.append(SHARED_GPU)
@@ -76,7 +77,7 @@ class Table:
     def sheet(self) -> Sheet:
         """The whole table as cells, less the skipped points. What would stand under a row is in a last column."""
         rows, figures = [], len(self.columns) - len(self._option_columns)
-        for point in self._result.points:
+        for point in self.points:
             if point.status == "ok":
                 cells, notes = [column.text(point) for column in self.columns], [*self._view.details(point)]
             elif point.status == "failed":
@@ -91,12 +92,17 @@ class Table:
 
     def notes(self) -> list[str]:
         """What stands under the sheet."""
-        return list(map(printable, self._view.notes(list(filter(self._view.has_figures, self._result.points)))))
+        measured = list(filter(self._view.has_figures, self._result.points))
+        return [*self._left_out(), *map(printable, self._view.notes(measured))]
+
+    def _left_out(self) -> list[str]:
+        shown, recorded = len(self.points), len(self._result.points)
+        return [f"These are the worst {shown} of {recorded} points; --format csv has them all."] * (shown < recorded)
 
     def skips(self) -> list[tuple[str, str]]:
         """The skipped points in words, with each reason once."""
         by_reason: dict[str | None, list[Point]] = {}
-        for point in self._result.points:
+        for point in self.points:
             if point.status == "skipped":
                 by_reason.setdefault(point.reason, []).append(point)
         return [self._describe_skipped(points) for points in by_reason.values()]
@@ -125,9 +131,7 @@ class Table:
 
 def format_table(result: Result[Any]) -> str:
     table = Table.of(result)
-    return "\n".join(
-        [*table.start(), *(line for point in result.points for line in table.add(point)), *table.end(), ""]
-    )
+    return "\n".join([*table.start(), *(line for point in table.points for line in table.add(point)), *table.end(), ""])
 
 
 def _needs_column(option: Option[Any], points: Sequence[Point]) -> bool:

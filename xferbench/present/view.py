@@ -1,14 +1,14 @@
 """What a kind of result declares, so that it can be shown, judged and compared."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from xferbench.present.identity import point_fields
+from xferbench.present.identity import HOSTS, Conditions, point_fields
 from xferbench.present.text import MISSING, format_number, format_share, printable
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS
-from xferbench.results.model import Latency, Point
+from xferbench.results.model import Latency, Point, Result
 from xferbench.settings import Settings
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 P = TypeVar("P", bound=Point)
 Rows = list[dict[str, str]]  # cells by their columns' titles
+Export = Callable[[Result[Any], Callable[[str], None]], str]  # gets a result and a way to warn
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,16 @@ class Grid:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FleetView(Generic[P]):
+    """For a kind that measures many hosts, and names its own suspects. Its points are too many to list."""
+
+    hosts: Callable[[P], tuple[str, ...]]
+    worst: Callable[[Sequence[P]], Sequence[P]]  # the few that get a row
+    standing: Callable[[Sequence[P]], Sequence[P]]  # those that comparisons and floors use: one for each case
+    likeness: Callable[[P], Hashable]  # points equal in this are equally noisy
+
+
+@dataclass(frozen=True, kw_only=True)
 class View(Generic[P]):
     settings: type[Settings]  # the command's options, from which a case's identity follows
     options: tuple[Option[P], ...]
@@ -118,6 +129,8 @@ class View(Generic[P]):
     summary: Callable[[Sequence[P]], Sequence[str]] = lambda _: ()  # lines under the table
     grids: Callable[[Sequence[P]], Sequence[Grid]] | None = None  # plotted as heat maps, in place of lines
     map_axes: tuple[Option[P], Option[P]] | None = None  # else a report's rows and columns, where both vary
+    fleet: FleetView[P] | None = None
+    exports: Mapping[str, Export] = field(default_factory=dict)  # further values of --format
 
     # For the verdict.
     headlines: Callable[["Subject"], Rows] | None = None  # else each point's figures
@@ -142,6 +155,12 @@ class View(Generic[P]):
 
     def key(self, point: P) -> tuple[object, ...]:
         return tuple(self.case_fields(point).values())
+
+    def conditions(self, result: Result[Any]) -> Conditions:
+        conditions = Conditions.of(result, self.settings, KINDS[result.kind].point)
+        if self.fleet:  # each point has its own hosts, whichever others took part
+            return replace(conditions, place=conditions.place | {HOSTS: None}, hostnames=())
+        return conditions
 
     def has_figures(self, point: P) -> bool:
         """A failed point may carry numbers, but they are not those of a correct transfer."""

@@ -100,13 +100,32 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[
         elif new is not None and new.measured:
             changes.append(Change(base, new, verdict="new", note=f"base {base.why_unmeasured}" if base else ""))
     _judge([(change, [(base, new)]) for change, base, new in tested], threshold_percent)
+    _judge_among_alike(changes, threshold_percent)
     by_route: dict[object, _Pairs] = {}
     for change, base, new in tested:
         change.note = "; ".join(_clues(change, base, new, threshold_percent))
-        by_route.setdefault((_route_key(base), _route_key(new)), []).append((base, new))
+        if not new.view.fleet:  # good hosts would hide a bad one
+            by_route.setdefault((_route_key(base), _route_key(new)), []).append((base, new))
     routes = [(RouteChange([new for _, new in pairs]), pairs) for pairs in by_route.values() if len(pairs) > 1]
     _judge(routes, threshold_percent)
     return changes, [route for route, _ in routes]
+
+
+def _judge_among_alike(changes: Sequence[Change], threshold_percent: float) -> None:
+    """A fleet's pairs are seldom repeated, but there are many of them."""
+    groups: dict[object, list[tuple[Change, float]]] = {}
+    for change in changes:
+        case, percent = change.case, change.change_percent
+        if case.view.fleet and change.interval is None and percent is not None:
+            likeness = (case.kind, case.view.fleet.likeness(case.points[0]))
+            groups.setdefault(likeness, []).append((change, max(1 + percent / 100, 1e-9)))
+    large = [group for group in groups.values() if len(group) >= statistics.FEWEST_ALIKE]
+    estimates = [each for group in large for each in statistics.estimates_among_alike([ratio for _, ratio in group])]
+    judged = [each for group in large for each in group]
+    intervals = statistics.intervals(estimates, [ratio for _, ratio in judged])
+    for (change, _), interval in zip(judged, intervals, strict=True):
+        change.interval = interval
+        change.verdict = change.rate_verdict = interval.verdict(threshold_percent)
 
 
 def _route_key(case: PooledCase) -> tuple[object, ...]:

@@ -71,7 +71,7 @@ def _interval_fields(interval: Interval | None) -> dict[str, Any]:
 
 
 def _hostnames(case: PooledCase | None) -> list[str]:
-    return list(case.conditions.hostnames) if case else []
+    return list(case.hostnames) if case else []
 
 
 def _route_fields(route: RouteChange) -> dict[str, Any]:

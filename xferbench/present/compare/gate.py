@@ -54,7 +54,9 @@ def compare(
         failures.append(f"nothing matches: {_why_nothing_matches(base, new)}")
     failures += _floor_failures(checks)
     for path, result in new.runs:
-        if result.status != "ok" and not any(point.status == "failed" for point in result.points):
+        if result.suspects:
+            failures.append(f"the run in {path} has {counted(len(result.suspects), 'suspect')}")
+        elif result.status != "ok" and not any(point.status == "failed" for point in result.points):
             state = "failed" if result.status == "failed" else "did not finish"
             failures.append(f"the run in {path} {state}" + (f": {result.error}" if result.error else ""))
     if not base and not failures and not any(check.value is not None for check in checks):

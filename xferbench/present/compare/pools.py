@@ -11,7 +11,6 @@ import msgspec
 
 from xferbench.present.identity import Conditions
 from xferbench.present.view import Figure, View, view_of
-from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result, SweepPoint
 
 ResultFile = tuple[Path, Result[Any]]
@@ -34,6 +33,10 @@ class PooledCase:
     @cached_property
     def identity(self) -> dict[str, Any]:
         return self.view.case_fields(self.points[0]) | self.conditions.case
+
+    @property
+    def hostnames(self) -> tuple[str, ...]:
+        return self.view.fleet.hosts(self.points[0]) if self.view.fleet else self.conditions.hostnames
 
     @cached_property
     def measured(self) -> list[Any]:
@@ -83,8 +86,8 @@ class RunSet:
         pooled: dict[tuple[object, ...], PooledCase] = {}
         for _, result in self.runs:
             view, from_table = view_of(result.kind), result.from_table
-            conditions = Conditions.of(result, view.settings, KINDS[result.kind].point)
-            for point in result.points:
+            conditions = view.conditions(result)
+            for point in view.fleet.standing(result.points) if view.fleet else result.points:
                 key = (result.kind, from_table, conditions.key, view.key(point))
                 case = pooled.setdefault(key, PooledCase(result.kind, from_table, conditions, []))
                 case.points.append(point)

@@ -16,6 +16,7 @@ from xferbench.present.view import Option, view_of
 
 _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
+_FLEET_ROWS = 40
 _IF_ANY = ("where and how", "latency")  # columns
 
 
@@ -77,7 +78,11 @@ def _change_section(kind: str, changes: Sequence[Change]) -> Section:
     view = view_of(kind)
     points = [case.points[0] for change in changes for case in (change.base, change.new) if case]
     options = [option for option in view.options if option.always_column or len(option.values(points)) > 1]
-    unit = view.headline.unit
+    unit, cut = view.headline.unit, ""
+    if view.fleet:
+        cut = _describe_cut(len(changes))
+        changes = sorted(changes, key=lambda each: (VERDICTS.index(each.verdict), each.change_percent or 0))
+        changes = changes[:_FLEET_ROWS]
     name_conditions = conditions_namer([case for change in changes for case in (change.base, change.new) if case])
     rows = [
         {option.title: _option_cell(option, change) for option in options}
@@ -92,7 +97,11 @@ def _change_section(kind: str, changes: Sequence[Change]) -> Section:
         left=frozenset({"where and how", "verdict", "note", *(each.title for each in options if each.number is None)}),
     )
     title = ": ".join(filter(None, [kind, view.constants(points, without=options)]))
-    return Section(title, sheet, [VERDICTS.index(change.verdict) for change in changes])
+    return Section(title + cut, sheet, [VERDICTS.index(change.verdict) for change in changes])
+
+
+def _describe_cut(rows: int) -> str:
+    return f" (the worst {_FLEET_ROWS} of {rows}; JSON has them all)" if rows > _FLEET_ROWS else ""
 
 
 def _option_cell(option: Option[Any], change: Change) -> str:
@@ -160,7 +169,10 @@ def _route_section(routes: Sequence[RouteChange], cases: Sequence[PooledCase]) -
 
 
 def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) -> Section:
-    name_of = case_namer(cases)
+    name_of, cut = case_namer(cases), ""
+    if any(case.view.fleet for case in cases):
+        cut = _describe_cut(len(checks))
+        checks = sorted(checks, key=lambda check: _CHECK_VERDICTS.index(check.verdict))[:_FLEET_ROWS]
     rows = [
         [
             check.floor.name,
@@ -175,7 +187,7 @@ def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) ->
     ]
     titles = ("floor", "point", "bound", "found", "unit", "verdict", "note")
     sheet = Sheet(titles, rows, left=frozenset(titles) - {"bound", "found"})
-    return Section("floors", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
+    return Section(f"floors{cut}", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 
 def conditions_namer(cases: Sequence[PooledCase]) -> Callable[[PooledCase], str]:

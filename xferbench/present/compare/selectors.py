@@ -29,7 +29,7 @@ class Selector:
 
     def selects(self, case: PooledCase) -> bool:
         if self.field == HOSTS:
-            return any(map(self.accepts, case.conditions.hostnames))
+            return any(map(self.accepts, case.hostnames))
         found = _values(case, self.field)
         return bool(found) and self.accepts(*found)
 

@@ -9,6 +9,7 @@ Runs = Sequence[Sequence[float]]
 """The repeats of each run, as speeds: higher is better."""
 
 FEWEST_REPEATS = 3
+FEWEST_ALIKE = 6
 # Each way, for all intervals of one sort together. The sorts are rates and latencies, of points and of routes.
 ERROR_RATE = 0.025
 # The repeats of a run share a process and a few seconds of the machine's life, so a whole run sits high or low.
@@ -20,6 +21,9 @@ _BEYOND_LATENCIES = math.log(5)  # further, since a run gives only one
 _LEAST_RUN_FREEDOM = 4  # six runs in all
 _LONE_LATENCY_ERROR = 0.1
 _TICK_US = 0.01  # the shortest latencies come in steps of the clock, and can repeat exactly
+# Of normal noise: its standard deviation over its median deviation, and what a sample is worth to the latter.
+_PER_MEDIAN_DEVIATION, _MEDIAN_EFFICIENCY = 1.4826, 0.37
+_LEAST_ALIKE_ERROR = 0.005
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,14 @@ def estimate_of_times(base_us: Sequence[float], new_us: Sequence[float], rates: 
     centre = fmean(after) - fmean(before)
     lowest, highest = min(after) - max(before) - _BEYOND_LATENCIES, max(after) - min(before) + _BEYOND_LATENCIES
     return Estimate(centre, max(error, least_error), freedom, lowest, highest)
+
+
+def estimates_among_alike(ratios: Sequence[float]) -> list[Estimate]:
+    """For points without repeats that are equally noisy. Most of them changed alike, so their scatter is the noise."""
+    logs = list(map(math.log, ratios))
+    usual = median(logs)
+    error = _PER_MEDIAN_DEVIATION * median(abs(each - usual) for each in logs) * math.hypot(1, RUN_SHIFT)
+    return [Estimate(each, max(error, _LEAST_ALIKE_ERROR), _MEDIAN_EFFICIENCY * len(logs)) for each in logs]
 
 
 def intervals(estimates: Sequence[Estimate], ratios: Sequence[float]) -> list[Interval]:

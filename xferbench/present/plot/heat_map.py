@@ -14,7 +14,8 @@ from xferbench.present.text import format_number, printable
 from xferbench.present.view import Grid
 
 _MAX_ACROSS = 3
-_MAX_TICKS = 16
+_LABEL_INCHES = 0.1  # the narrowest cell that has a label
+_MAX_HEIGHT_INCHES = 7.0
 _NUMBER_INCHES = 0.4  # the narrowest cell that holds its value
 _MARGIN_INCHES = 1.5  # beside and around a map's cells: labels, title and colour bar
 _TITLE_CHARACTERS_PER_INCH = 10
@@ -26,13 +27,13 @@ def draw_heat_maps(canvas: matplotlib.figure.FigureBase, grids: Sequence[Grid], 
     """Maps with the same unit share a colour scale. Gives the height in inches that they need."""
     widest, tallest = max(len(grid.columns) for grid in grids), max(len(grid.rows) for grid in grids)
     with_room = int(width_inches // (widest * _NUMBER_INCHES + _MARGIN_INCHES))
-    down = math.ceil(len(grids) / min(max(with_room, 1), _MAX_ACROSS))
+    down = math.ceil(len(grids) / min(with_room or 2, _MAX_ACROSS))  # too wide for numbers, it needs less room
     across = math.ceil(len(grids) / down)
     map_inches = width_inches / across
     for place, grid in enumerate(grids, 1):
         kin = [value for other in grids if other.unit == grid.unit for value in _values(other).compressed()]
         _draw_map(canvas.add_subplot(down, across, place), grid, _scale(kin), map_inches)
-    return 0.4 + down * (min(max(0.45 * tallest, 2.2), 7.0) + _MARGIN_INCHES * 0.8)
+    return 0.4 + down * (min(max(0.45 * tallest, 2.2), _MAX_HEIGHT_INCHES) + _MARGIN_INCHES * 0.8)
 
 
 def _values(grid: Grid) -> "np.ma.MaskedArray[tuple[int, ...], np.dtype[np.float64]]":
@@ -62,9 +63,11 @@ def _draw_map(panel: Axes, grid: Grid, scale: colors.Normalize, map_inches: floa
             ink = "black" if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else "white"
             text = format_number(float(value))
             panel.text(column + 0.5, row + 0.5, text, ha="center", va="center", fontsize=9, color=ink)
-    for axis, names in ((panel.xaxis, grid.columns), (panel.yaxis, grid.rows)):
-        places = range(0, len(names), math.ceil(len(names) / _MAX_TICKS))
-        axis.set_ticks([place + 0.5 for place in places], [printable(names[place]) for place in places], fontsize=9)
+    row_inches = _MAX_HEIGHT_INCHES / len(grid.rows)
+    for axis, names, inches in ((panel.xaxis, grid.columns, cell_inches), (panel.yaxis, grid.rows, row_inches)):
+        places = range(0, len(names), math.ceil(_LABEL_INCHES / inches))
+        labels = [printable(names[place]) for place in places]
+        axis.set_ticks([place + 0.5 for place in places], labels, fontsize=9 if len(names) <= 16 else 6.5)
     if max(map(len, grid.columns)) > cell_inches * _TITLE_CHARACTERS_PER_INCH:
         panel.tick_params(axis="x", labelrotation=90)
     panel.tick_params(length=0)

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from xferbench.present.hardware import describe_hardware
-from xferbench.present.identity import Conditions
 from xferbench.present.text import printable
 from xferbench.present.verdict.assess import Verdict, assess
 from xferbench.present.view import view_of
-from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result
 
 _UNDATED = datetime.min.replace(tzinfo=UTC)
@@ -28,7 +26,7 @@ class RecordedRun:
         self.measured: list[Any] = list(filter(self.view.has_figures, result.points))
         self.started = _parse_time(result.started)
         self.hardware = describe_hardware(result)
-        self.conditions = Conditions.of(result, self.view.settings, KINDS[result.kind].point)
+        self.conditions = self.view.conditions(result)
         self.name = printable(result.label or path.name)
 
     @functools.cached_property

@@ -75,6 +75,9 @@ def _history(runs: Sequence[RecordedRun]) -> History | None:
         for point in run.measured:
             by_case.setdefault((view.key(point), run.conditions.key, *_modes(point)), {})[run] = point
     repeated = [points for points in by_case.values() if len(points) > 1]
+    if view.fleet:
+        worst = set(map(view.key, view.fleet.worst(runs[-1].measured)))
+        repeated = [points for key, points in by_case.items() if key[0] in worst and len(points) > 1]
     if not repeated:
         return None
     newest = [list(points.values())[-1] for points in repeated]

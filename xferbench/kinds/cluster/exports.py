@@ -1,0 +1,83 @@
+"""A fleet's result for other programs: Prometheus and Slurm."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+
+from xferbench.control.hosts import is_host_name
+from xferbench.kinds.cluster.maps import in_order
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.kinds.sweep.view import LATENCY
+from xferbench.results.model import Result
+
+_SUSPECT_LABELS = ("kind", "host", "nic", "gpu", "peer", "direction")
+_END_LABELS = ("host", "nic", "direction", "backend", "memory", "transfer_bytes")
+
+_Samples = Mapping[tuple[object, ...], float]
+
+
+def _bad_hosts(result: Result[ClusterPoint]) -> list[str]:
+    """Nothing says at which end of a link its fault lies, so both count."""
+    return in_order(host for suspect in result.suspects for host in (suspect.host, suspect.peer) if host)
+
+
+def format_exclude(result: Result[ClusterPoint], warn: Callable[[str], None]) -> str:
+    """A plain list, since Slurm's releases differ in the ranges that they take."""
+    hosts = _bad_hosts(result)
+    for host in hosts:
+        if not is_host_name(host):
+            warn(f"{host!r} is a suspect, but not a name that Slurm could know, so the list lacks it")
+    if any(suspect.host is None for suspect in result.suspects):
+        warn("the whole fleet is slow, which no list of hosts can mend")
+    if not _is_complete(result):
+        warn("the run was cut short, so the list may lack bad hosts")
+    return ",".join(filter(is_host_name, hosts)) + "\n"
+
+
+def _is_complete(result: Result[ClusterPoint]) -> bool:
+    return result.status == "ok" or (result.status == "failed" and bool(result.suspects))
+
+
+def format_prometheus(result: Result[ClusterPoint], _warn: Callable[[str], None]) -> str:
+    """Series are for each NIC and not for each pair, so that their number grows only as the fleet does."""
+    from prometheus_client import generate_latest
+    from prometheus_client.core import GaugeMetricFamily
+
+    families = []
+
+    def gauge(name: str, text: str, labels: Sequence[str], samples: _Samples) -> None:
+        families.append(GaugeMetricFamily(f"xferbench_cluster_{name}", text, labels=labels))
+        for values, sample in samples.items():
+            families[-1].add_metric(["" if value is None else str(value) for value in values], sample)
+
+    bad = set(_bad_hosts(result))
+    hosts = in_order([*bad, *(host.hostname for host in result.hosts)])
+    parts = {tuple(getattr(suspect, label) for label in _SUSPECT_LABELS): 1 for suspect in result.suspects}
+    pairs = [point for point in result.points if point.stage == "survey" and point.status == "ok"]
+    rates = _medians((p, p.bandwidth_gb_s * 1e9) for p in pairs if p.bandwidth_gb_s and not p.is_for_latency)
+    times = _medians((p, time_us / 1e6) for p in pairs if p.is_for_latency and (time_us := LATENCY.value(p)))
+    with contextlib.suppress(ValueError):
+        started_s = datetime.fromisoformat(result.started).timestamp()
+        gauge("started_timestamp_seconds", "When the run started.", (), {(): started_s})
+    gauge("complete", "0 if the run was cut short.", (), {(): _is_complete(result)})
+    gauge("suspects", "How many parts are suspects.", (), {(): len(result.suspects)})
+    gauge("suspect", "1 for each part that is a suspect.", _SUSPECT_LABELS, parts)
+    gauge("host_suspect", "1 if the host has a suspect part.", ["host"], {(host,): host in bad for host in hosts})
+    gauge("bandwidth_bytes_per_second", "The median over the partners.", _END_LABELS, rates)
+    gauge("latency_seconds", "The median over the partners.", _END_LABELS, times)
+    registry: Any = SimpleNamespace(collect=lambda: families)
+    return generate_latest(registry).decode()
+
+
+def _medians(readings: Iterable[tuple[ClusterPoint, float]]) -> _Samples:
+    by_end: dict[tuple[object, ...], list[float]] = defaultdict(list)
+    for point, value in readings:
+        case = (point.backend, f"{point.initiator_seg}/{point.target_seg}", point.block_bytes * point.batch)
+        ends = [(point.initiator_host, point.initiator_nic), (point.target_host, point.target_nic)]
+        for end, direction in zip(ends if point.op == "write" else ends[::-1], ("send", "receive"), strict=True):
+            by_end[*end, direction, *case].append(value)
+    return {labels: median(values) for labels, values in by_end.items()}

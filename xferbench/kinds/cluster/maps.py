@@ -1,0 +1,72 @@
+"""Host-by-host heat maps, of a bounded size."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.present.view import Figure, Grid
+
+_MAX_BINS = 32
+_MAX_OUTLIERS = 8
+_OUTLYING_SHARE = 0.9
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """node2 comes before node10."""
+    return sorted(set(names), key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name))
+
+
+def host_maps(groups: Mapping[str, Sequence[ClusterPoint]], figure: Figure[ClusterPoint]) -> list[Grid]:
+    """One for each group, all on the same axes. In a large fleet a cell holds the worst pair of many hosts."""
+    hosts = in_order(host for points in groups.values() for p in points for host in (p.sender, p.receiver))
+    is_binned = len(hosts) > _MAX_BINS + _MAX_OUTLIERS
+    labels = _bins(hosts, _outliers(groups.values(), figure)) if is_binned else {host: host for host in hosts}
+    axis, worst = list(dict.fromkeys(labels.values())), min if figure.higher_is_better else max
+    grids = []
+    for name in in_order(groups):
+        cells: dict[tuple[str, str], float] = {}
+        for point in groups[name]:
+            if value := figure.value(point):
+                cell = labels[point.sender], labels[point.receiver]
+                cells[cell] = worst(value, cells.get(cell, value))
+        grids.append(
+            Grid(
+                title=(name or figure.title) + ": the worst pair in each cell" * is_binned,
+                unit=figure.unit,
+                row_title="sender",
+                column_title="receiver",
+                rows=axis,
+                columns=axis,
+                cells=cells,
+                higher_is_better=figure.higher_is_better,
+            )
+        )
+    return grids
+
+
+def _outliers(groups: Iterable[Sequence[ClusterPoint]], figure: Figure[ClusterPoint]) -> list[str]:
+    """The hosts that stand out most on some map, in sending or in receiving."""
+    shares: dict[str, float] = {}
+    for points in groups:
+        by_end = defaultdict(list)
+        for point in points:
+            if value := figure.value(point):
+                for end in ((point.sender, "send"), (point.receiver, "receive")):
+                    by_end[end].append(value if figure.higher_is_better else 1 / value)
+        speeds = {end: median(values) for end, values in by_end.items()}
+        usual = median(speeds.values() or [1])
+        for (host, _), speed in speeds.items():
+            shares[host] = min(speed / usual, shares.get(host, 1))
+    return [host for host in sorted(shares, key=shares.__getitem__)[:_MAX_OUTLIERS] if shares[host] < _OUTLYING_SHARE]
+
+
+def _bins(hosts: Sequence[str], outliers: Sequence[str]) -> dict[str, str]:
+    """Each host's label. The outliers come first, and keep their own."""
+    labels, size = {host: host for host in outliers}, math.ceil(len(hosts) / _MAX_BINS)
+    for start in range(0, len(hosts), size):
+        if members := [host for host in hosts[start : start + size] if host not in outliers]:
+            labels |= dict.fromkeys(members, "…".join(dict.fromkeys([members[0], members[-1]])))
+    return labels

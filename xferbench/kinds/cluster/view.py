@@ -1,0 +1,152 @@
+"""How a fleet is shown."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from xferbench.kinds.cluster import exports
+from xferbench.kinds.cluster.maps import host_maps, in_order
+from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.kinds.sweep import view as sweep
+from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.verdict.headlines import of_limit
+from xferbench.present.verdict.subject import Finding, Subject, rate_gb_s
+from xferbench.present.view import Column, FleetView, Grid, Option, Rows, View
+from xferbench.results.model import Suspect
+
+_SLOWEST_ROWS = 10
+_FAILED_ROWS = 5
+
+_SENDER: Option[ClusterPoint] = Option("sender", lambda p: p.sender, "from {}", always_column=True)
+_RECEIVER: Option[ClusterPoint] = Option("receiver", lambda p: p.receiver, "to {}", always_column=True)
+_RAIL: Option[ClusterPoint] = Option("NIC", lambda p: p.initiator_nic or MISSING, usual=MISSING)
+_PATTERN: Option[ClusterPoint] = Option("pattern", lambda p: p.pattern, usual="pairs")
+# Hosts may number their GPUs differently, and a rail's map is still one.
+_PAIRING = (_SENDER, _RECEIVER, sweep.MEMORY)
+
+_REMEDIES = {
+    "host": "look at what all of its NICs share: `xferbench doctor` there shows its load, limits and links",
+    "nic": "check that port's speed and errors (`ethtool`, `ibstat`); then reseat or swap its cable, and then the card",
+    "link": "check the switch ports and the route between the two hosts",
+    "gpu": "run `xferbench doctor` and `xferbench matrix` on that host, and reseat the GPU if its link is narrow",
+    "unreachable": "see that the host is up, can run xferbench, and can reach the coordinator and the others",
+}
+_FLEET_REMEDY = "look at what the hosts share: the switches, the MTU, and whether this backend can fill the link"
+
+
+def _by_rail(points: Sequence[ClusterPoint]) -> dict[str, list[ClusterPoint]]:
+    groups: dict[str, list[ClusterPoint]] = {}
+    for name, alike in VIEW.groups(points, _PAIRING).items():
+        has_several_memories = len({(p.initiator_seg, p.target_seg) for p in alike}) > 1
+        for point in alike:
+            memory = f"{point.initiator_seg}/{point.target_seg}" * has_several_memories
+            groups.setdefault(", ".join(filter(None, [name, memory])), []).append(point)
+    return groups
+
+
+def _grids(points: Sequence[ClusterPoint]) -> list[Grid]:
+    pairs = [point for point in points if point.stage == "survey"]
+    if large := [point for point in pairs if not point.is_for_latency]:
+        return host_maps(_by_rail(large), sweep.BANDWIDTH)
+    return host_maps(_by_rail(pairs), sweep.LATENCY)
+
+
+def _standing(points: Sequence[ClusterPoint]) -> list[ClusterPoint]:
+    """A second look replaces the first. One with another partner has nothing to stand against in other runs."""
+    standing = {VIEW.key(point): point for point in points if point.stage != "retest"}
+    standing |= {key: point for point in points if point.stage == "retest" and (key := VIEW.key(point)) in standing}
+    return list(standing.values())
+
+
+def _worst(points: Sequence[ClusterPoint]) -> list[ClusterPoint]:
+    good = [point for point in points if point.status == "ok" and point.stage != "load"]
+    large = [point for point in good if not point.is_for_latency] or good
+    slowest = heapq.nsmallest(_SLOWEST_ROWS, large, key=lambda p: (p.of_fleet or 1, rate_gb_s(p)))
+    skipped = {point.reason: point for point in points if point.status == "skipped"}
+    failed = [point for point in points if point.status == "failed"]
+    return [*slowest, *failed[:_FAILED_ROWS], *list(skipped.values())[:_FAILED_ROWS]]
+
+
+def _headlines(subject: Subject) -> Rows:
+    points: list[ClusterPoint] = subject.measured
+    rows = []
+    for stage, prefix in (("survey", ""), ("load", ""), ("own", "within hosts")):
+        staged = [point for point in points if point.stage == stage]
+        for is_for_latency in (False, True):
+            groups = _by_rail([point for point in staged if point.is_for_latency == is_for_latency])
+            for name in in_order(groups):
+                what = groups[name][0].pattern if stage == "load" else "latency" if is_for_latency else "bandwidth"
+                rows.append({"case": ", ".join(filter(None, [what, prefix, name]))} | _figures(groups[name]))
+    return rows
+
+
+def _figures(points: Sequence[ClusterPoint]) -> dict[str, str]:
+    figure = sweep.LATENCY if points[0].is_for_latency else sweep.BANDWIDTH
+    unit = figure.unit.replace("µ", "u")
+    worst = (min if figure.higher_is_better else max)(points, key=lambda point: figure.value(point) or 0)
+    usual = median(figure.value(point) or 0 for point in points)
+    limits = [limit for point in points if (limit := figure.limit(point))]
+    totals = [point.total_gb_s for point in points if point.total_gb_s]
+    return {
+        "pairs": str(len(points)),
+        "median": f"{format_number(usual)} {unit}" + (f" ({of_limit(usual, median(limits))})" if limits else ""),
+        "worst": f"{format_number(figure.value(worst))} ({worst.sender} to {worst.receiver})",
+        "total": f"{format_number(median(totals))} GB/s" if totals else "",
+        "fairness": format_number(min((point.fairness for point in points if point.fairness), default=None)),
+    }
+
+
+def _findings(subject: Subject) -> Iterator[Finding]:
+    for suspect in subject.result.suspects:
+        remedy = _REMEDIES[suspect.kind] if suspect.host else _FLEET_REMEDY
+        yield Finding(f"suspect-{suspect.kind}", _title(suspect), suspect.evidence, remedy)
+
+
+def _title(suspect: Suspect) -> str:
+    if suspect.kind == "unreachable":
+        return f"{suspect.host} is unreachable"
+    part = " ".join(filter(None, [suspect.host, suspect.peer and f"to {suspect.peer}", suspect.nic]))
+    if suspect.host is None:
+        return "the whole fleet is slow" + (f" on {part}" if part else "")
+    return f"suspect {'NIC' if suspect.kind == 'nic' else 'GPU' if suspect.kind == 'gpu' else suspect.kind}: {part}" + (
+        "" if suspect.gpu is None else f" GPU {suspect.gpu}"
+    )
+
+
+def _notes(points: Sequence[ClusterPoint]) -> list[str]:
+    """Those of a sweep that do not grow with the fleet."""
+    return [line for line in sweep.notes(points) if line.startswith("Limit")]
+
+
+VIEW: View[ClusterPoint] = View(
+    settings=ClusterOptions,
+    options=(
+        _SENDER,
+        _RECEIVER,
+        _RAIL,
+        _PATTERN,
+        *(replace(each, usual="1", always_column=False) if each is sweep.BATCH else each for each in sweep.OPTIONS),
+    ),
+    columns=(
+        Column("stage", lambda p: p.stage, 6, left=True),
+        *sweep.RATE_COLUMNS,
+        Column("of fleet", lambda p: format_share(p.of_fleet, 1)),
+        *(replace(column, when=lambda p: p.latency_us is not None) for column in sweep.LATENCY_COLUMNS[:1]),
+        sweep.LAST_COLUMNS[0],
+    ),
+    figures=(sweep.BANDWIDTH, sweep.LATENCY),
+    notes=_notes,
+    grids=_grids,
+    headlines=_headlines,
+    findings=_findings,
+    derived_fields=("initiator_host", "target_host", "initiator_nic", "target_nic", "target_device"),
+    fleet=FleetView(
+        hosts=lambda p: (p.initiator_host, p.target_host),
+        worst=_worst,
+        standing=_standing,
+        likeness=lambda p: (p.initiator_host == p.target_host, p.pattern, p.backend, p.initiator_seg, p.is_for_latency),
+    ),
+    exports={"prometheus": exports.format_prometheus, "exclude": exports.format_exclude},
+)
