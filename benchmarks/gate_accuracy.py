@@ -34,6 +34,8 @@ _SMALL = "run --backend shm --op-type write --block-size 64,1K,4K --measure-time
 _TCP = "run --backend tcp --op-type write --block-size 64K,1M --measure-time 15ms"
 _LINK = f"initiator --target {_TARGET} --backend tcp --op-type write --block-size 256K --measure-time 50ms"
 
+# Of each side, taken in turns. A shaped link does not drift, and a loss of 30% is the nearest to the noise.
+_RUNS = {"shm": 5, "tcp": 3, "release": 3, "debug": 3, "link": 1}
 SCENARIOS = {
     "shm, unchanged": ("shm", "shm-again"),
     "tcp, unchanged": ("tcp", "tcp-again"),
@@ -109,8 +111,7 @@ def main() -> None:
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
-@click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Of each side, taken in turns.")
-def record(folder: Path, rounds: int, runs: int) -> None:
+def record(folder: Path, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, shaped_link() as measure_at:
         plugin = plugin_environment(Path(scratch))
         sides: dict[str, Measure] = {
@@ -125,10 +126,10 @@ def record(folder: Path, rounds: int, runs: int) -> None:
             "link-half": partial(measure_at, LINK_MBIT_S // 2),
         }
         for number in range(rounds):
-            for run in range(runs):
+            for run in range(max(_RUNS.values())):
                 for side, measure_side in sides.items():
                     path = folder / f"{number:02}" / side / f"{run}.json"
-                    if not path.exists() and not (run and side.startswith("link")):  # a shaped link does not drift
+                    if not path.exists() and run < _RUNS[side.partition("-")[0]]:
                         measure_side(path)
 
 
