@@ -17,6 +17,7 @@ BUILT_IN = {
     "cma": "xferbench.backends.cma:Cma",
     "tcp": "xferbench.backends.tcp:Tcp",
     "nixl": "xferbench.backends.nixl:Nixl",
+    "nixl-storage": "xferbench.backends.nixl_storage:NixlStorage",
     "file": "xferbench.backends.file:File",
     "null": "xferbench.backends.null:Null",
 }

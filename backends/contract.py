@@ -92,6 +92,7 @@ class Job:
     lane: int = 0
     engine: str | None = None
     reply: Blocks | None = None  # ping-pong: the target answers each write by sending the same slot of these
+    renew: str | None = None  # for a backend that `renews`: "prepare" or "register" anew inside every transfer
 
 
 class Resource:
@@ -143,6 +144,9 @@ class Backend(abc.ABC):
     ping_pong = False
     moves_data = True
 
+    renews = False
+    """Whether its transfers honour `Job.renew`, each lane for itself. For the rest, Python calls `prepare` anew."""
+
     options: type[Settings] = Settings
     """Its own, which every command that can use it then takes. It reads them with `setup.options.part(...)`."""
 
@@ -151,6 +155,10 @@ class Backend(abc.ABC):
 
     def probe(self, route: Route) -> None:  # noqa: B027
         """Raise Unavailable if the route cannot work. Quick, and free of heavy imports."""
+
+    def most_blocks(self, options: BackendOptions) -> int | None:
+        """A limit on a pool's blocks, where each one is costly to fill and check. A transfer's own always fit."""
+        return None
 
     def load(self, setup: Setup) -> dict[str, str]:
         """Import heavy libraries, and give their versions for the result file."""

@@ -5,14 +5,12 @@ import errno
 import os
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 
-import numpy as np
-
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.options import FileOptions
 from xferbench.backends.support import file_region, staging
 from xferbench.backends.support.file_region import FileRegion, OpenFile
-from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
+from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import Unavailable
 from xferbench.memory.region import Region
 from xferbench.traits import Traits
@@ -57,8 +55,7 @@ class _FileLink(Link):
     def prepare(self, job: Job) -> Transfer:
         engine, blocks = job.engine or "sync", job.blocks
         file, shift = self._files.place_of(job.lane)
-        if self._is_direct:
-            _require_alignment(blocks, file, shift)
+        file_region.require_alignment(blocks, file, shift)
         cells = self._staging.cells(job.lane, min(blocks.block_bytes, _MAX_CELL_BYTES))
         piece_bytes = cells.cell_bytes or _MAX_REQUEST_BYTES
         requests = job.depth * blocks.batch * -(-blocks.block_bytes // piece_bytes)
@@ -73,7 +70,7 @@ class _FileLink(Link):
             file.timed,
             job.op == "write",
         )
-        modes = self._modes(job.op)
+        modes = self._files.modes(job.op) + (staging.LABEL,) * (self._region.seg == "vram")
         path = ", ".join([f"p{job.op}" if engine == "sync" else _ENGINES[engine], *modes])
         transfer = NativeTransfer(path, context, "xb_file_post", "xb_file_poll", self._staging.enter_thread)
         transfer.traits = Traits(staged=self._region.seg == "vram", modes=modes)
@@ -96,36 +93,13 @@ class _FileLink(Link):
         while self._queues:
             _close_queue(self._queues.popitem()[1][1])
 
-    def _modes(self, op: str) -> tuple[str, ...]:
-        is_synced = self._files.options.storage_sync and op == "write"
-        words = ["direct"] * self._is_direct + ["synced"] * is_synced or ["cached"]
-        if len(self._files.files) > 1:
-            words.append(f"{len(self._files.files)} files")
-        if self._region.seg == "vram":
-            words.append(staging.LABEL)
-        return tuple(words)
-
     def _warnings(self, engine: str, depth: int, file: OpenFile) -> list[str]:
-        warnings = []
-        if file.memory_file_system:
-            warnings.append(f"{file.name} is on {file.memory_file_system}: this measures DRAM, not storage")
+        warnings = self._files.warnings(file)
         if engine == "aio" and not self._is_direct:
             warnings.append("without --storage-enable-direct, Linux AIO does one request at a time")
         if engine == "sync" and depth > 1:
             warnings.append("the sync engine does one request at a time, whatever the depth")
-        if (used := len(self._files.files)) < self._files.files_wanted:
-            warnings.append(f"a thread uses one file, so only {used} of {self._files.files_wanted} files took part")
         return warnings
-
-
-def _require_alignment(blocks: Blocks, file: OpenFile, shift: int) -> None:
-    memory_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.local, axis=None))
-    file_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.remote, axis=None)) | shift
-    if memory_bits % file.alignments[0] or file_bits % file.alignments[1]:
-        raise Unavailable(
-            f"O_DIRECT on {file.name} needs blocks aligned to {max(file.alignments)} bytes",
-            "use block sizes that are multiples of that, or drop --storage-enable-direct",
-        )
 
 
 def _remedy(engine: str, error: int) -> str:

@@ -17,6 +17,8 @@ from xferbench.settings import Settings, setting
 
 T = TypeVar("T")
 
+NIXL_STORAGE_PLUGINS = ("POSIX", "GDS", "GDS_MT", "OBJ", "AZURE_BLOB")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TcpOptions(Settings):
@@ -36,6 +38,9 @@ class NixlOptions(Settings):
         (), settings.key_values, "KEY=VALUE", "nixl: a parameter for the plugin; may be repeated."
     )
     enable_pt: bool = setting(False, settings.flag, "", "nixl: run NIXL's progress thread.")
+    prepared_xfer: bool = setting(
+        False, settings.flag, "", "nixl: make requests from prepared lists, in which NIXL merges neighbouring blocks."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

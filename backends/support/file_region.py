@@ -13,8 +13,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from xferbench.backends.options import BackendOptions
 from xferbench.core import pattern
+from xferbench.core.transfer import Blocks
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import StagedRegion
@@ -57,6 +60,16 @@ def check_places(options: BackendOptions) -> None:
             raise UsageError(f"--filenames: {path} is not a regular file")
         if os.path.lexists(path) and not options.overwrite_files:
             raise _exists(path)
+
+
+def require_alignment(blocks: Blocks, file: OpenFile, shift: int) -> None:
+    memory_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.local, axis=None))
+    file_bits = blocks.block_bytes | int(np.bitwise_or.reduce(blocks.remote, axis=None)) | shift
+    if memory_bits % file.alignments[0] or file_bits % file.alignments[1]:
+        raise Unavailable(
+            f"O_DIRECT on {file.name} needs blocks aligned to {max(file.alignments)} bytes",
+            "use block sizes that are multiples of that, or drop --storage-enable-direct",
+        )
 
 
 def _exists(path: Path) -> UsageError:
@@ -179,6 +192,19 @@ class FileRegion(StagedRegion):
     def place_of(self, lane: int) -> tuple[OpenFile, int]:
         """The lane's file, and what to add to its offsets in the region to get those in the file."""
         return self._places[lane]
+
+    def modes(self, op: str) -> tuple[str, ...]:
+        is_synced = self.options.storage_sync and op == "write"
+        words = ["direct"] * self.options.storage_enable_direct + ["synced"] * is_synced or ["cached"]
+        return (*words, *[f"{len(self.files)} files"] * (len(self.files) > 1))
+
+    def warnings(self, file: OpenFile) -> list[str]:
+        warnings = []
+        if file.memory_file_system:
+            warnings.append(f"{file.name} is on {file.memory_file_system}: this measures DRAM, not storage")
+        if (used := len(self.files)) < self.files_wanted:
+            warnings.append(f"a thread uses one file, so only {used} of {self.files_wanted} files took part")
+        return warnings
 
     def _locate(self, offset: int) -> tuple[OpenFile, int]:
         index = bisect.bisect_right(self._lane_starts, offset, key=lambda each: each[0]) - 1

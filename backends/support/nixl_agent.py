@@ -1,144 +1,167 @@
-"""One NIXL agent with one region registered, through the raw bindings of the makers' wheel."""
+"""One NIXL agent with one plugin, and one region registered."""
 
 import contextlib
 import ctypes
-import functools
-import importlib
-import importlib.util
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from xferbench.backends.contract import Setup
-from xferbench.backends.support import environment, ucx_log
+from xferbench.backends.support import environment, nixl_library
 from xferbench.backends.support.data_address import devices_for, single_data_address
-from xferbench.errors import RunError, Unavailable, suggestion
+from xferbench.backends.support.nixl_library import call, function
+from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-from xferbench.system import network
+from xferbench.system import network, ports
 
-_PACKAGES = ("nixl_cu13", "nixl_cu12")
-_STORAGE_KINDS = {"FILE_SEG", "OBJ_SEG", "BLK_SEG"}
+MEMORY_TYPES = ("dram", "vram", "block", "object", "file")  # in NIXL's order
 _IDLE_WAKE_US = 10_000  # a sleeping progress thread also wakes for every event
+_NIXL_RAILS = 2  # the most ports over which NIXL lets UCX spread a transfer
+_free = ctypes.CDLL(None).free
 
 
-def find_package() -> str:
-    for package in _PACKAGES:
-        if importlib.util.find_spec(package) is not None:
-            return package
-    raise Unavailable(
-        "NIXL is not installed", "pip install nixl-cu13 (the nixl extra; nixl-cu12 for CUDA 12) on both sides"
+class _Configuration(ctypes.Structure):
+    _fields_ = (
+        ("has_progress_thread", c_bool),
+        ("listens", c_bool),
+        ("listen_port", c_int),
+        ("locking", c_int),
+        ("workers", c_uint),
+        ("progress_delay_us", c_uint64),
+        ("listen_delay_us", c_uint64),
+        ("has_telemetry", c_bool),
+        ("spare", ctypes.c_char * 128),  # a later NIXL finds zeros in the fields that it has added
     )
 
 
-def _variables() -> dict[str, str]:
-    # The wheel's object-store code would otherwise look for a cloud metadata server.
-    return {"AWS_EC2_METADATA_DISABLED": "true", **ucx_log.of_this_process().variables()}
-
-
-@functools.cache
-def bindings() -> Any:
-    # The wheel has its own libnl, and its EFA module pulls in the system's too. Loaded second, that one binds to the
-    # wheel's symbols, and the process crashes at exit.
-    with contextlib.suppress(OSError):
-        ctypes.CDLL("libnl-route-3.so.200")
-    try:
-        with environment.defaults(_variables()):
-            return importlib.import_module(f"{find_package()}._bindings")
-    except ImportError as error:
-        raise Unavailable(f"NIXL does not load: {error}", "install the wheel for this CUDA version") from None
-
-
-def failure(doing: str, error: BaseException) -> RunError:
-    causes = [str(error), *ucx_log.of_this_process().take_complaints()[-2:]]
-    return RunError(f"{doing} failed: {'; '.join(causes)}")
-
-
-@contextlib.contextmanager
-def failing_as(doing: str) -> Iterator[None]:
-    """NIXL's exceptions share no base class."""
-    try:
-        yield
-    except RunError:
-        raise
-    except Exception as error:
-        raise failure(doing, error) from None
-
-
-def memory_type(seg: str) -> Any:
-    return bindings().VRAM_SEG if seg == "vram" else bindings().DRAM_SEG
-
-
-def _ucx_variables(setup: Setup) -> dict[str, str]:
+def ucx_variables(setup: Setup) -> dict[str, str]:
     # NIXL's own device_list appends a port to every name, which only RDMA devices have.
     plain = {"all", *(name for _, name in socket.if_nameindex())}
-    devices = [name if ":" in name or name in plain else f"{name}:1" for name in devices_for(setup)]
+    if devices := [name if ":" in name or name in plain else f"{name}:1" for name in devices_for(setup)]:
+        variables = {"UCX_NET_DEVICES": ",".join(devices)}
+        if rails := sum(":" in name for name in devices):
+            variables["UCX_TLS"] = "^sm,cuda_ipc"  # which would bypass the ports on one host
+            variables["UCX_MAX_RMA_RAILS"] = str(max(rails, _NIXL_RAILS))
+        return variables
     address = single_data_address(setup)
-    if not devices and ipaddress.ip_address(address).is_loopback:
-        devices = ["lo"]
-    elif not devices and setup.options.data_address:
-        if (interface := network.interface_of(address)) is None:
-            raise RunError(f"no interface of this host has --data-address {address}")
-        devices = [interface]
-    return {"UCX_NET_DEVICES": ",".join(devices)} if devices else {}
+    if ipaddress.ip_address(address).is_loopback:
+        return {"UCX_NET_DEVICES": network.LOOPBACK}
+    if not setup.options.data_address:
+        return {}
+    if (interface := network.interface_of(address)) is None:
+        raise RunError(f"no interface of this host has --data-address {address}")
+    return {"UCX_NET_DEVICES": ",".join([*_rdma_ports_under(interface), interface])}
 
 
-def _require_plugin(raw: Any, plugin: str, seg: str) -> None:
-    if plugin not in (plugins := raw.getAvailPlugins()):
-        raise Unavailable(
-            f"NIXL has no plugin {plugin!r}{suggestion(plugin, plugins)}", f"this wheel has {', '.join(plugins)}"
-        )
-    kinds = set(raw.getPluginParams(plugin)[1])
-    if f"{seg.upper()}_SEG" not in kinds or kinds & _STORAGE_KINDS:
-        raise Unavailable(
-            f"NIXL's {plugin} plugin does not move {seg.upper()} between processes",
-            "use --nixl-backend UCX, or --backend file for storage",
-        )
+def _rdma_ports_under(interface: str) -> list[str]:
+    """UCX matches names literally, so an interface's own would leave it TCP alone."""
+    described = {port.name: port for port in ports.describe_ports()}
+    interfaces = [interface]
+    for name in interfaces:  # a VLAN may lie on a bond, and that on ports
+        interfaces += described[name].members if name in described else ()
+    return [port.name for port in described.values() if port.kind == "rdma" and port.netdev in interfaces]
+
+
+def _create(name: str, configuration: _Configuration) -> c_void_p:
+    handle = c_void_p()
+    call("starting a NIXL agent", "create_configured_agent", name.encode(), byref(configuration), byref(handle))
+    return handle
+
+
+def load_plugin(plugin: str, setup: Setup) -> set[str]:
+    """Gives the types of memory that it moves."""
+    nixl_library.lend_system_verbs(devices_for(setup))
+    if setup.seg == "vram":
+        nixl_library.require_cuda_fit()
+    types, defaults, count, found = c_void_p(), c_void_p(), c_size_t(), set()
+    with environment.defaults(nixl_library.variables()), contextlib.ExitStack() as cleanup:
+        cleanup.callback(function("destroy_agent"), agent := _create("xb-probe", _Configuration()))
+        if function("get_plugin_params")(agent, plugin.encode(), byref(types), byref(defaults)):
+            raise nixl_library.why_not_loaded(plugin)
+        cleanup.callback(function("destroy_mem_list"), types)
+        cleanup.callback(function("destroy_params"), defaults)
+        function("mem_list_size")(types, byref(count))
+        for index in range(count.value):
+            function("mem_list_get")(types, index, byref(number := c_int()))
+            found.update(MEMORY_TYPES[number.value : number.value + 1])
+    if setup.seg in ("dram", "vram") and setup.seg not in found:
+        raise Unavailable(f"NIXL's {plugin} plugin does not move {setup.seg.upper()}", "choose another --nixl-backend")
+    return found
+
+
+def parameters_of(setup: Setup) -> dict[str, str]:
+    return dict(each.split("=", 1) for each in setup.options.backend_param)
 
 
 class Agent:
-    """For one thread at a time. `raw` is NIXL's object: hold it no longer than this is open."""
+    """For one thread at a time."""
 
-    def __init__(self, region: Region, setup: Setup) -> None:
-        nixl, options = bindings(), setup.options
+    def __init__(self, region: Region, setup: Setup, plugin: str) -> None:
         self.name = f"xb-{os.urandom(8).hex()}"
-        self.plugin = options.nixl_backend.upper()
-        self.region = region
+        self.plugin, self.region = plugin, region
         self.device = region.device if region.seg == "vram" else 0
-        self._registration = nixl.nixlRegDList(
-            memory_type(region.seg), [(region.address, region.size_bytes, self.device, "")]
-        )
-        config = nixl.nixlAgentConfig()
-        config.useListenThread = False
-        config.syncMode = nixl.NIXL_THREAD_SYNC_NONE
-        # Without RDMA the target has to serve each transfer, so it always has the thread; the option makes it spin.
-        config.useProgThread = options.enable_pt or setup.role == "target"
-        config.pthrDelay = 0 if options.enable_pt else _IDLE_WAKE_US
+        self.cleanup = contextlib.ExitStack()
+        self.dependants: set[contextlib.ExitStack] = set()  # what holds requests, and so must end first
         self.enter_thread()
         try:
-            with failing_as(f"starting NIXL's {self.plugin} plugin"):
-                self.raw: Any = self._start(config, setup)
-            with failing_as(f"registering {region.seg.upper()} with NIXL"):
-                self.raw.registerMem(self._registration)
+            self._start(setup)
+            whole = (region.address, region.size_bytes, self.device, "")
+            self.registration = self.register(region.seg, [whole], self.cleanup)
         except BaseException:
-            self.raw = None
+            self.close()
             raise
 
-    def _start(self, config: Any, setup: Setup) -> Any:
-        parameters = dict(each.split("=", 1) for each in setup.options.backend_param)
-        variables = _variables()
+    def _start(self, setup: Setup) -> None:
+        doing, spins = f"starting NIXL's {self.plugin} plugin", setup.options.enable_pt
+        parameters, variables = parameters_of(setup), nixl_library.variables()
         if self.plugin != "UCX":
             if devices := devices_for(setup):
                 parameters.setdefault("device_list", ", ".join(devices))
         elif "device_list" not in parameters:
-            variables |= _ucx_variables(setup)
-        with environment.defaults(variables):
-            raw = bindings().nixlAgent(self.name, config)
-            _require_plugin(raw, self.plugin, setup.seg)
-            raw.createBackend(self.plugin, parameters)
-        return raw
+            variables |= ucx_variables(setup)
+        # Without RDMA the target has to serve each transfer, so it always has the thread; the option makes it spin.
+        configuration = _Configuration(
+            has_progress_thread=spins or setup.role == "target", progress_delay_us=0 if spins else _IDLE_WAKE_US
+        )
+        with environment.defaults(variables), contextlib.ExitStack() as cleanup:
+            self.handle = _create(self.name, configuration)
+            self.cleanup.callback(function("destroy_agent"), self.handle)
+            call(doing, "create_params", byref(table := c_void_p()))
+            cleanup.callback(function("destroy_params"), table)
+            for key, value in parameters.items():
+                call(doing, "params_add", table, os.fsencode(key), os.fsencode(value))
+            call(doing, "create_backend", self.handle, self.plugin.encode(), table, byref(backend := c_void_p()))
+            function("destroy_backend")(backend)  # only the handle: the agent keeps the plugin
+
+    def register(self, kind: str, parts: Iterable[tuple[int, int, int, str]], until: contextlib.ExitStack) -> c_void_p:
+        """Each part is an address, a size in bytes, a device and a name. Gives NIXL's list of them."""
+        doing = f"registering {kind.upper()} with NIXL"
+        call(doing, "create_reg_dlist", MEMORY_TYPES.index(kind), byref(listed := c_void_p()))
+        until.callback(function("destroy_reg_dlist"), listed)
+        for address, size_bytes, device, name in parts:
+            call(doing, "reg_dlist_add_desc", listed, address, size_bytes, device, name.encode(), len(name.encode()))
+        call(doing, "register_mem", self.handle, listed, None)
+        if until is not self.cleanup:  # the agent's end does that too, once its progress thread has stopped
+            until.callback(function("deregister_mem"), self.handle, listed, None)
+        return listed
+
+    def metadata(self) -> bytes:
+        data, size_bytes = c_void_p(), c_size_t()
+        call("describing the target's NIXL agent", "get_local_md", self.handle, byref(data), byref(size_bytes))
+        described = ctypes.string_at(data, size_bytes.value)
+        _free(data)
+        return described
+
+    def meet(self, metadata: bytes) -> bytes:
+        """Gives the peer's name."""
+        doing, name = "connecting to the target's NIXL agent", c_char_p()
+        call(doing, "load_remote_md", self.handle, metadata, len(metadata), byref(name))
+        found = name.value or b""
+        _free(name)
+        return found
 
     def enter_thread(self) -> None:
         if isinstance(self.region, VramRegion):
@@ -146,11 +169,11 @@ class Agent:
 
     def reregister(self) -> None:
         """Requests made before this must not be posted again."""
-        with failing_as(f"registering {self.region.seg.upper()} with NIXL anew"):
-            self.raw.deregisterMem(self._registration)
-            self.raw.registerMem(self._registration)
+        for step in ("deregister_mem", "register_mem"):
+            call(f"registering {self.region.seg.upper()} with NIXL anew", step, self.handle, self.registration, None)
 
     def close(self) -> None:
-        """NIXL's destructor stops the progress thread, drops the peer and deregisters the region."""
         self.enter_thread()
-        self.raw = None
+        while self.dependants:
+            self.dependants.pop().close()
+        self.cleanup.close()

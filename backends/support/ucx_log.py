@@ -82,9 +82,13 @@ class UcxLog:
             self._table.append(Protocol(from_bytes, cells[1], cells[2]))
 
 
+def mapped_libraries(name: str) -> list[str]:
+    """The paths of this process's copies of a library. A wheel's has a hash in its name."""
+    return sorted(set(re.findall(rf"/.*/{name}[-.][^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)))
+
+
 def _flush() -> None:
-    # The wheel's copy of the library has a hash in its name.
-    for path in set(re.findall(r"/.*/libucs[-.][^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+    for path in mapped_libraries("libucs"):
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(path).ucs_log_flush()
 

@@ -11,10 +11,11 @@ import pytest
 from tests.fixtures.library_pairs import BRIEF, Pair, blocks_of, listening_addresses, setup_for
 from xferbench import backends
 from xferbench.backends.contract import Job
-from xferbench.backends.support import nixl_agent
+from xferbench.backends.support import nixl_agent, nixl_library
 from xferbench.backends.support.ucx_log import Protocol, UcxLog
 from xferbench.core.loop import Burst, Loop
 from xferbench.errors import RunError, Unavailable
+from xferbench.system.facts import Port
 
 needs_nixl = pytest.mark.skipif(
     not any(map(importlib.util.find_spec, ("nixl_cu13", "nixl_cu12"))), reason="NIXL is not installed"
@@ -39,6 +40,61 @@ def test_a_list_with_one_device_for_each_gpu_is_shared_out(monkeypatch):
     assert nixl_agent.devices_for(replace(dram, seg="vram", device=1)) == ("mlx5_1",)
     three = replace(setup_for("initiator", device_list=("a", "b", "c")), seg="vram", device=1)
     assert nixl_agent.devices_for(three) == ("a", "b", "c")
+
+
+@pytest.mark.parametrize(("cuda", "wheel"), [(12, "nixl_cu12"), (13, "nixl_cu13"), (None, "nixl_cu13")])
+def test_the_driver_chooses_between_two_wheels(monkeypatch, cuda, wheel):
+    monkeypatch.setattr(nixl_library, "_driver_cuda", lambda: cuda)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name)
+    assert nixl_library.find_package() == wheel
+
+
+def test_a_wheel_too_new_for_the_driver_is_refused_for_vram(monkeypatch):
+    monkeypatch.setattr(nixl_library, "_driver_cuda", lambda: 12)
+    monkeypatch.setattr("xferbench.gpu.driver.runtime_version", lambda: "CUDA 12.4")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name if name == "nixl_cu13" else None)
+    with pytest.raises(Unavailable, match=r"built for CUDA 13.*CUDA 12.4; pip install nixl-cu12"):
+        nixl_library.require_cuda_fit()
+
+
+def test_a_data_address_keeps_the_rdma_ports_under_its_interface(monkeypatch):
+    described = [Port(name="bond0", kind="ethernet", state="up", members=["eth1"])]
+    described += [Port(name=f"mlx5_{n}:1", kind="rdma", state="up", netdev=f"eth{n}") for n in range(2)]
+    monkeypatch.setattr("xferbench.system.ports.describe_ports", lambda: described)
+    monkeypatch.setattr("xferbench.system.network.interface_of", lambda address: "bond0")
+    variables = nixl_agent.ucx_variables(setup_for("initiator", data_address="192.0.2.1"))
+    assert variables == {"UCX_NET_DEVICES": "mlx5_1:1,bond0"}
+
+
+def test_named_rdma_devices_are_all_used_and_never_bypassed():
+    variables = nixl_agent.ucx_variables(setup_for("initiator", device_list=[f"mlx5_{n}" for n in range(8)]))
+    assert (variables["UCX_MAX_RMA_RAILS"], variables["UCX_TLS"]) == ("8", "^sm,cuda_ipc")
+
+
+@needs_nixl
+def test_a_build_of_ones_own_runs_and_the_result_says_which(cli):
+    own = {nixl_library.LIBRARY_VARIABLE: str(nixl_library.find_library())}
+    outcome = cli(f"run --backend nixl --target-seg-type dram --op-type write --block-size 4K {BRIEF}", env=own)
+    assert outcome.verified_points()
+    wheel = backends.get("nixl").load(setup_for("initiator"))
+    for host in outcome.result["hosts"]:
+        assert (host["libraries"]["nixl"], host["libraries"]["ucx"]) == ("own build", wheel["ucx"])
+        assert host["libraries"]["nixl_build"].split() == ["own", wheel["nixl_build"].split()[1]]
+    assert wheel["nixl"][0].isdigit() and wheel["ucx"].startswith("1.")
+
+
+@needs_nixl
+@pytest.mark.parametrize("renew", [None, "prepare", "register"])
+def test_no_python_runs_on_the_clock(renew):
+    with Pair("nixl") as pair:
+        transfer, calls = pair.link.prepare(Job("write", blocks_of(64, 4), renew=renew)), []
+        sys.setprofile(lambda *event: calls.append(event))
+        try:
+            Loop().run([Burst(transfer, 4, 0, 500)])
+        finally:
+            sys.setprofile(None)
+        assert len(calls) < 500
+        assert len(transfer.request_making_ns()) == (500 if renew else 4)
 
 
 def test_the_log_gives_each_size_its_protocol_and_ignores_other_tables():
@@ -126,7 +182,7 @@ def test_a_lost_target_is_an_error_with_the_cause(over_tcp):
     with Pair("nixl") as pair:
         transfer = pair.link.prepare(Job("write", blocks_of(64)))
         pair.exposure.close()
-        with pytest.raises(RunError, match=r"a NIXL transfer failed: NIXL_ERR_"):
+        with pytest.raises(RunError, match="a NIXL transfer failed: NIXL"):
             Loop().run([Burst(transfer, 1, 0, 100)])
         transfer.close()
 

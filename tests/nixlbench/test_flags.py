@@ -9,7 +9,7 @@ import pytest
 from tests.fixtures.harness import ROOT, Outcome, words
 from tests.fixtures.nixlbench_commands import CI, VRAM
 from xferbench import interrupts
-from xferbench.backends.support import nixl_agent
+from xferbench.backends.support import nixl_library
 from xferbench.cli.main import run_command
 from xferbench.gpu import driver
 from xferbench.nixlbench import arguments, table
@@ -218,7 +218,7 @@ def test_another_backends_flags_are_pointed_out_and_not_recorded(nixlbench):
 
 
 def test_what_is_missing_is_named_before_waiting_for_a_peer(nixlbench, monkeypatch):
-    monkeypatch.setattr(nixl_agent, "_PACKAGES", ())
+    monkeypatch.setattr(nixl_library, "_WHEELS", {13: "absent"})
     monkeypatch.setattr(driver, "absence", lambda: "no driver")
     error = nixlbench().error
     assert "pip install" in error and "shm, cuda-ipc" in error

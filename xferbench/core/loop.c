@@ -125,6 +125,33 @@ static int one_by_one(xb_burst *burst)
     return XB_DONE;
 }
 
+/* As one_by_one, but with `depth` in flight, so that a transfer's time includes its wait behind the others. */
+static int each_in_the_queue(xb_burst *burst)
+{
+    const xb_transfer transfer = burst->transfer;
+
+    for (uint64_t posted = 0; burst->done < burst->count;) {
+        const int posts = posted < burst->count && posted - burst->done < burst->depth;
+        if (posts)
+            burst->total_ns[posted] = burst->clock_ns(); /* its start, until it is done */
+        int state = posts ? transfer.post(transfer.context, (burst->first_slot + posted) % burst->slots)
+                          : transfer.poll(transfer.context);
+        if (state == XB_FAILED || stopped(burst->gate))
+            return XB_FAILED;
+        if (!posts && state == XB_PENDING)
+            continue;
+        const uint64_t now_ns = burst->clock_ns();
+        if (posts) {
+            burst->post_ns[posted] = now_ns - burst->total_ns[posted];
+            posted++;
+        }
+        for (uint64_t end = posts ? posted : burst->done + 1; state == XB_DONE && burst->done < end; burst->done++)
+            burst->total_ns[burst->done] = now_ns - burst->total_ns[burst->done];
+        burst->progress = burst->done;
+    }
+    return XB_DONE;
+}
+
 static void meet(xb_gate *gate, uint64_t rounds_ended)
 {
     atomic_fetch_sub(&gate->absent, 1);
@@ -142,7 +169,7 @@ XB_EXPORT int xb_run_burst(xb_burst *burst)
         meet(burst->gate, round);
         if (round == 0)
             burst->started_ns = burst->clock_ns();
-        state = burst->total_ns ? one_by_one(burst) : stream(burst);
+        state = !burst->total_ns ? stream(burst) : burst->depth == 1 ? one_by_one(burst) : each_in_the_queue(burst);
         burst->round_ends_ns[round] = burst->ended_ns = burst->clock_ns();
     }
     running = NULL;

@@ -109,7 +109,7 @@ class Loop:
             if allowed_cpus is not None:
                 os.sched_setaffinity(0, allowed_cpus)
         if not succeeded:
-            raise burst.transfer.error or core.last_error()
+            raise burst.transfer.failure()
         return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns, list(round_ends_ns))
 
 

@@ -91,6 +91,14 @@ class Transfer:
     def enter_thread(self) -> None:
         """Called off the clock, on the thread that is about to post."""
 
+    def request_making_ns(self) -> list[int]:
+        """How long each request took to build, for a backend that times this without Python."""
+        return []
+
+    def failure(self) -> BaseException:
+        """Why a hook has just failed on this thread."""
+        return self.error or core.last_error()
+
     def close(self) -> None:
         self._hooks = None
         self.cleanup.close()

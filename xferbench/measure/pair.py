@@ -127,10 +127,21 @@ class Pair:
         self._target_answers, self.can_run_rounds = prepared.answers, prepared.knows_rounds or not prepared.answers
         self.prepare_ns, self.target_cpus = [], set()
         for lane, job in zip(lanes, self.side.jobs(engine, self.case.depth), strict=True):
-            link, started_ns = self.links[lane.connection], time.perf_counter_ns()
-            self.transfers.append(RenewingTransfer(link, job, renew, self.prepare_ns) if renew else link.prepare(job))
-            if not renew:
-                self.prepare_ns.append(time.perf_counter_ns() - started_ns)
+            link, job = self.links[lane.connection], replace(job, renew=renew if self.backend.renews else None)
+            if renew and not job.renew:
+                self.transfers.append(RenewingTransfer(link, job, renew, self.prepare_ns))
+                continue
+            if self.case.times_requests:  # what only the first one costs belongs to the warm-up
+                link.prepare(job).close()
+            started_ns = time.perf_counter_ns()
+            self.transfers.append(link.prepare(job))
+            self.prepare_ns.append(time.perf_counter_ns() - started_ns)
+
+    def preparations_ns(self) -> list[int]:
+        """The time for each lane's transfer, or for each request where the case is about those."""
+        is_by_request = self.case.renew or self.case.times_requests
+        own_ns = [ns for transfer in self.transfers if is_by_request for ns in transfer.request_making_ns()]
+        return own_ns or self.prepare_ns
 
     def use(self, lanes: list[Lane], transfers: list[Transfer]) -> None:
         """Transfers in which the target has no part, such as a ceiling's, in place of the present ones."""
@@ -146,9 +157,11 @@ class Pair:
         """The slots that the next `counts` transfers of each lane will use."""
         return [Window(slot, count) for slot, count in zip(self._next_slots, counts, strict=True)]
 
-    def run(self, counts: Sequence[int], time_each: bool = False, rounds: int = 1) -> list[Timing]:
-        """The timed loop, on all lanes at once."""
-        windows, depth = self.windows(counts), 1 if time_each else self.case.depth
+    def run(
+        self, counts: Sequence[int], time_each: bool = False, rounds: int = 1, queued: bool = False
+    ) -> list[Timing]:
+        """The timed loop, on all lanes at once. Transfers that are timed each go one at a time, unless `queued`."""
+        windows, depth = self.windows(counts), 1 if time_each and not queued else self.case.depth
         bursts = self.side.bursts(self.transfers, windows, depth, rounds, time_each)
         if self._target_answers:
             ask(self._peer, m.Answer(windows, depth, rounds), m.Started)

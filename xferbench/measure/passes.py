@@ -94,7 +94,10 @@ def measure(pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> N
             counts = [2 * count for count in counts]
     else:
         _one_by_one(pair, tally, counts, _MAX_WINDOWS, lambda: _is_enough(tally, measure_s))
-    _latency_pass(pair, latency_count, tally)
+    alone = _latency_pass(pair, latency_count, queued=False)
+    is_queued = pair.case.times_requests and pair.case.depth > 1
+    phased = _latency_pass(pair, latency_count, queued=True) if is_queued else alone
+    tally.add_latencies(alone, phased, pair.preparations_ns())
 
 
 def _past_the_burst(pair: Pair, pace: Pace, window_s: float) -> Pace:
@@ -180,14 +183,14 @@ def _bandwidth_pass(pair: Pair, tally: Tally, counts: list[int], max_windows: in
         placement["target"].cpus = sorted(pair.target_cpus)
 
 
-def _latency_pass(pair: Pair, count: int, tally: Tally) -> None:
+def _latency_pass(pair: Pair, count: int, queued: bool) -> list[Timing]:
     counts = [count] * len(pair.lanes)
     windows = pair.windows(counts)
     pair.poison(windows, _LATENCY_POISON)
     pair.enter("latency pass", allowance_s=0)
-    timings = pair.run(counts, time_each=True)
+    timings = pair.run(counts, time_each=True, queued=queued)
     _verify(pair, windows, "latency pass")
-    tally.add_latencies(timings, pair.prepare_ns)
+    return timings
 
 
 def _verify(pair: Pair, written: list[Window], pass_name: str) -> dict[str, Placement]:

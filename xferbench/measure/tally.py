@@ -28,6 +28,7 @@ class Tally:
         self._first_ns: int | None = None
         self._total_ns: list[Offsets] = []
         self._post_ns: list[Offsets] = []
+        self._wait_ns: list[Offsets] = []
         self._prepare_ns: list[int] = []
         self.placement: dict[str, Placement] = {}
 
@@ -66,9 +67,11 @@ class Tally:
             finishes_ns[key] = max(timing.ended_ns - started_ns, finishes_ns.get(key, 1))
         self._active_ns.update(finishes_ns)
 
-    def add_latencies(self, timings: list[Timing], prepare_ns: list[int]) -> None:
-        self._total_ns += [timing.total_ns for timing in timings]
-        self._post_ns += [timing.post_ns for timing in timings]
+    def add_latencies(self, alone: list[Timing], phased: list[Timing], prepare_ns: list[int]) -> None:
+        """Latency comes from transfers that ran `alone`, and the phases from those that may have been queued."""
+        self._total_ns += [timing.total_ns for timing in alone]
+        self._post_ns += [timing.post_ns for timing in phased]
+        self._wait_ns += [timing.total_ns - timing.post_ns for timing in phased]
         self._prepare_ns += prepare_ns
 
     def fill_in(self, point: SweepPoint) -> None:
@@ -95,11 +98,11 @@ class Tally:
             point.warnings.append(UNSTABLE_WARNING)
 
     def _fill_in_latencies(self, point: SweepPoint) -> None:
-        total_ns, post_ns = np.concatenate(self._total_ns), np.concatenate(self._post_ns)
+        total_ns, post_ns, wait_ns = map(np.concatenate, (self._total_ns, self._post_ns, self._wait_ns))
         if self._case.traffic == "ping-pong":
             point.round_trip_us = statistics.latency_of(total_ns)
         point.latency_us = statistics.latency_of(total_ns / self._lanes[0].transfers_per_turn)
-        phases_ns = {"prepare": np.array(self._prepare_ns), "post": post_ns, "wait": total_ns - post_ns}
+        phases_ns = {"prepare": np.array(self._prepare_ns), "post": post_ns, "wait": wait_ns}
         point.phases_us = {name: statistics.latency_of(samples_ns) for name, samples_ns in phases_ns.items()}
         point.prepare_us, point.post_us = point.phases_us["prepare"].mean, point.phases_us["post"].mean
 

@@ -75,12 +75,12 @@ def idle_flags(flags: Flags) -> list[str]:
 
 def require_installed(flags: Flags) -> None:
     """What every process needs, whatever its role turns out to be. Nobody should wait for a peer to learn this."""
-    from xferbench.backends.support import nixl_agent
+    from xferbench.backends.support import nixl_library
     from xferbench.gpu import driver
 
     if backend_of(flags) == "nixl":
         try:
-            nixl_agent.find_package()
+            nixl_library.find_library()
         except Unavailable as obstacle:
             built_in = ", ".join(name for name in backends.BUILT_IN if name != "nixl")
             raise Unavailable(

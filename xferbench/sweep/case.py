@@ -52,6 +52,7 @@ class Pool:
     size_bytes: int = 0
     is_limit: bool = False  # the user's --total-buffer-size, gaps included, rather than a payload to aim for
     hot_slots: int = 1
+    most_blocks: int = MAX_DESCRIPTORS
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Case:
     link_gbit_s: float | None = None  # as the user gave it
     cache_bytes: int = 0  # the most cache that its transfers could stay in
     device_counts: tuple[int, int] = (1, 1)  # that the flows stand for, though they share GPUs where these are too few
+    times_requests: bool = False  # as nixlbench does: its phases are those of single requests, at full depth
     is_default_size: bool = False  # nobody asked for its block size, so a slow link may pass it over
 
     @property
@@ -168,7 +170,7 @@ def _areas(case: Case, block_bytes: int) -> list[Area]:
     else:
         slots = -(-share_bytes // round_up(block_bytes * case.batch, 64))
     wanted = pool.hot_slots if case.cache == "hot" else slots
-    sized = structs.replace(single, slots=max(1, min(wanted, MAX_DESCRIPTORS // count // case.batch)))
+    sized = structs.replace(single, slots=max(1, min(wanted, pool.most_blocks // count // case.batch)))
     return [structs.replace(sized, offset=index * sized.end, seed=(seed + index) % (1 << 63)) for index in range(count)]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xferbench import backends
-from xferbench.backends.options import BackendOptions, NetworkOptions
+from xferbench.backends.options import NIXL_STORAGE_PLUGINS, BackendOptions, NetworkOptions
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.settings import (
     Settings,
@@ -137,12 +137,17 @@ class PairOptions(RunOptions, BackendOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.nixl_backend.upper() in NIXL_STORAGE_PLUGINS:
+            names = dict.fromkeys("nixl-storage" if name == "nixl" else name for name in self.backend)
+            object.__setattr__(self, "backend", tuple(names))
         self._check_own_options()
         self._check_engines()
         if self.duration is not None and self.num_iter is not None:
             raise UsageError("--duration and --num-iter both set a point's length; give one")
-        if self.reregister_mem and {*self.num_threads, *self.pipeline_depth} != {1}:
-            raise UsageError(_ONE_STREAM)
+        if self.reregister_mem:
+            are_lanes_apart = all(name != backends.AUTO and backends.get(name).renews for name in self.backend)
+            if {*(() if are_lanes_apart else self.num_threads), *self.pipeline_depth} != {1}:
+                raise UsageError(_ONE_STREAM)
 
     @property
     def renew(self) -> str | None:

@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from xferbench import backends
@@ -84,6 +85,8 @@ class Study(ABC):
                 route = {"backend": backend, "flows": flows, "scheme": self._devices.scheme if len(flows) > 1 else None}
                 for traffic, threads in itertools.product(traffics, options.num_threads):
                     shared = route | self.shared_fields(segs, threads, hosts) | {"traffic": traffic}
+                    if backend != backends.AUTO and (most := backends.get(backend).most_blocks(options)):
+                        shared["pool"] = replace(shared["pool"], most_blocks=most)
                     lists: dict[str, Sequence[Any]] = {
                         "op": options.op_type if traffic == "stream" else ("write",),
                         "engine": engines,

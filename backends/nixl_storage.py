@@ -1,0 +1,150 @@
+"""NIXL's storage plugins, on the initiator alone. An agent transfers to its own name, and the far end is a file or
+objects that xferbench fills and checks without NIXL.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.options import NIXL_STORAGE_PLUGINS, BackendOptions, FileOptions, NixlOptions
+from xferbench.backends.support import file_region, nixl_agent, nixl_library
+from xferbench.backends.support.file_region import FileRegion
+from xferbench.backends.support.nixl_agent import Agent
+from xferbench.backends.support.nixl_transfer import FarEnd, NixlTransfer
+from xferbench.backends.support.object_region import ObjectRegion
+from xferbench.backends.support.object_stores import STORES
+from xferbench.core.transfer import Transfer
+from xferbench.errors import RunError, Unavailable, unknown_choice
+from xferbench.memory.region import Region
+from xferbench.traits import Traits
+
+_MOST_OBJECTS = 64
+_LONGEST_DRAIN_S = 2.0
+_POSIX_QUEUES = {"use_aio": "Linux AIO", "use_uring": "io_uring", "use_posix_aio": "POSIX AIO"}  # as NIXL ranks them
+_GDS_WARNING = "cuFile does not say whether it copied through DRAM (compatibility mode); gdscheck -p shows if it must"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NixlStorageOptions(NixlOptions, FileOptions):
+    pass
+
+
+def _plugin(options: BackendOptions) -> str:
+    plugin = "POSIX" if options.nixl_backend == NixlOptions.nixl_backend else options.nixl_backend.upper()
+    if plugin not in NIXL_STORAGE_PLUGINS:
+        raise unknown_choice("NIXL storage plugin", plugin, NIXL_STORAGE_PLUGINS)
+    return plugin
+
+
+class _ObjectTransfer(NixlTransfer):
+    objects: ObjectRegion
+
+    def failure(self) -> BaseException:
+        cause = super().failure()
+        try:
+            self.objects.try_out()
+        except RunError as error:
+            self.objects.has_failed = True
+            return RunError(f"a NIXL transfer failed: {error}; {self.objects.leftovers()}")
+        return cause
+
+
+class _StorageExposure(Exposure):
+    def __init__(self, region: Region) -> None:
+        super().__init__({"region": id(region)})
+        self._region = region
+
+    def answer(self, job: Job) -> None:
+        if isinstance(self._region, ObjectRegion):
+            self._region.hold(job)
+
+
+class _StorageLink(Link):
+    def __init__(self, region: Region, storage: Region, setup: Setup) -> None:
+        super().__init__()
+        self._storage, self._setup, self._plugin = storage, setup, _plugin(setup.options)
+        with contextlib.ExitStack() as undo:
+            self._agents = [
+                undo.enter_context(contextlib.closing(Agent(region, setup, self._plugin))) for _ in range(setup.lanes)
+            ]
+            self.cleanup = undo.pop_all()
+
+    def prepare(self, job: Job) -> Transfer:
+        agent = self._agents[job.lane]
+        with contextlib.ExitStack() as registration:
+            if isinstance(self._storage, ObjectRegion):
+                transfer = self._to_objects(agent, self._storage, job, registration)
+            else:
+                assert isinstance(self._storage, FileRegion)
+                transfer = self._to_file(agent, self._storage, job, registration)
+            transfer.registration.push(registration.pop_all())
+        # These plugins cancel nothing: a late write would use a freed request, or make an object that we have deleted.
+        transfer.cleanup.callback(transfer.finish, _LONGEST_DRAIN_S)
+        return transfer
+
+    def _to_objects(self, agent: Agent, objects: ObjectRegion, job: Job, until: contextlib.ExitStack) -> NixlTransfer:
+        offsets = job.blocks.remote.ravel().tolist()
+        agent.register("object", [(0, job.blocks.block_bytes, each, objects.key_of(each)) for each in offsets], until)
+        path, far = f"NIXL {self._plugin}, an object for each block", FarEnd(agent.name.encode(), "object")
+        transfer = _ObjectTransfer(path, agent, far, job, self._setup.options.prepared_xfer)
+        transfer.objects, transfer.traits = objects, Traits(modes=(self._plugin,))
+        return transfer
+
+    def _to_file(self, agent: Agent, files: FileRegion, job: Job, until: contextlib.ExitStack) -> NixlTransfer:
+        file, shift = files.place_of(job.lane)
+        file_region.require_alignment(job.blocks, file, shift)
+        agent.register("file", [(0, os.fstat(file.timed).st_size, file.timed, "")], until)
+        modes, far = files.modes(job.op), FarEnd(agent.name.encode(), "file", shift % (1 << 64), file.timed)
+        path = ", ".join([f"NIXL {self._plugin}", self._route(), *modes])
+        transfer = NixlTransfer(path, agent, far, job, self._setup.options.prepared_xfer)
+        transfer.traits = Traits(modes=modes)
+        transfer.warnings += files.warnings(file) + [_GDS_WARNING] * (self._plugin != "POSIX")
+        return transfer
+
+    def _route(self) -> str:
+        if self._plugin != "POSIX":
+            return "cuFile, perhaps in compatibility mode"
+        parameters = nixl_agent.parameters_of(self._setup)
+        chosen = (name for key, name in _POSIX_QUEUES.items() if parameters.get(key, "").lower() in ("true", "1"))
+        return next(chosen, "its default queue")
+
+
+class NixlStorage(Backend):
+    options = NixlStorageOptions
+    own_target_seg = "file"
+    renews = True
+
+    def __init__(self) -> None:
+        self._exposed: dict[int, Region] = {}  # both ends live in this process
+
+    def probe(self, route: Route) -> None:
+        nixl_library.find_library()
+        if route.initiator.seg == "vram" and not _plugin(route.options).startswith("GDS"):
+            raise Unavailable(f"NIXL's {_plugin(route.options)} plugin does not move VRAM", "use DRAM, or GDS")
+        if _plugin(route.options) not in STORES:
+            file_region.check_places(route.options)
+
+    def most_blocks(self, options: BackendOptions) -> int | None:
+        return _MOST_OBJECTS if _plugin(options) in STORES else None
+
+    def load(self, setup: Setup) -> dict[str, str]:
+        nixl_agent.load_plugin(_plugin(setup.options), setup)
+        return nixl_library.versions(_plugin(setup.options))
+
+    def allocate(self, setup: Setup, size_bytes: int) -> Region:
+        if setup.role != "target":
+            return super().allocate(setup, size_bytes)
+        if store := STORES.get(_plugin(setup.options)):
+            # Two tries fit the timeout, so that the client names a silent server before the watchdog sees a stall.
+            return ObjectRegion(size_bytes, store(nixl_agent.parameters_of(setup), setup.timeout_s / 3))
+        return FileRegion(size_bytes, setup.lanes, setup.options)
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        self._exposed[id(region)] = region
+        exposure = _StorageExposure(region)
+        exposure.cleanup.callback(self._exposed.pop, id(region))
+        return exposure
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        return _StorageLink(region, self._exposed[offer["region"]], setup)

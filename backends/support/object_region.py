@@ -1,0 +1,102 @@
+"""Objects as the far end of a transfer. Stores refuse a write at an offset, so each block is an object of its own."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from xferbench.backends.contract import Job
+from xferbench.backends.support.object_stores import ObjectStore
+from xferbench.core import pattern
+from xferbench.errors import RunError
+from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import Region
+from xferbench.threads import side_by_side
+
+_CLIENT_THREADS = 8
+
+
+class ObjectRegion(Region):
+    """Patterns are made and checked in a copy in DRAM, from which the blocks go to the store and back."""
+
+    seg = "file"
+
+    def __init__(self, size_bytes: int, store: ObjectStore) -> None:
+        super().__init__(size_bytes)
+        self._store = store
+        self._prefix = f"xferbench-{os.urandom(8).hex()}/"
+        self._blocks: dict[int, int] = {}  # the bytes at each offset that may have an object
+        self.has_failed = False
+        self.try_out()
+        self._copy = DramRegion.allocate(size_bytes)
+        self.cleanup.callback(self._copy.close)
+        self.cleanup.callback(self._delete)
+
+    def try_out(self) -> None:
+        """NIXL does not say why a store refuses it. Deleting comes first, as a key that cannot would leave litter."""
+        key = f"{self._prefix}trial"
+        with self._store.naming_errors("use"):
+            self._store.delete(key)
+            self._store.put(key, b"trial")
+            self._store.delete(key)
+
+    def key_of(self, offset: int) -> str:
+        return f"{self._prefix}{offset}"
+
+    def leftovers(self) -> str:
+        return f"objects under {self._prefix} may be left"
+
+    def assign_lanes(self, spans: dict[int, range]) -> None:
+        self._delete()
+
+    def hold(self, job: Job) -> None:
+        """Takes the target's job, which is the first word on where the blocks lie."""
+        offsets = [offset for offset in job.blocks.local.ravel().tolist() if offset not in self._blocks]
+        self._blocks |= dict.fromkeys(offsets, job.blocks.block_bytes)
+        if job.op == "read":
+            self._for_each("write to", self._upload, offsets)
+
+    def fill(self, offset: int, size_bytes: int, seed: int) -> None:
+        self._copy.fill(offset, size_bytes, seed)
+        self._for_each("write to", self._upload, self._within(offset, size_bytes))
+
+    def poison(self, offset: int, size_bytes: int, byte: int) -> None:
+        self._copy.poison(offset, size_bytes, byte)
+        self._for_each("write to", self._upload, self._within(offset, size_bytes))
+
+    def check(self, offset: int, size_bytes: int, expectation: pattern.Expectation) -> pattern.WrongByte | None:
+        self._for_each("read from", self._download, self._within(offset, size_bytes))
+        return self._copy.check(offset, size_bytes, expectation)
+
+    def _within(self, offset: int, size_bytes: int) -> list[int]:
+        return [start for start, length in self._blocks.items() if offset - length < start < offset + size_bytes]
+
+    def _upload(self, offset: int) -> None:
+        self._store.put(self.key_of(offset), bytes(self._copy.view()[offset : offset + self._blocks[offset]]))
+
+    def _download(self, offset: int) -> None:
+        if len(data := self._store.get(self.key_of(offset))) != self._blocks[offset]:
+            raise RunError(f"object {self.key_of(offset)} has {len(data)} bytes, not {self._blocks[offset]}")
+        self._copy.view()[offset : offset + len(data)] = data
+
+    def _delete(self) -> None:
+        had_failed = self.has_failed
+        try:
+            self._for_each("delete from", lambda offset: self._store.delete(self.key_of(offset)), self._blocks)
+        except RunError:
+            if not had_failed:  # otherwise the first error is on its way to the user
+                raise
+        self._blocks = {}
+
+    def _for_each(self, action: str, work: Callable[[int], None], offsets: Iterable[int]) -> None:
+        waiting = list(offsets)
+        shared = iter(waiting)
+
+        def work_through(_: int) -> None:
+            with self._store.naming_errors(action):
+                for offset in shared:
+                    work(offset)
+
+        try:
+            side_by_side(work_through, min(_CLIENT_THREADS, len(waiting)) or 1, on_error=waiting.clear)
+        except RunError as error:
+            self.has_failed = True
+            raise RunError(f"{error}; {self.leftovers()}") from None
