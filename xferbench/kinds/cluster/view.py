@@ -10,7 +10,7 @@ from xferbench.kinds.cluster.maps import host_maps, in_order
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.point import ClusterPoint
 from xferbench.kinds.sweep import view as sweep
-from xferbench.present.text import MISSING, format_number, format_share
+from xferbench.present.text import MISSING, format_number, format_share, printable
 from xferbench.present.verdict.headlines import of_limit
 from xferbench.present.verdict.subject import Finding, Subject, rate_gb_s
 from xferbench.present.view import Column, FleetView, Grid, Option, Rows, View
@@ -101,18 +101,17 @@ def _figures(points: Sequence[ClusterPoint]) -> dict[str, str]:
 def _findings(subject: Subject) -> Iterator[Finding]:
     for suspect in subject.result.suspects:
         remedy = _REMEDIES[suspect.kind] if suspect.host else _FLEET_REMEDY
-        yield Finding(f"suspect-{suspect.kind}", _title(suspect), suspect.evidence, remedy)
+        yield Finding(f"suspect-{suspect.kind}", printable(_title(suspect)), suspect.evidence, remedy)
 
 
 def _title(suspect: Suspect) -> str:
     if suspect.kind == "unreachable":
         return f"{suspect.host} is unreachable"
-    part = " ".join(filter(None, [suspect.host, suspect.peer and f"to {suspect.peer}", suspect.nic]))
+    gpu = None if suspect.gpu is None else f"GPU {suspect.gpu}"
+    part = " ".join(filter(None, [suspect.host, suspect.peer and f"and {suspect.peer}", suspect.nic, gpu]))
     if suspect.host is None:
         return "the whole fleet is slow" + (f" on {part}" if part else "")
-    return f"suspect {'NIC' if suspect.kind == 'nic' else 'GPU' if suspect.kind == 'gpu' else suspect.kind}: {part}" + (
-        "" if suspect.gpu is None else f" GPU {suspect.gpu}"
-    )
+    return f"suspect {suspect.kind.upper() if suspect.kind in ('nic', 'gpu') else suspect.kind}: {part}"
 
 
 def _notes(points: Sequence[ClusterPoint]) -> list[str]:

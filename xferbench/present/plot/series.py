@@ -4,9 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-from matplotlib.axes import Axes
+from typing import TYPE_CHECKING, Any
 
 from xferbench.errors import UsageError
 from xferbench.present.hardware import SHARED_GPU, describe_setup
@@ -14,6 +12,9 @@ from xferbench.present.text import counted, printable
 from xferbench.present.view import Grid, Option, View, view_of
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.yardsticks import limit_path
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MAX_NAME_LENGTH = 48
 _NAME_CHARACTERS = 60
@@ -138,7 +139,7 @@ def steadiness(point: SweepPoint) -> float:
     return min(rates) / (max(rates) or 1)
 
 
-def draw_timelines(panel: Axes, soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> None:
+def draw_timelines(panel: "Axes", soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> None:
     for (name, point), colour in zip(soaks, colours, strict=False):
         edges_s = [0, *(moment.seconds for moment in point.timeline)]
         panel.stairs([moment.gb_s for moment in point.timeline], edges_s, baseline=None, color=colour, linewidth=1.3)
