@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from xferbench.present.verdict.conditions import debug_build
 from xferbench.present.verdict.gpu_links import PCIE_REMEDY, links_down, links_down_finding
+from xferbench.present.verdict.network import unusable_rdma_ports
 from xferbench.present.verdict.subject import Finding
 from xferbench.present.verdict.topology import PEER_REMEDY
 from xferbench.system.facts import Host
@@ -41,6 +42,7 @@ def _advise_on(host: Host, who: str) -> Iterator[Finding]:
     if limits.memory_bytes is not None and limits.memory_bytes < _LEAST_BYTES:
         evidence = f"{who} may use {format_size(limits.memory_bytes, exact=False)}"
         yield Finding("memory-limit", "the memory limit is low", evidence, "raise it, or lower --total-buffer-size")
+    yield from unusable_rdma_ports(host, who)
     if host.rdma_devices and limits.locked_memory_bytes is not None and limits.locked_memory_bytes < _LEAST_BYTES:
         evidence = f"{who} has RDMA devices, but may lock only {format_size(limits.locked_memory_bytes, exact=False)}"
         remedy = "use `ulimit -l unlimited`, or docker's --ulimit memlock=-1"

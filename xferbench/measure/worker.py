@@ -12,7 +12,7 @@ from xferbench.measure import messages
 from xferbench.measure.responder import Responder
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import describe_host
-from xferbench.system import cpus
+from xferbench.system import cpus, ports
 
 
 def _serve(pipe: Pipe) -> None:
@@ -30,6 +30,7 @@ def _serve(pipe: Pipe) -> None:
     side = Side("target", host, options.part(BackendOptions), local_address, peer_address, hello.timeout_s, pinned)
     responder = Responder(side, reply, options.max_memory, options.allow_backend)
     host.pid, host.worker_pid, host.cpus = os.getppid(), os.getpid(), pinned or host.cpus
+    host.ports = ports.describe_ports()  # one may have gone down while this waited
     reply(messages.Welcome(host, measure_capacity(options.max_memory)))
     try:
         while True:

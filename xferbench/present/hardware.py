@@ -8,8 +8,9 @@ from msgspec import structs
 
 from xferbench.present.text import counted, printable
 from xferbench.results.model import Result
+from xferbench.results.wires import hardware_under
 from xferbench.system.cpus import format_cpu_list
-from xferbench.system.facts import Build, Gpu, Host, Limits
+from xferbench.system.facts import Build, Gpu, Host, Limits, Port
 from xferbench.units import format_size
 
 SHARED_GPU = "The processes share one GPU: copies between their VRAM measure that card's memory, not a link."
@@ -66,11 +67,18 @@ def _facts(host: Host) -> dict[str, list[str]]:
         "GPU": [_gpu(gpu, len(host.gpus) > 1) for gpu in host.gpus]
         or [f"none: {host.gpu_absence or 'none was found'}"],
         "GPU driver": [host.gpu_driver or ""],
-        "RDMA": [", ".join(host.rdma_devices) or "none"],
+        "RDMA": [_rdma_port(host, port) for port in host.ports if port.kind == "rdma"]
+        or [", ".join(host.rdma_devices) or "none"],
         "limits": [_limits(host.limits)],
         "variables": [f"{name}={value}" for name, value in host.environment.items()],
         "build": [_listed(_build(host.build), host.build.compiler) if host.build else ""],
     }
+
+
+def _rdma_port(host: Host, port: Port) -> str:
+    rate_gbit_s = sum(each.gbit_s or 0 for each in hardware_under(host, port.name))
+    layer = f"RoCE on {port.netdev or 'Ethernet'}" if port.link_layer == "Ethernet" else port.link_layer
+    return _listed(port.name, layer, f"{rate_gbit_s:g} Gbit/s" if rate_gbit_s else "", port.state, port.obstacle or "")
 
 
 def _gpu(gpu: Gpu, has_others: bool) -> str:

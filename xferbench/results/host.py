@@ -16,7 +16,10 @@ from xferbench.system.limits import read_text
 from xferbench.units import parse_size
 from xferbench.version import __version__
 
-_TUNING_VARIABLES = re.compile(r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES")
+_TUNING_VARIABLES = re.compile(
+    r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES"
+    r"|MC_(FORCE|GID|IB|MAX|MTU|NUM|SLICE|TCP|TE|WORKERS)(_|$)"  # Mooncake's; MinIO keeps keys under MC_ too
+)
 _SECRET_VARIABLES = re.compile(SECRET_WORDS, re.IGNORECASE)
 _LIBRARIES = ("numpy", "zmq", "torch", "triton")
 

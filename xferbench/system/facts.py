@@ -70,10 +70,16 @@ class Port(Struct, kw_only=True):
     board: str = ""  # an RDMA device's model
     netdev: str | None = None  # an RDMA port's IP interface
     members: list[str] = []  # the interfaces that a bond, a VLAN or software RDMA sends through
+    driver: str = ""  # an RDMA device's kernel module
+    obstacle: str | None = None  # what keeps this process from an RDMA device: "no access" or "no provider"
 
     @property
     def is_up(self) -> bool:
         return self.state == "up"
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_up and not self.obstacle
 
 
 class Limits(Struct, kw_only=True):

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from xferbench.system import ethtool
-from xferbench.system.facts import Port
+from xferbench.system import ethtool, verbs
+from xferbench.system.facts import Host, Port
 from xferbench.system.limits import read_text
 
 SYSFS = Path("/sys")
@@ -24,10 +24,26 @@ def describe_ports() -> list[Port]:
     folders = sorted(SYSFS.glob("class/infiniband/*/ports/*"))
     rdma_ports = [_rdma_port(folder, interfaces) for folder in folders]
     _learn_from_siblings(rdma_ports)
+    provided = verbs.devices_with_provider() if rdma_ports else set()
     for port in rdma_ports:
+        device = port.name.partition(":")[0]
+        if not verbs.can_open(device, SYSFS):
+            port.obstacle = "no access"
+        elif device not in provided:
+            port.obstacle = "no provider"
         if port.link_layer == "InfiniBand" and port.netdev in interfaces:
             interfaces[port.netdev].built_gbit_s = port.built_gbit_s
     return [*interfaces.values(), *rdma_ports]
+
+
+def nixl_can_use_rdma(host: Host) -> bool:
+    """Its wheel brings a provider of its own for one driver. An older release tells only its devices' names."""
+    if not (rdma_ports := [port for port in host.ports if port.kind == "rdma"]):
+        return bool(host.rdma_devices)
+    return any(
+        port.is_usable or (port.is_up and (port.obstacle, port.driver) == ("no provider", "mlx5_core"))
+        for port in rdma_ports
+    )
 
 
 def folder_of(port: str) -> Path:
@@ -55,6 +71,7 @@ def _rdma_port(folder: Path, interfaces: dict[str, Port]) -> Port:
         device, name=f"{device.name}:{folder.name}", kind="rdma", state="up" if state == "active" else state
     )
     port.link_layer, port.board = read_text(folder / "link_layer"), read_text(device / "board_id")
+    port.driver = (device / "device/driver").resolve().name if (device / "device").exists() else ""
     port.netdev = read_text(folder / "gid_attrs/ndevs/0") or _sibling_interface(device, folder.name)
     netdev = interfaces.get(port.netdev or "")
     if netdev and (netdev.members or not (device / "device").exists()):  # over a bond, or in software

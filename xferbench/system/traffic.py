@@ -27,9 +27,15 @@ _RDMA_ERRORS = (
     )),
     *(f"hw_counters/{name}" for name in (
         "packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "implied_nak_seq_err", "out_of_buffer",
+        "rcvd_seq_err", "out_of_seq_request", "completer_retry_err", "retry_exceeded_err",  # soft-RoCE's
     )),
 )  # fmt: skip
-_RDMA_WORD_BYTES = 4
+# The bytes in one count, by the files that drivers offer: InfiniBand's words, EFA's bytes, soft-RoCE's largest packets.
+_RDMA_TRAFFIC = {
+    ("counters/port_xmit_data", "counters/port_rcv_data"): 4,
+    ("hw_counters/tx_bytes", "hw_counters/rx_bytes"): 1,
+    ("hw_counters/sent_pkts", "hw_counters/rcvd_pkts"): 4096,
+}
 _MOST_OF_IT = 0.5
 _LEAST_PART = 1 / 64  # of the bytes, for a port to count as a carrier
 # TCP finds a link's rate by losing packets, most of all while it starts.
@@ -141,8 +147,11 @@ def _interface_of(descriptor: int) -> str | None:
 
 
 def _rdma_bytes(names: Iterable[str]) -> dict[str, int]:
-    files = ("counters/port_xmit_data", "counters/port_rcv_data")
-    return {name: _RDMA_WORD_BYTES * sum(_read_counts(name, files).values()) for name in names}
+    moved_bytes = {}
+    for name in names:
+        totals = (unit_bytes * sum(_read_counts(name, files).values()) for files, unit_bytes in _RDMA_TRAFFIC.items())
+        moved_bytes[name] = next(filter(None, totals), 0)
+    return moved_bytes
 
 
 def _rdma_ports_in_reach(files: Iterable[str]) -> list[str]:

@@ -33,6 +33,7 @@ _CHECKS = (
     topology.find_remote_numa,
     topology.find_slow_pair,
     network.find_slow_port,
+    network.find_rdma_unused,
     directions.find_slow_direction,
     directions.find_lopsided,
     gaps.find_gaps,

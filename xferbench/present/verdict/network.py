@@ -1,10 +1,92 @@
 """Findings about network ports."""
 
+import re
 from collections.abc import Iterator
 
 from xferbench.present.verdict.subject import ROLES, Finding, Subject
-from xferbench.results.wires import hardware_under, interfaces_of
+from xferbench.results.model import SweepPoint
+from xferbench.results.wires import find_port, hardware_under, interfaces_of
 from xferbench.system.facts import Host, Port
+
+_RDMA_TRANSPORT = re.compile(r"\b(ib|rc|dc|ud|srd)(_\w+)?\b")  # in UCX_TLS
+_OBSTACLES = {  # what it means, and the remedy
+    "no access": (
+        "this process cannot open its file in /dev/infiniband",
+        "load the ib_uverbs module and let this user read and write /dev/infiniband/uverbs*; "
+        "give a container --device /dev/infiniband",
+    ),
+    "no provider": (
+        "libibverbs is missing or has no provider for it",
+        "install ibverbs-providers (Debian, Ubuntu) or libibverbs (Red Hat); `ibv_devices` must list the device",
+    ),
+}
+
+
+def unusable_rdma_ports(host: Host, who: str) -> Iterator[Finding]:
+    rdma_ports = [port for port in host.ports if port.kind == "rdma"]
+    if down := [port for port in rdma_ports if not port.is_up]:
+        evidence = f"on {who}, " + ", ".join(f"{port.name} is in state {port.state}" for port in down)
+        remedies = dict.fromkeys(map(_revival, down))
+        yield Finding("rdma-port-down", "an RDMA port is not active", evidence, "; ".join(remedies))
+    for obstacle, (meaning, remedy) in _OBSTACLES.items():
+        if names := [port.name for port in rdma_ports if port.obstacle == obstacle]:
+            evidence = f"{who} has {', '.join(names)}, but {meaning}"
+            yield Finding(f"rdma-{obstacle.replace(' ', '-')}", "an RDMA device cannot be used", evidence, remedy)
+
+
+def _revival(port: Port) -> str:
+    if port.link_layer == "InfiniBand" and port.state in ("init", "armed"):
+        return "the link is there, so start a subnet manager, such as opensm"
+    bring_up = f"run `ip link set {port.netdev} up`, and " if port.netdev and port.link_layer == "Ethernet" else ""
+    return f"if it is meant to be connected, {bring_up}check the cable and the switch"
+
+
+def find_rdma_unused(subject: Subject) -> Iterator[Finding]:
+    hosts = subject.result.hosts
+    if not (points := [point for point in subject.transfers if _missed_rdma(subject, point)]):
+        return
+    causes = [
+        finding
+        for host in hosts
+        if not any(port.kind == "rdma" and port.is_usable for port in host.ports)
+        for finding in unusable_rdma_ports(host, f"the {host.role}")
+    ]
+    evidence = [f"{subject.extent(points)} went over TCP", *(cause.evidence for cause in causes)]
+    evidence += [f"the {host.role} has no RDMA device" for host in hosts if not host.rdma_devices]
+    remedy = "; ".join(dict.fromkeys(cause.remedy for cause in causes)) or (
+        "check with `ib_write_bw` that the two sides reach each other over RDMA, and name their devices with "
+        "--device-list; with UCX_TLS=rc, UCX fails and says why"
+    )
+    yield Finding("rdma-unused", "RDMA was expected, but the data took TCP", "; ".join(evidence), remedy)
+
+
+def _missed_rdma(subject: Subject, point: SweepPoint) -> bool:
+    """RDMA is expected if it was asked for, or between two machines that have it, unless TCP was asked for."""
+    hosts, options = subject.result.hosts, subject.result.options
+    was_named = point.backend in options.get("backend", ())
+    if not (hosts and point.traits.over_sockets) or point.traits.over_rdma:
+        return False
+    if was_named and point.traits.fills_link != "rdma":
+        return False
+    choices = [choice for host in hosts for choice in _chooses_rdma(host, options.get("device_list", []))]
+    if choices:
+        return all(choices) and point.traits.fills_link == "rdma"
+    return not subject.one_machine and all(host.rdma_devices for host in hosts)
+
+
+def _chooses_rdma(host: Host, device_list: list[str]) -> Iterator[bool]:
+    """For each setting that chooses between RDMA and TCP."""
+    if "MC_FORCE_TCP" in host.environment:
+        yield False
+    if (transports := host.environment.get("UCX_TLS", "all")) != "all":
+        names_rdma = bool(_RDMA_TRANSPORT.search(transports))
+        if not transports.startswith("^"):
+            yield names_rdma
+        elif names_rdma:
+            yield False
+    names = host.environment.get("UCX_NET_DEVICES", "").split(",") + device_list * (host.role == "initiator")
+    if named := [port for name in names if (port := find_port(host, name))]:
+        yield any(port.kind == "rdma" for port in named)
 
 
 def find_slow_port(subject: Subject) -> Iterator[Finding]:
