@@ -7,11 +7,14 @@ TORCH ?= torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 MODE := $(or $(XFERBENCH_BUILD_MODE),release)
 CORE_SOURCES := $(wildcard xferbench/core/*.[ch] xferbench/core/CMakeLists.txt backends/*.[ch])
-SCRIPTS := .ci/run .ci/gate $(wildcard container/*.sh benchmarks/*.sh tests/*.sh)
+SCRIPTS := .ci/run .ci/gate $(wildcard container/*.sh benchmarks/*.sh tests/*.sh tests/fixtures/*/*.sh)
 TEST_PROGRAMS := cmake ip:iproute2 nft:nftables pgrep:procps etcd:etcd-server shellcheck \
                  aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc:libc6-dev-arm64-cross
+# Mooncake's wheel needs these packages' libraries.
+TEST_PROGRAMS += ibv_devices:ibverbs-utils ibv_devices:ibverbs-providers numactl curl
 SYSTEM_PROGRAMS := ip:iproute2 pgrep:procps sshd:openssh-server ssh:openssh-client mpirun.openmpi:openmpi-bin
 SYSTEM_PROGRAMS += mpiexec.hydra:mpich slurmctld slurmd srun:slurm-client munged:munge
+SYSTEM_PROGRAMS += qemu-system-x86_64:qemu-system-x86 busybox:busybox-static depmod:kmod
 
 .PHONY: run install develop lint test test-long test-system test-container benchmark clean FORCE
 
@@ -40,6 +43,7 @@ test-long: develop
 
 test-system: develop
 	tests/install-programs.sh $(SYSTEM_PROGRAMS)
+	tests/fetch-guest-kernel.sh build/guest-kernel
 	$(BIN)/pytest tests/system_tests $(ARGS)
 
 test-container: install $(VENV)/.tools
@@ -58,7 +62,7 @@ $(VENV)/.dependencies: pyproject.toml
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.dependencies
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,nixl]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,nixl,mooncake]'
 	touch $@
 
 # The core is rebuilt when the mode or the commit changes, since results record both.

@@ -17,6 +17,7 @@ BUILT_IN = {
     "cma": "xferbench.backends.cma:Cma",
     "tcp": "xferbench.backends.tcp:Tcp",
     "nixl": "xferbench.backends.nixl:Nixl",
+    "mooncake": "xferbench.backends.mooncake:Mooncake",
     "nixl-storage": "xferbench.backends.nixl_storage:NixlStorage",
     "file": "xferbench.backends.file:File",
     "null": "xferbench.backends.null:Null",
@@ -29,7 +30,9 @@ AUTO_ORDER = ("shm", "cuda-ipc", "cma", "nixl", "tcp")
 
 def auto_order(route: "Route") -> list[str]:
     """Without RDMA, NIXL would only be a slower TCP."""
-    has_rdma = route.initiator.host.rdma_devices and route.target.host.rdma_devices
+    from xferbench.system.ports import nixl_can_use_rdma
+
+    has_rdma = nixl_can_use_rdma(route.initiator.host) and nixl_can_use_rdma(route.target.host)
     return [name for name in AUTO_ORDER if name != "nixl" or has_rdma]
 
 

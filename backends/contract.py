@@ -153,6 +153,9 @@ class Backend(abc.ABC):
     own_target_seg: str | None = None
     """Set if there is no target process: the far end, of this kind, then lives in the initiator."""
 
+    hazard: str | None = None
+    """How it opens its hosts to others, as the rest of a sentence about it. `doctor` then starts it only if named."""
+
     def probe(self, route: Route) -> None:  # noqa: B027
         """Raise Unavailable if the route cannot work. Quick, and free of heavy imports."""
 

@@ -17,7 +17,9 @@ RUN case "$BUILD_TYPE" in \
 FROM ${BASE_IMAGE} AS with-python
 USER root
 COPY container/apt-install.sh container/pip-install.sh /opt/xferbench/libexec/
+# NCCL, UCX and Mooncake reach RDMA devices through libibverbs and its providers. Mooncake also needs the last two.
 RUN /opt/xferbench/libexec/apt-install.sh ca-certificates python3 python3-venv tini \
+        libibverbs1 ibverbs-providers librdmacm1 libnuma1 libcurl4 \
     && python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: the base image needs Python 3.11 or later, as in Debian 12 and Ubuntu 24.04")' \
     && python3 -m venv /opt/xferbench/venv \
     && useradd --non-unique --uid 1000 --user-group --no-create-home --home-dir /tmp xferbench \
@@ -68,7 +70,7 @@ RUN mode=$(cat /mode) \
     && install -D /opt/xferbench/src/container/triton-cc.sh /image/opt/xferbench/libexec/triton-cc.sh \
     && if [ "$mode" = release ]; then \
         strip /image/opt/xferbench/cores/*/libxferbench.so \
-        && find /image/opt/xferbench/venv -name '*.[ch]' -delete; \
+        && find /image/opt/xferbench/venv -name '*.[ch]' ! -name xferbench.h -delete; \
     else \
         cp -a /opt/xferbench/src /image/opt/xferbench/ && chmod -R a+rX /image/opt/xferbench/src; \
     fi

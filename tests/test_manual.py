@@ -1,8 +1,12 @@
-"""The manual's links lead somewhere, and its example backend works."""
+"""The manual's links lead somewhere, and its example backends work."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
-from tests.fixtures.harness import ROOT, SMALL
+from tests.fixtures.harness import ROOT, SMALL, environment
 from tests.fixtures.packages import examples, install
 
 
@@ -18,3 +22,23 @@ def test_the_example_backend_verifies(cli):
     options = "run --backend memmove --block-size 4097 --traffic stream,ping-pong"
     points = cli(options, *SMALL, env=env).verified_points()
     assert {point["path"] for point in points} == {"memmove"}
+
+
+def test_the_example_in_c_builds_and_the_shipped_suite_passes_it_and_fails_a_broken_one(cli):
+    page, python = (ROOT / "docs/writing-a-backend.md").read_text(), examples("writing-a-backend.md")
+    source, command = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("c", "sh"))
+    env = install(cli.folder, "backends", python[-2], cmove="CMove")
+    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    (cli.folder / "memmove.py").write_text(python[0])
+    (cli.folder / "test_cmove.py").write_text(python[-1])
+
+    def suite(text, *options):
+        (cli.folder / "move.c").write_text(text)
+        subprocess.run(command, shell=True, cwd=cli.folder, env=environment(env), check=True)
+        return cli("-m pytest", *options, program=[sys.executable], env=env | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+    assert "3 passed" in suite(source).stdout
+    assert "cmove takes blocks of up to 1 MiB" in cli("run --backend cmove --block-size 2M", *SMALL, env=env).error
+    assert re.search(
+        "error: .*wrong.*1 failed", suite(source.replace("index = 0", "index = 1"), "-x").stdout, re.DOTALL
+    )

@@ -5,6 +5,7 @@ print(result.points[0].bandwidth_gb_s)
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from xferbench.version import __version__ as __version__
@@ -28,6 +29,7 @@ __all__ = [
     "Unavailable",
     "UsageError",
     "XferbenchError",
+    "get_include",
     "join_ranks",
     "load",
     "run",
@@ -44,6 +46,11 @@ _HOMES = {
     "kinds.alltoall.expert_parallel": ("ExpertParallel",),
     "ranks.joining": ("join_ranks",),
 }
+
+
+def get_include() -> str:
+    """The folder of xferbench.h, for a backend in C."""
+    return os.path.join(os.path.dirname(__file__), "core")
 
 
 def __getattr__(name: str) -> Any:

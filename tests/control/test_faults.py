@@ -17,8 +17,8 @@ from tests.fixtures import fault_injector
 from tests.fixtures.harness import SMALL, wait_until
 
 TIMEOUT_S = 1.5
-ACROSS_HOSTS = ("tcp", "torch", "nixl")
-BACKENDS = ("shm", "tcp", "cma", "torch", "nixl", "torch-copy")
+ACROSS_HOSTS = ("tcp", "torch", "nixl", "mooncake")
+BACKENDS = ("shm", "tcp", "cma", "torch", "nixl", "torch-copy", "mooncake")
 PHASES = (*fault_injector.SET_UP_PHASES, *fault_injector.POINT_PHASES)
 PORT = 5555
 CAUSES = {"kill": "died", "freeze": "frozen", "cut": "cut off"}
@@ -30,6 +30,7 @@ QUICK = {
     ("cma", "freeze", "initiator", "preparing"),
     ("torch", "cut", "target", "bandwidth pass"),
     ("nixl", "kill", "target", "warming up"),
+    ("mooncake", "freeze", "target", "bandwidth pass"),
     ("torch-copy", "kill", "target", "allocating"),
 }
 

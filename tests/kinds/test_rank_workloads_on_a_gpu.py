@@ -73,7 +73,9 @@ def test_a_killed_rank_ends_the_others_with_its_number_and_leaves_the_gpu_free(c
         assert f"PeerLost: rank {victim} " in outcome.stderr.splitlines()[-1], outcome.stderr
     assert time.monotonic() - killed_s < timeout_s
     wait_until(lambda: not cli.survivors(), "the ranks to leave")
-    assert cli("run --backend cuda-ipc --initiator-seg-type vram --target-seg-type vram --block-size 1M").verified_points()
+    assert cli(
+        "run --backend cuda-ipc --initiator-seg-type vram --target-seg-type vram --block-size 1M"
+    ).verified_points()
 
 
 @pytest.mark.gpu

@@ -16,7 +16,9 @@ from xferbench.system.address import parse_address
 
 
 @click.command(cls=SettingsCommand)
-@click.option("--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed.")
+@click.option(
+    "--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed but mooncake."
+)
 @target_option("Probe the way to a running target instead of this machine alone.")
 @token_file_option
 @click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
@@ -45,7 +47,8 @@ def doctor(
         raise UsageError(f"--filepath {options.filepath} is not a folder")
     if target is not None:
         parse_address(target)
-    checkup = Doctor(options, timeout, target, find_token(token_file) if target else None).examine(names)
+    examiner = Doctor(options, timeout, target, find_token(token_file) if target else None)
+    checkup = examiner.examine(names, were_named=backend is not None)
     if as_json or data_format == "json":
         print_text(store.encode(checkup).decode(), "utf-8")
     else:

@@ -18,7 +18,8 @@ def _load() -> ctypes.CDLL:
     candidates = [Path(chosen)] if chosen else [Path(folder, "libxferbench.so") for folder in __path__]
     for candidate in candidates:
         if candidate.is_file():
-            return ctypes.CDLL(str(candidate.resolve()))
+            # Global, so that another package's library finds xb_fail and the rest without linking to this file.
+            return ctypes.CDLL(str(candidate.resolve()), ctypes.RTLD_GLOBAL)
     if chosen:
         raise RunError(f"{LIBRARY_VARIABLE} names {chosen}, which is not a file")
     raise RunError("the compiled core is missing; run `pip install .`, and start Python outside the source folder")

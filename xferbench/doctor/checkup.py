@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from xferbench.backends import BACKENDS
 from xferbench.backends.options import BackendOptions
 from xferbench.doctor.advice import advise
 from xferbench.doctor.trial import ProbeRun
@@ -54,16 +55,19 @@ class Doctor:
     def __init__(self, options: BackendOptions, timeout_s: float, target: str | None, token: str | None) -> None:
         self._options, self._timeout_s, self._target, self._token = options, timeout_s, target, token
         self._stop = threading.Event()
+        self._loadable = BACKENDS.loadable()
         self._seen_hosts: list[list[Host]] = []
 
-    def examine(self, backends: Sequence[str]) -> Checkup:
+    def examine(self, backends: Sequence[str], were_named: bool = True) -> Checkup:
         # A target serves one initiator at a time.
         at_once = 1 if self._target else min(_MAX_AT_ONCE, len(os.sched_getaffinity(0)))
         with ThreadPoolExecutor(at_once) as pool:
             try:
                 if self._target:
                     pool.submit(self._reach_target).result()
-                probes = list(itertools.chain(*pool.map(self._probe_backend, backends)))
+                probes = list(
+                    itertools.chain(*pool.map(self._probe_backend if were_named else self._probe_if_safe, backends))
+                )
             finally:
                 self._stop.set()
         hosts = self._hosts()
@@ -79,6 +83,15 @@ class Doctor:
     def _trial(self, sweep: dict[str, Any]) -> ProbeRun:
         options = {"filepath": tempfile.gettempdir()} | self._options.changed()
         return ProbeRun(options | sweep, self._timeout_s, self._target, self._token)
+
+    def _probe_if_safe(self, name: str) -> list[Probe]:
+        if not (backend := self._loadable.get(name)) or not backend.hazard:
+            return self._probe_backend(name)
+        cause, remedy = f"not tried: {name} {backend.hazard}", f"ask for it with `xferbench doctor --backend {name}`"
+        return [
+            Probe(backend=name, initiator_seg=near, target_seg=far, status="unavailable", cause=cause, remedy=remedy)
+            for near, far in itertools.product(SEGS, SEGS)
+        ]
 
     def _probe_backend(self, backend: str) -> list[Probe]:
         """All pairs in one process, as starting it takes longest. A failure ends it, so the rest then go alone."""

@@ -16,7 +16,6 @@ UNSUPPORTED_BACKENDS = {
     "GDS": "GPUDirect Storage",
     "GDS_MT": "GPUDirect Storage",
     "GPUNETIO": "DOCA GPUNetIO",
-    "Mooncake": "Mooncake Transfer Engine",
     "HF3FS": "the 3FS client",
     "OBJ": "S3 object stores",
     "AZURE_BLOB": "Azure Blob Storage",
@@ -39,9 +38,9 @@ def _spelled_as(what: str, *choices: str) -> Parser[str]:
 
 
 def _backend(value: Any) -> str:
-    return _spelled_as("backend", *NIXL_PLUGINS, "POSIX", *UNSUPPORTED_BACKENDS, backends.AUTO, *backends.names())(
-        value
-    )
+    return _spelled_as(
+        "backend", *NIXL_PLUGINS, "POSIX", *UNSUPPORTED_BACKENDS, backends.AUTO, *backends.names(), "Mooncake"
+    )(value)
 
 
 def boolean(value: Any) -> bool:

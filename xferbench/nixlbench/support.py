@@ -19,7 +19,13 @@ STORAGE_BACKEND = "file"
 
 def backend_of(flags: Flags) -> str:
     """The xferbench backend that runs the flags."""
-    return "nixl" if flags.backend in NIXL_PLUGINS else STORAGE_BACKEND if flags.backend == "POSIX" else flags.backend
+    return (
+        "nixl"
+        if flags.backend in NIXL_PLUGINS
+        else STORAGE_BACKEND
+        if flags.backend == "POSIX"
+        else flags.backend.lower()
+    )
 
 
 def refuse_unsupported(flags: Flags) -> None:
@@ -69,7 +75,7 @@ def idle_flags(flags: Flags) -> list[str]:
         idle += flags.part(StorageFlags).changed()
     idle += ["engine"] if flags.backend == "POSIX" else flags.part(PosixFlags).changed()
     if backend != "nixl":
-        idle += ["enable_pt", "progress_threads", "device_list"]
+        idle += ["enable_pt", "progress_threads"] + ["device_list"] * (backend != "mooncake")
     return [name for name in idle if name in flags.changed()]
 
 

@@ -1,0 +1,210 @@
+"""Mooncake's transfer engine, over RDMA or TCP, through the calls of its makers' wheel that SGLang uses.
+
+The two engines find each other directly, so there is no metadata server. All lanes share one engine on each side.
+"""
+
+import functools
+import importlib
+import os
+from collections import deque
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.support import environment
+from xferbench.backends.support.data_address import devices_for, named_address, single_data_address
+from xferbench.core.transfer import Transfer
+from xferbench.errors import RunError, Unavailable
+from xferbench.memory.region import Region
+from xferbench.system import ports
+from xferbench.system.address import Address
+from xferbench.system.facts import Port
+from xferbench.traits import Traits
+
+_WHEELS = tuple(f"mooncake-transfer-engine{build}" for build in ("-cuda13", "", "-rocm", "-non-cuda"))
+_OLDEST = (0, 3, 13)  # in earlier ones, a TCP write is done once it is sent
+_MAX_QUEUED_BLOCKS = 65535  # the most that its TCP transport can be told to hold
+_WAIT_IN_TIMEOUTS = 10  # its own limit is for a whole transfer; the watchdog ends a stalled run much sooner
+_OTHER_TRANSPORTS = ("MC_USE_TENT", "MC_USE_TEV1", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")
+
+
+def _version() -> str:
+    for wheel in _WHEELS:
+        for found in metadata.distributions(name=wheel):
+            if tuple(int(part) for part in found.version.split(".")[:3] if part.isdigit()) < _OLDEST:
+                raise Unavailable(f"Mooncake {found.version} is too old", f"pip install --upgrade {wheel}")
+            return found.version
+    raise Unavailable(
+        "Mooncake is not installed",
+        f"pip install {_WHEELS[-1]} (the mooncake extra; {_WHEELS[0]} for VRAM) on both sides",
+    )
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        return importlib.import_module("mooncake.engine")
+    except ImportError as error:
+        raise Unavailable(f"Mooncake does not load: {error}", "install libibverbs, libnuma and libcurl") from None
+
+
+def _rdma_ports(setup: Setup) -> list[Port]:
+    """Those that this side will use. None means TCP."""
+    if "MC_FORCE_TCP" in os.environ:
+        return []
+    present = [port for port in ports.describe_ports() if port.kind == "rdma"]
+    if not (names := set(devices_for(setup)) - {"all"}):
+        return [port for port in present if port.is_usable]
+    named = [port for port in present if {port.name, port.name.partition(":")[0]} & names]
+    if named and (unknown := names - {each for port in named for each in (port.name, port.name.partition(":")[0])}):
+        raise Unavailable(
+            f"the {setup.role} has no RDMA device {', '.join(sorted(unknown))}", "name RDMA devices alone"
+        )
+    for port in named:
+        if not any(each.is_usable for each in named if each.name.partition(":")[0] == port.name.partition(":")[0]):
+            raise Unavailable(
+                f"the {setup.role}'s {port.name} is unusable ({port.obstacle or port.state})", "see `xferbench doctor`"
+            )
+    return [port for port in named if port.is_usable]
+
+
+class _MooncakeEngine:
+    def __init__(self, region: Region, setup: Setup, rdma_ports: list[Port]) -> None:
+        self.region, self._role = region, setup.role
+        address = single_data_address(setup, None if rdma_ports else named_address(setup))
+        variables = {
+            "MC_FORCE_HCA" if rdma_ports else "MC_FORCE_TCP": "1",  # left alone, it falls back without a word
+            "MC_DISABLE_HIP": "1",
+            "MC_LOG_LEVEL": "ERROR",
+            "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # else each block opens a connection
+            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(_MAX_QUEUED_BLOCKS),
+            "MC_TRANSFER_TIMEOUT": str(int(_WAIT_IN_TIMEOUTS * setup.timeout_s)),
+        }
+        devices = ",".join(dict.fromkeys(port.name.partition(":")[0] for port in rdma_ports))
+        with environment.defaults(variables):
+            self.raw: Any = _bindings().TransferEngine()
+            failed = self.raw.initialize(str(Address(address, 1)), "P2PHANDSHAKE", _protocol(rdma_ports), devices)
+        try:
+            if failed:
+                raise RunError(f"Mooncake does not start on {devices or address}; MC_LOG_LEVEL=INFO shows why")
+            self.name = str(Address(address, self.raw.get_rpc_port()))
+            self.register()
+        except BaseException:
+            self.close()
+            raise
+
+    def register(self) -> None:
+        if self.raw.register_memory(self.region.address, self.region.size_bytes):
+            raise RunError(
+                f"Mooncake cannot register the {self._role}'s {self.region.seg.upper()}; RDMA needs "
+                "`ulimit -l unlimited`, and for VRAM nvidia-peermem or DMA-BUF"
+            )
+
+    def close(self) -> None:
+        """Its destructor closes the ports and deregisters the region."""
+        self.raw = None
+
+
+def _protocol(rdma_ports: list[Port]) -> str:
+    return "rdma" if rdma_ports else "tcp"
+
+
+class _Batches(Transfer):
+    """A batch is complete once the target's NIC, or over TCP its engine, has acknowledged every block."""
+
+    def __init__(self, path: str, engine: _MooncakeEngine, offer: Offer, job: Job) -> None:
+        super().__init__(path)
+        self._engine, self._peer, self._waits = engine, offer["name"], job.depth == 1
+        self._call = f"batch_transfer_{'sync' if self._waits else 'async'}_{job.op}"
+        self._near = job.blocks.local + np.uint64(engine.region.address)
+        self._far = job.blocks.remote + np.uint64(offer["address"])
+        self._lengths = [job.blocks.block_bytes] * job.blocks.batch
+        self._in_flight: deque[int] = deque()
+
+    def post(self, slot: int) -> bool:
+        call = getattr(self._engine.raw, self._call)
+        answer = call(self._peer, self._near[slot].tolist(), self._far[slot].tolist(), self._lengths)
+        if bool(answer) == self._waits:  # the waiting call gives a status, and the other a batch or 0
+            raise self._failure()
+        if not self._waits:
+            self._in_flight.append(answer)
+        return self._waits
+
+    def poll(self) -> bool:
+        # The wheel's only call that does not wait looks at a batch's first block alone.
+        if self._engine.raw.get_batch_transfer_status([self._in_flight.popleft()]):
+            raise self._failure()
+        return True
+
+    def _failure(self) -> RunError:
+        return RunError(f"a Mooncake transfer with {self._peer} failed or timed out; MC_LOG_LEVEL=INFO shows why")
+
+
+class _MooncakeLink(Link):
+    def __init__(self, region: Region, offer: Offer, setup: Setup) -> None:
+        super().__init__()
+        self._offer, self._setup, self._ports = offer, setup, _rdma_ports(setup)
+        if offer["protocol"] == "tcp" and not set(devices_for(setup)) - {"all"}:
+            self._ports = []
+        if (protocol := _protocol(self._ports)) != offer["protocol"]:
+            raise Unavailable(
+                f"Mooncake would use {protocol.upper()} here, and {offer['protocol'].upper()} on the target",
+                "give both sides RDMA devices, or both an IP interface, with --device-list",
+            )
+        self._engine = _MooncakeEngine(region, setup, self._ports)
+        self.cleanup.callback(self._engine.close)
+
+    def prepare(self, job: Job) -> Transfer:
+        names, setup = tuple(port.name for port in self._ports), self._setup
+        if not names and job.blocks.batch * job.depth * setup.lanes > _MAX_QUEUED_BLOCKS:
+            raise Unavailable(
+                f"Mooncake's TCP transport holds {_MAX_QUEUED_BLOCKS} blocks in flight",
+                "lower --batch-size, --pipeline-depth or --num-threads",
+            )
+        is_staged = not names and "vram" in (setup.seg, setup.peer_seg)
+        path = f"Mooncake RDMA, {' + '.join(names)}" if names else "Mooncake TCP" + ", VRAM staged" * is_staged
+        transfer = _Batches(path, self._engine, self._offer, job)
+        transfer.traits = Traits(
+            fills_link="rdma",
+            over_sockets=not names,
+            over_rdma=bool(names),
+            rdma_ports=names if len(names) == 1 else (),  # it chooses among several, and their counters tell
+            staged=is_staged,
+        )
+        transfer.warnings.append(f"mooncake {Mooncake.hazard}")
+        return transfer
+
+    def reregister(self) -> None:
+        self._engine.raw.unregister_memory(self._engine.region.address)
+        self._engine.register()
+
+
+class Mooncake(Backend):
+    hazard = "listens on every address of both sides with no authentication, so use it on a trusted network alone"
+
+    def probe(self, route: Route) -> None:
+        _version()
+
+    def load(self, setup: Setup) -> dict[str, str]:
+        version = _version()
+        if os.environ.get("MC_TCP_PROTO") == "1":
+            raise Unavailable("under MC_TCP_PROTO=1, Mooncake calls a write done before it arrives", "unset it")
+        for name in _OTHER_TRANSPORTS:
+            if name in os.environ:
+                raise Unavailable(f"{name} chooses a transport that a point could not name", "unset it")
+        if setup.seg == "vram" and not (_bindings().SUPPORT_CUDA or _bindings().SUPPORT_HIP):
+            raise Unavailable("this build of Mooncake moves DRAM only", f"install {_WHEELS[0]} in its place")
+        _bindings()
+        return {"mooncake": version}
+
+    def expose(self, region: Region, setup: Setup) -> Exposure:
+        rdma_ports = _rdma_ports(setup)
+        engine = _MooncakeEngine(region, setup, rdma_ports)
+        exposure = Exposure({"name": engine.name, "protocol": _protocol(rdma_ports), "address": region.address})
+        exposure.cleanup.callback(engine.close)
+        return exposure
+
+    def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
+        return _MooncakeLink(region, offer, setup)
