@@ -107,7 +107,7 @@ class CudaIpc(OneSided):
         if not (route.initiator.host.gpus or route.target.host.gpus):
             absence = route.initiator.host.gpu_absence
             raise Unavailable(f"{self.name} needs a GPU, and there is none ({absence})", "use shm")
-        if self.name in words.other_backends(own := words.of(route.initiator.host, route.target.host)):
+        if self.name in words.other_backends(own := words.words_of(route.initiator.host, route.target.host)):
             raise Unavailable(f"{self.name} is for another vendor's GPUs", f"use {own.ipc_backend}")
         if "vram" not in route.segs:
             raise Unavailable(f"{self.name} needs VRAM on at least one side", "use shm for DRAM")

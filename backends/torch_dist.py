@@ -18,6 +18,8 @@ from xferbench.backends.support import keyed, tensors
 from xferbench.backends.support.data_address import named_address, require_route, single_data_address
 from xferbench.core.transfer import Blocks, Transfer
 from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
+from xferbench.gpu.words import words_of
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
 from xferbench.traits import Traits
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
     from xferbench.backends.support.torch_exchange import Exchanger, Finish
 
-_SHARED_GPU_WARNING = "two NCCL ranks share one GPU: this proves function, not speed"
+_SHARED_GPU_WARNING = "two {} ranks share one GPU: this proves function, not speed"
 
 
 class _TorchTransfer(Transfer):
@@ -154,7 +156,7 @@ class _TorchLink(Link):
         # gloo always takes sockets. NCCL joins two ranks of one GPU through the host.
         transfer.traits = Traits(waits="asleep", over_sockets=not self._tensor.is_cuda, staged=self._shared_gpu)
         if self._shared_gpu:
-            transfer.warnings.append(_SHARED_GPU_WARNING)
+            transfer.warnings.append(_SHARED_GPU_WARNING.format(driver.words().collectives))
         return transfer
 
 
@@ -172,14 +174,16 @@ class TorchDist(Backend):
     ping_pong = True
 
     def probe(self, route: Route) -> None:
+        words = words_of(route.initiator.host)
         if route.initiator.seg != route.target.seg:
             raise Unavailable(
-                "torch.distributed cannot send between DRAM and VRAM", "use torch-copy, cuda-ipc, nixl or tcp"
+                "torch.distributed cannot send between DRAM and VRAM",
+                f"use torch-copy, {words.ipc_backend}, nixl or tcp",
             )
         if route.shared_gpu and not _may_share_gpu(route):
             raise Unavailable(
-                "NCCL refuses two ranks on one GPU",
-                "name two GPUs with --initiator-device and --target-device, or use torch-copy or cuda-ipc",
+                f"{words.collectives} refuses two ranks on one GPU",
+                f"name two GPUs with --initiator-device and --target-device, or use torch-copy or {words.ipc_backend}",
             )
 
     def load(self, setup: Setup) -> dict[str, str]:
@@ -190,7 +194,7 @@ class TorchDist(Backend):
         if not (torch.distributed.is_available() and torch.distributed.is_backend_available(library)):
             raise Unavailable(f"torch {versions['torch']} was built without {library}", "install a build that has it")
         if library == "nccl":
-            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+            versions[driver.words().collectives.lower()] = ".".join(map(str, torch.cuda.nccl.version()))
         return versions
 
     def expose(self, region: Region, setup: Setup) -> Exposure:

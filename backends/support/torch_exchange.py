@@ -14,6 +14,7 @@ from xferbench.backends.contract import Setup
 from xferbench.backends.support.torch_group import open_gloo, open_nccl
 from xferbench.backends.support.torch_store import PairStore
 from xferbench.core.transfer import progress
+from xferbench.gpu import driver
 
 Finish = Callable[[], bool]
 """Advances one exchange, and says whether it is over. It may block."""
@@ -93,9 +94,8 @@ class Gloo(Exchanger):
 
 
 class Nccl(Exchanger):
-    name = "NCCL"
-
     def __init__(self, connection: socket.socket, setup: Setup) -> None:
+        self.name = driver.words().collectives
         super().__init__(connection, setup, torch.device("cuda", setup.device))
         self._group = open_nccl(self._store, self._rank, 2, setup.local_address, _TRANSFER_TIMEOUT)
 

@@ -75,7 +75,7 @@ AMD = Words(
 )
 
 
-def of(*hosts: Host) -> Words:
+def words_of(*hosts: Host) -> Words:
     """For a described machine, which need not be this one."""
     return AMD if any(gpu.vendor == AMD.vendor for host in hosts for gpu in host.gpus) else NVIDIA
 

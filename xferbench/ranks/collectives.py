@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xferbench.gpu.words import words_of
 from xferbench.ranks.group import Group
 from xferbench.ranks.heap import Heap, Layout
 
@@ -73,7 +74,8 @@ class _DistributedInboxes(Inboxes):
         self._tensors = {
             name: torch.empty(buffer.shape, dtype=buffer.dtype, device=group.device) for name, buffer in layout.items()
         }
-        self.route = "NCCL" if group.collectives == "nccl" else "gloo, staged through DRAM" if group.on_gpu else "gloo"
+        on_gloo = "gloo, staged through DRAM" if group.on_gpu else "gloo"
+        self.route = words_of(group.host).collectives if group.collectives == "nccl" else on_gloo
 
     def own(self, name: str) -> Tensor:
         return self._tensors[name]

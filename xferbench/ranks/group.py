@@ -12,7 +12,7 @@ from xferbench.errors import Unavailable, UsageError
 from xferbench.gpu import driver
 from xferbench.ranks.distributed import ProcessGroups
 from xferbench.ranks.options import RankOptions
-from xferbench.ranks.sharing import SharedBarrier
+from xferbench.ranks.sharing import SharedBarrier, try_vram_handles
 from xferbench.results.host import describe_host
 from xferbench.system import limits
 from xferbench.system.facts import Host
@@ -139,23 +139,26 @@ class Group:
             return "the ranks are on several hosts or network namespaces, so they cannot share a heap"
         if not self.on_gpu:
             return None
-        if (own := driver.device_with_uuid(self.gpus[self.rank])) is None:
-            return f"the heap needs CUDA IPC, and {driver.absence() or 'the driver does not list the GPU of torch'}"
-        for peer, uuid in enumerate(self.gpus):
-            if (other := driver.device_with_uuid(uuid)) is None:
-                return f"rank {self.rank} cannot see the GPU of rank {peer}; let every rank see all GPUs of the host"
-            if not own.can_address(other):
-                return f"GPU {own.index} has no peer access to GPU {other.index}; see `nvidia-smi topo -p2p r`"
-        return None
+        gpus, words = [driver.device_with_uuid(uuid) for uuid in self.gpus], driver.words()
+        own, absence = gpus[self.rank], None
+        if own is None:
+            cause = driver.absence() or "the driver does not list the GPU of torch"
+            absence = f"the heap needs {words.runtime} IPC, and {cause}"
+        elif other := next((gpu for gpu in gpus if gpu and not own.can_address(gpu)), None):
+            absence = f"GPU {own.index} has no peer access to GPU {other.index}; see {words.show_peers}"
+        if (absence := self.first(absence)) or not any(self.meeting.gather(None in gpus, bool)):
+            return absence
+        assert own is not None
+        return try_vram_handles(self.meeting, own)
 
     def _choose_collectives(self, wanted: str) -> str:
         nccl_absence = None
         if not self.on_gpu:
             nccl_absence = "the ranks run on CPUs"
         elif not torch.distributed.is_nccl_available():
-            nccl_absence = "this build of torch has no NCCL"
+            nccl_absence = f"this build of torch has no {driver.words().collectives}"
         elif self.shared_gpu and not any(map(os.environ.get, _NCCL_SHARING_VARIABLES)):
-            nccl_absence = "NCCL refuses ranks that share a GPU"
+            nccl_absence = f"{driver.words().collectives} refuses ranks that share a GPU"
         absences = {"nccl": self.first(nccl_absence), "heap": self.heap_absence, "gloo": None}
         if wanted == "auto":
             return next(name for name, absence in absences.items() if absence is None)

@@ -9,11 +9,27 @@ from xferbench import core
 from xferbench.backends.support import keyed
 from xferbench.control.meeting import Meeting
 from xferbench.errors import RunError
+from xferbench.gpu import driver
 from xferbench.memory.dram import DramRegion
+from xferbench.memory.vram import VramRegion
 
 _BARRIER_BYTES = 256
 _SPIN_NS = 20_000_000
 _SLEEP_NS = 50_000_000
+
+
+def try_vram_handles(meeting: Meeting, own: driver.Device) -> str | None:
+    """Why this rank cannot open its peers' VRAM, or None. The driver often can, though it does not list their GPUs."""
+    problem = None
+    with contextlib.closing(VramRegion.allocate(1, own.index)) as region:
+        for peer, handle in enumerate(meeting.gather(own.export(region.address), bytes)):
+            try:
+                if peer != meeting.rank:
+                    own.close_exported(own.open_exported(handle)[0])
+            except driver.GpuError as error:
+                problem = f"rank {meeting.rank} cannot open the VRAM of rank {peer} ({error}); let it see that GPU"
+        meeting.gather(None, None)  # freeing memory that a peer has open is undefined
+    return problem
 
 
 def share_dram(meeting: Meeting, size_bytes: int) -> list[DramRegion]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from xferbench import files, interrupts
 from xferbench.results import store
+from xferbench.gpu.words import words_of
 from xferbench.results.host import describe_build
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Point, Result
@@ -88,6 +89,8 @@ class Recorder:
         with self._lock:
             if self.result.status != "running":
                 return
+            if not self.result.points and (caveat := words_of(*self.result.hosts).caveat):
+                self.warn(caveat)
             index = len(self.result.points) if index is None else index
             self.result.points[index : index + 1] = [point]
             self._final_points = index + 1 if is_final else 0

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+from xferbench.gpu import words
 from xferbench.results.model import Placement, SweepPoint
 from xferbench.system.facts import NVSWITCH, Gpu, Host, Port
 
@@ -139,10 +140,10 @@ def _path(point: SweepPoint, stream: Stream, network: NetworkWires) -> list[Wire
 
 
 def _within_card(point: SweepPoint, gpu: Gpu) -> list[Wire]:
-    if not (gpu.memory_clock_mhz and gpu.memory_bus_bits) or point.pool_bytes < gpu.l2_bytes:
+    bus_gb_s = gpu.memory_gb_s or 2 * (gpu.memory_clock_mhz or 0) * (gpu.memory_bus_bits or 0) / 8e3  # two a clock
+    if not bus_gb_s or point.pool_bytes < gpu.l2_bytes:
         return []
-    # Two transfers a clock, and each byte crosses the bus twice: it is read, then written.
-    return [Wire("vram", "GPU memory", gpu.memory_clock_mhz * gpu.memory_bus_bits / 8e3, gpu.uuid)]
+    return [Wire("vram", "GPU memory", bus_gb_s / 2, gpu.uuid)]  # each byte is read, then written
 
 
 def _host_path(end: Terminal, direction: str) -> list[Wire]:
@@ -179,7 +180,8 @@ def _nvlink_path(source: Terminal, destination: Terminal) -> list[Wire]:
     if far.pci_address not in peers:
         return []
     count = max(sum(link.peer == far.pci_address for link in near.nvlinks), len(near.nvlinks) * (len(peers) == 1))
-    return [Wire("nvlink", f"NVLink x{count}", rate_gb_s * count, frozenset((near.uuid, far.uuid)), near.uuid)]
+    name = f"{words.words_of(source.host).fabric} x{count}"
+    return [Wire("nvlink", name, rate_gb_s * count, frozenset((near.uuid, far.uuid)), near.uuid)]
 
 
 def interfaces_of(placement: Placement | None) -> list[str]:

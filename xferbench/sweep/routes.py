@@ -4,6 +4,7 @@ from xferbench import backends
 from xferbench.backends.contract import Backend, End, Route
 from xferbench.backends.options import BackendOptions
 from xferbench.errors import Unavailable
+from xferbench.gpu.words import AMD
 from xferbench.sweep.case import Flow
 from xferbench.system.facts import Host
 
@@ -28,7 +29,8 @@ def candidates(backend_name: str, routes: list[Route]) -> list[Backend]:
         if end.seg == "vram" and not end.host.gpus:
             raise Unavailable(
                 f"VRAM needs a GPU, and the {end.host.role} has none ({end.host.gpu_absence})",
-                f"use --{end.host.role}-seg-type dram, or --gpus all in a container",
+                f"use --{end.host.role}-seg-type dram, or in a container --gpus all (NVIDIA) or "
+                f"{AMD.container_gpus} (AMD)",
             )
     usable, obstacles = [], []
     for name in backends.auto_order(routes[0]) if backend_name == backends.AUTO else [backend_name]:

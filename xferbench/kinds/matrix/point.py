@@ -17,8 +17,9 @@ class PairTraffic(Struct, kw_only=True):
 
 
 class MatrixPoint(SweepPoint, kw_only=True):
-    """One device pair by itself, or a whole traffic matrix. For the latter `block_bytes` is the sum of its cells."""
+    """One device pair, the pairs of a pattern, or a traffic matrix, whose `block_bytes` is the sum of its cells."""
 
+    pattern: str = "pairs"
     matrix_file: str | None = None
     matrix_digest: str | None = None  # of the cells, so that a renamed file is the same case and an edited one is not
     ranks: int | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from xferbench.errors import UsageError
+from xferbench.kinds.matrix import patterns
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint, PairTraffic
 from xferbench.kinds.matrix.traffic_file import TrafficMatrix, read_traffic
@@ -33,38 +33,43 @@ def run(options: MatrixOptions, invocation: Invocation) -> Result[Any]:
     return run_study(TrafficStudy(options, read_traffic(path), printable(path.name)), invocation)
 
 
-class _MatrixCase(Case):
-    def blank_point(self) -> MatrixPoint:
-        return MatrixPoint(**self.point_fields())
-
-
 class PairsStudy(Study):
-    """Every pair of an initiator's and a target's device, one at a time."""
+    """Every pair of an initiator's and a target's device, one at a time or in the sets that a pattern names."""
 
     options: MatrixOptions
     kind = "matrix"
 
     def cases(self, hosts: Hosts) -> list[Case]:
+        return [
+            case
+            for pattern in self.options.pattern
+            for case in PairsStudy(patterns.options_for(pattern, self.options))._cases_of(pattern, hosts)
+        ]
+
+    def _cases_of(self, pattern: str, hosts: Hosts) -> list[Case]:
         options = self.options
         sizes = itertools.product(options.batch_size or (1,), options.block_size or (_PAIR_BLOCK_BYTES,))
-        shapes = [{"batch": batch, "block_bytes": block_bytes} for batch, block_bytes in sizes]
-        of_one_pair = self.combine(_MatrixCase, shapes, hosts, options.traffic)
+        shapes = [{"batch": batch, "block_bytes": block_bytes, "pattern": pattern} for batch, block_bytes in sizes]
+        of_one_pair = self.combine(patterns.PatternCase, shapes, hosts, options.traffic)
         cases: list[Case] = []
         # A pair's cases follow each other, so that they share its regions.
         for _, members in itertools.groupby(of_one_pair, key=lambda case: case.connection_key):
             group = list(members)
-            segs = group[0].segs
-            near, far = (self._numbers(host, seg, "vram" in segs) for host, seg in zip(hosts, segs, strict=True))
-            cases += [replace(case, flows=(Flow(*pair),)) for pair in itertools.product(near, far) for case in group]
+            is_pairs = pattern == "pairs"
+            sets = (
+                self._pairs(group[0].segs, hosts) if is_pairs else patterns.flow_sets(pattern, hosts, options.devices)
+            )
+            cases += [replace(case, flows=flows) for flows in sets for case in group]
         return cases
 
+    def _pairs(self, segs: tuple[str, str], hosts: Hosts) -> list[tuple[Flow, ...]]:
+        near, far = (self._numbers(host, seg, "vram" in segs) for host, seg in zip(hosts, segs, strict=True))
+        return [(Flow(*pair),) for pair in itertools.product(near, far)]
+
     def _numbers(self, host: Host, seg: str, beside_vram: bool) -> range:
-        gpus = len(host.gpus)
-        if seg != "vram":
-            return range(1 if beside_vram or seg != "dram" else self.options.devices or 2)
-        if 0 < gpus < (self.options.devices or 0):
-            raise UsageError(f"--devices {self.options.devices}: the {host.role} has {gpus} GPU(s)")
-        return range((self.options.devices or gpus) if gpus else 1)
+        if seg == "vram":
+            return patterns.gpu_numbers(host, self.options.devices)
+        return range(1 if beside_vram or seg != "dram" else self.options.devices or 2)
 
 
 class TrafficStudy(Study):

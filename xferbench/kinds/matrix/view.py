@@ -11,7 +11,6 @@ from xferbench.present.text import MISSING, format_number
 from xferbench.present.verdict.headlines import each_point, of_limit
 from xferbench.present.verdict.subject import Subject, rate_gb_s
 from xferbench.present.view import Column, Figure, Grid, Option, Rows, View
-from xferbench.results.model import SweepPoint
 from xferbench.results.yardsticks import unbeaten
 from xferbench.units import format_size
 
@@ -21,7 +20,11 @@ def _is_pair(point: MatrixPoint) -> bool:
 
 
 def _device(title: str, field: str) -> Option[MatrixPoint]:
-    return Option(title, lambda p: str(getattr(p, field)) if _is_pair(p) else MISSING, title + " {}", usual=MISSING)
+    def text(point: MatrixPoint) -> str:
+        is_one = point.pattern in ("pairs", "all-to-one" if title == "target" else "one-to-all")
+        return MISSING if not _is_pair(point) else str(getattr(point, field)) if is_one else "all"
+
+    return Option(title, text, title + " {}", usual=MISSING)
 
 
 _INITIATOR, _TARGET = _device("initiator", "initiator_device"), _device("target", "target_device")
@@ -51,11 +54,33 @@ def _traffic_grid(point: MatrixPoint, title: str, field: str) -> Grid:
     )
 
 
+def _pattern_grid(points: Sequence[MatrixPoint], title: str) -> Grid:
+    """A pair's two directions add up."""
+    cells: dict[tuple[str, str], float] = {}
+    for point in filter(VIEW.has_figures, points):
+        for part in point.shares or (point,):
+            place = str(part.initiator_device), str(part.target_device) if point.target_seg == "vram" else "host"
+            cells[place] = cells.get(place, 0) + (getattr(part, "active_gb_s", None) or part.bandwidth_gb_s or 0)
+    rows, columns = (sorted({place[side] for place in cells}, key=lambda name: name.zfill(4)) for side in (0, 1))
+    return Grid(
+        title=title,
+        unit="GB/s",
+        row_title="initiator's device",
+        column_title="target's device",
+        rows=rows,
+        columns=columns,
+        cells=cells,
+    )
+
+
 def _grids(points: Sequence[MatrixPoint]) -> list[Grid]:
     grids = []
     for name, group in VIEW.groups(points, [_INITIATOR, _TARGET]).items():
         point, prefix = group[0], name and f"{name}: "
-        if _is_pair(point):
+        if point.pattern != "pairs":
+            if any(map(VIEW.has_figures, group)):
+                grids.append(_pattern_grid(group, f"{prefix}each pair beside the others"))
+        elif _is_pair(point):
             if any(map(_percent_of_limit, group)):
                 grids.append(_pair_grid(group, Figure("", "%", _percent_of_limit), f"{prefix}share of the limit"))
             grids.append(_pair_grid(group, sweep.BANDWIDTH, f"{prefix}each pair by itself"))
@@ -83,10 +108,10 @@ def _pair_rows(subject: Subject) -> Rows:
     return rows
 
 
-def _pair(point: SweepPoint) -> str:
+def _pair(point: Any) -> str:
     share = of_limit(point.bandwidth_gb_s, limit) if (limit := point.limit_gb_s) else ""
     rate = ", ".join(filter(None, [f"{format_number(point.bandwidth_gb_s)} GB/s", share]))
-    return f"{rate} ({point.initiator_device}/{point.target_device})"
+    return f"{rate} ({_INITIATOR.text(point)}/{_TARGET.text(point)})"
 
 
 _REPLACED: dict[Option[Any], Option[Any]] = {
@@ -99,6 +124,7 @@ VIEW: View[MatrixPoint] = View(
     settings=MatrixOptions,
     options=(
         Option("matrix", lambda p: p.matrix_file or MISSING, usual=MISSING),
+        Option("pattern", lambda p: p.pattern, usual="pairs"),
         *(_REPLACED.get(option, option) for option in sweep.OPTIONS),
         _INITIATOR,
         _TARGET,
@@ -113,7 +139,7 @@ VIEW: View[MatrixPoint] = View(
         *sweep.LAST_COLUMNS,
     ),
     figures=(sweep.BANDWIDTH,),
-    details=lambda p: sweep.details(p) if _is_pair(p) else sweep.soak_details(p),
+    details=lambda p: sweep.details(p) if _is_pair(p) and p.pattern == "pairs" else sweep.soak_details(p),
     notes=sweep.notes,
     summary=_printed_grids,
     grids=_grids,

@@ -47,7 +47,7 @@ def find_throttling(subject: Subject) -> Iterator[Finding]:
     causes = "; ".join(f"{reason} on the {' and the '.join(names)}" for reason, names in roles.items())
     remedies = ["raise the CPU limit (docker --cpus, or the pod's) above two cores a thread"] * (_CPU_QUOTA in roles)
     if roles.keys() - {_CPU_QUOTA}:
-        remedies.append("check cooling and the power limit with `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`")
+        remedies.append(f"check cooling and the power limit with {subject.words.show_throttling}")
     yield Finding("throttled", "the run was throttled", f"{causes} ({subject.extent(points)})", "; ".join(remedies))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from xferbench.gpu.words import words_of
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Party, Subject, more_cases, rate_gb_s, transfer_bytes
 from xferbench.results.model import SweepPoint
@@ -134,11 +135,9 @@ def _name(point: SweepPoint, side: Party) -> str:
 
 def _remedy(point: SweepPoint, source: Party, destination: Party) -> str:
     if not point.crosses_network:
-        view = (
-            "`nvidia-smi dmon -s t` shows each direction"
-            if point.limit_kind == "pcie"
-            else "see `nvidia-smi nvlink -s`"
-        )
+        words = words_of(source.host)
+        is_pcie = point.limit_kind == "pcie"
+        view = f"{words.show_pcie_traffic} shows each direction" if is_pcie else f"see {words.show_fabric}"
         return f"look for another process that loads that direction of the link ({view}), and check the IOMMU settings"
     interface = (_interface(point, source) or "").partition(",")[0]
     if ":" in interface:

@@ -135,8 +135,8 @@ def _seconds(point: SweepPoint) -> float:
 def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
     remedy = "use larger blocks or pages, or merge neighbouring ones"
     could_switch = not point.traits.one_launch and not any(each.traits.lacks_kernels for each in subject.transfers)
-    if uses_vram(point) and _can_run(subject, point, "cuda-ipc") and could_switch:
-        remedy += "; --backend cuda-ipc --engine kernel moves a whole batch in one launch"
+    if uses_vram(point) and _can_run(subject, point, subject.words.ipc_backend) and could_switch:
+        remedy += f"; --backend {subject.words.ipc_backend} --engine kernel moves a whole batch in one launch"
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
 
@@ -199,7 +199,7 @@ def _can_run(subject: Subject, point: SweepPoint, direct: str) -> bool:
 
 
 def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
-    direct = "cuda-ipc" if uses_vram(point) else "shm"
+    direct = subject.words.ipc_backend if uses_vram(point) else "shm"
     return direct if not point.traits.direct and _can_run(subject, point, direct) else None
 
 

@@ -34,11 +34,11 @@ _FOREIGN_BUSY_PERCENT = 10
 _MAX_NAMED_COUNTERS = 6
 
 _SLOW_LINK_REMEDIES = {
-    "pcie": "look for other users of the link and of the host's memory (`nvidia-smi dmon -s t`), "
+    "pcie": "look for other users of the link and of the host's memory ({0.show_pcie_traffic}), "
     "and check the slot, the IOMMU and ACS settings, and the NUMA node",
-    "nvlink": "look for other users of the GPUs, and see `nvidia-smi nvlink -s` and `nvidia-smi nvlink -e`",
+    "nvlink": "look for other users of the GPUs, and see {0.show_fabric} and {0.show_fabric_errors}",
     "c2c": "look for other users of the host's memory, and see `nvidia-smi c2c -s`",
-    "vram": "look for other users of the GPU, and see its memory clock with `nvidia-smi -q -d CLOCK,PERFORMANCE`",
+    "vram": "look for other users of the GPU, and see its memory clock with {0.show_memory_clock}",
     "ethernet": "look for other traffic, a slower hop or shaping on the way, and check the MTU and `ethtool -S`",
     "rdma": "look for other traffic or a slower hop, check the NIC's PCIe link, and compare with `ib_write_bw`",
     "given": "check --link-gbit-s, and look for other traffic, a slower hop or shaping on the way",
@@ -52,7 +52,8 @@ def find_other_process(subject: Subject) -> Iterator[Finding]:
     evidence = [f"{used.name} {text}" for used, text in disturbed]
     slow = [point for point in _slow_points(subject) if any(_is_among(point, used.points) for used, _ in disturbed)]
     evidence += [_shortfall(subject, min(slow, key=_share))] if slow else []
-    remedy = "find it with `nvidia-smi` (on the host, if this is a container), and measure again when it has ended"
+    show = subject.words.show_processes
+    remedy = f"find it with {show} (on the host, if this is a container), and measure again when it has ended"
     yield Finding("other-process", "another process is using the GPU or its link", "; ".join(evidence), remedy)
 
 
@@ -78,7 +79,12 @@ def find_slow_link(subject: Subject) -> Iterator[Finding]:
     for kind, points in by_kind.items():
         worst = min(points, key=_share)
         evidence = _shortfall(subject, worst) + _other_direction(subject, worst) + more_cases(len(points) - 1)
-        yield Finding("slow-link", "a link carries less than a healthy one", evidence, _SLOW_LINK_REMEDIES[kind])
+        yield Finding(
+            "slow-link",
+            "a link carries less than a healthy one",
+            evidence,
+            _SLOW_LINK_REMEDIES[kind].format(subject.words),
+        )
 
 
 def _explained_points(subject: Subject, used: UsedGpu) -> list[SweepPoint]:

@@ -1,0 +1,53 @@
+"""All GPUs of a host at once: to and from DRAM, and to and from each one of them in turn."""
+
+from dataclasses import dataclass, replace
+
+from xferbench.errors import Unavailable, UsageError
+from xferbench.kinds.matrix.options import HOST_PATTERNS, MatrixOptions
+from xferbench.kinds.matrix.point import MatrixPoint
+from xferbench.sweep.case import Case, Flow
+from xferbench.sweep.routes import Hosts
+from xferbench.system.facts import Host
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatternCase(Case):
+    pattern: str = "pairs"
+
+    def blank_point(self) -> MatrixPoint:
+        return MatrixPoint(**self.point_fields() | {"pattern": self.pattern})
+
+
+def options_for(pattern: str, options: MatrixOptions) -> MatrixOptions:
+    """The GPUs are the initiators, so it is they that read or write the host's memory."""
+    if pattern in HOST_PATTERNS:
+        op = HOST_PATTERNS[pattern]
+        return replace(
+            options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("dram",), op_type=(op,)
+        )
+    if pattern == "pairs":
+        return options
+    return replace(options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("vram",))
+
+
+def gpu_numbers(host: Host, devices: int | None) -> range:
+    if 0 < len(host.gpus) < (devices or 0):
+        raise UsageError(f"--devices {devices}: the {host.role} has {len(host.gpus)} GPU(s)")
+    return range((devices or len(host.gpus)) if host.gpus else 1)
+
+
+def flow_sets(pattern: str, hosts: Hosts, devices: int | None) -> list[tuple[Flow, ...]]:
+    """Each set is one point."""
+    near = gpu_numbers(hosts[0], devices)
+    if pattern in HOST_PATTERNS:
+        return [tuple(Flow(gpu, gpu) for gpu in near)]
+    far = gpu_numbers(hosts[1], devices)
+    apart = hosts[0].machine != hosts[1].machine
+    flows = [Flow(first, second) for first in near for second in far if apart or first != second]
+    if not flows:
+        raise Unavailable(f"--pattern {pattern} needs two GPUs or more", "use --pattern pairs")
+    if pattern == "all-to-one":
+        sets = [tuple(flow for flow in flows if flow.target_device == gpu) for gpu in far]
+    else:
+        sets = [tuple(flow for flow in flows if flow.initiator_device == gpu) for gpu in near]
+    return list(filter(None, sets))
