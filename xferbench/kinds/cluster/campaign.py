@@ -1,0 +1,259 @@
+"""A cluster run from start to end. It reaches the hosts through a `Fleet`, so a simulated one takes the same steps."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import structs
+
+from xferbench import backends
+from xferbench.errors import RunError, UsageError
+from xferbench.kinds.cluster import schedule
+from xferbench.kinds.cluster.blame import Blame, blame
+from xferbench.kinds.cluster.inventory import Inventory, Stock
+from xferbench.kinds.cluster.messages import Measured, Order
+from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.kinds.cluster.point import ClusterPoint, Stage
+from xferbench.kinds.cluster.schedule import Job, Round, Step
+from xferbench.kinds.cluster.standards import Standards
+from xferbench.results.model import Suspect
+from xferbench.results.recorder import Recorder
+from xferbench.units import KIB, MIB
+
+_LATENCY_BYTES, _OWN_BYTES = 64, 64 * MIB
+# By the least GB/s that a probe with the smallest reaches. They are far apart, so that a fleet keeps its size.
+_LARGE_BYTES = {0.0: 256 * KIB, 0.25: 4 * MIB, 5.0: 64 * MIB}
+_PROBE_TRANSFERS = 8
+_MOST_PASSES = 6
+_MOST_FAILURES = 3  # in a row, after which a NIC sits out the survey: each may cost a whole --timeout
+_LOAD_S = 1.0
+
+
+class Task(NamedTuple):
+    initiator: str
+    target: str
+    order: Order
+
+
+class Fleet(Protocol):
+    lost: dict[str, str]  # by host, why
+
+    def measure(self, tasks: Sequence[Task]) -> list[Measured | None]: ...
+
+
+class Campaign:
+    def __init__(self, options: ClusterOptions, fleet: Fleet, recorder: Recorder) -> None:
+        self._options, self._fleet, self._recorder = options, fleet, recorder
+        self._points: list[ClusterPoint] = recorder.result.points
+        self._inventory: Inventory | None = None
+        self._order = Order(backends=options.backend, op="write")  # what all tasks between hosts share
+        self._failures: Counter[tuple[str, str | None]] = Counter()  # by host and NIC
+        self._warned: set[str] = set()
+        self.rounds = 0
+
+    @property
+    def inventory(self) -> Inventory:
+        assert self._inventory is not None
+        return self._inventory
+
+    def run(self, stocks: Mapping[str, Stock]) -> None:
+        options, recorder = self._options, self._recorder
+        recorder.result.hosts = [structs.replace(stock.host, hostname=name) for name, stock in stocks.items()]
+        if len(stocks) < 2:
+            raise RunError(f"{len(stocks)} of {len(stocks) + len(self._fleet.lost)} hosts joined, and a pair takes two")
+        self._choose_the_way(stocks)
+        is_large = len(stocks) > schedule.MAX_HOSTS_FOR_ALL or options.pattern != "pairs"
+        is_quick = options.pairs == "quick" or (options.pairs == "auto" and is_large)
+        own = schedule.side_by_side(schedule.own_jobs(name, len(stock.host.gpus)) for name, stock in stocks.items())
+        survey = [schedule.round_of(each, self.inventory.rails) for each in schedule.pair_rounds([*stocks], is_quick)]
+        jobs = [job for steps in (own, *survey) for step in steps for job in step]
+        recorder.plan([self._blank_point(self._task(job, options.op_type[0]), "survey") for job in jobs], 1)
+        recorder.show()
+        self._run_round(own, "own")
+        for steps in survey:
+            self._run_round(steps, "survey")
+        for _ in range(_MOST_PASSES):
+            if not (retests := self._blame().retests):
+                break
+            for steps in schedule.retest_rounds(retests):
+                self._run_round(steps, "retest")
+        if options.pattern != "pairs":
+            self._load(is_quick)
+
+    def conclude(self, error: str | None = None, interrupted: bool = False) -> None:
+        result = self._recorder.result
+        result.suspects = [
+            Suspect(kind="unreachable", host=host, evidence=f"{host} {cause}")
+            for host, cause in self._fleet.lost.items()
+        ]
+        if self._inventory is not None:
+            found, standards = self._blame(), self._standards()
+            result.suspects += found.suspects
+            for point in self._points:
+                point.of_fleet = None if point.stage == "load" else standards.share(point)
+            if found.forgiven:
+                self._warn(f"{found.forgiven} measurement(s) were bad at first and passed alone, so nothing is blamed")
+            if hosts := sorted({host for job in found.retests for host in job[:2]}):
+                shown = ", ".join(hosts[:8]) + " and others" * (len(hosts) > 8)
+                self._warn(f"some pairs were bad, but the run ended before a cause was confirmed: look at {shown}")
+        if not self._points and not interrupted:
+            error = error or "no pair could be measured"
+        self._recorder.conclude(error, interrupted)
+
+    def _choose_the_way(self, stocks: Mapping[str, Stock]) -> None:
+        """The backend, memory and sizes. They are the same for all, so that a host that cannot keep up shows."""
+        options, hosts = self._options, [stock.host for stock in stocks.values()]
+        choices = [options.backend]
+        if backends.AUTO in options.backend:
+            has_rdma = 2 * sum(bool(host.rdma_devices) for host in hosts) > len(hosts)
+            names = ("nixl", "tcp") if has_rdma else ("tcp",)
+            choices = [tuple(name if each == backends.AUTO else each for each in options.backend) for name in names]
+        if not (options.initiator_seg_type or options.target_seg_type):
+            has_gpus = 2 * sum(bool(host.gpus) for host in hosts) > len(hosts)
+            self._order.segs = ("vram", "vram") if has_gpus else ("dram", "dram")
+        rates_gb_s: list[float] = []
+        for self._order.backends in choices:
+            is_last = self._order.backends == choices[-1]
+            try:
+                self._inventory = Inventory(stocks, options.device_list, not {"tcp", "torch"} & {*self._order.backends})
+            except UsageError:
+                if is_last:
+                    raise
+                continue
+            if is_last and options.has_sizes:
+                break
+            rates_gb_s, cause = self._probe()
+            if rates_gb_s or is_last:
+                break
+            self._warn(f"{backends.AUTO} passed over nixl: {cause}")
+        if not options.has_sizes:
+            rate_gb_s = median(rates_gb_s or [0])
+            self._order.sizes = (_LATENCY_BYTES, max(size for least, size in _LARGE_BYTES.items() if rate_gb_s >= least))
+
+    def _probe(self) -> tuple[list[float], str | None]:
+        """A brief transfer in each of one round's pairs: the rates, and why some have none."""
+        rails, meetings = self.inventory.rails, schedule.pair_rounds([*self.inventory.hosts], is_quick=True)[0]
+        jobs = [Job(*pair, rails[number % len(rails)]) for number, pair in enumerate(meetings)]
+        tasks = [self._task(job, self._options.op_type[0]) for job in jobs if self._can_run(job)]
+        for task in tasks:
+            task.order.sizes, task.order.count = (_LARGE_BYTES[0],), _PROBE_TRANSFERS
+        self.rounds += 1
+        outcomes = list(filter(None, self._fleet.measure(tasks)))
+        rates_gb_s = [point.bandwidth_gb_s for each in outcomes for point in each.points if point.bandwidth_gb_s]
+        return rates_gb_s, next((each.error for each in outcomes if each.error), None)
+
+    def _run_round(self, steps: Round, stage: Stage) -> None:
+        self.rounds += bool(steps)
+        for step in steps:
+            jobs = [job for job in step if self._can_run(job) and not (stage == "survey" and self._sits_out(job))]
+            for op in ("write",) if step and step[0].gpus else self._options.op_type:
+                self._record(self._measure([self._task(job, op) for job in jobs], stage))
+            for _ in step if stage != "retest" else ():
+                self._recorder.advance()
+
+    def _can_run(self, job: Job) -> bool:
+        return all(host not in self._fleet.lost and self.inventory.has(host, job.nic) for host in job[:2])
+
+    def _sits_out(self, job: Job) -> bool:
+        return any(self._failures[host, job.nic] >= 2 * _MOST_FAILURES for host in job[:2])  # in both directions
+
+    def _task(self, job: Job, op: Any) -> Task:
+        if job.gpus is not None:
+            segs: Any = tuple("dram" if gpu is None else "vram" for gpu in job.gpus)
+            gpus = job.gpus[0] or 0, job.gpus[1] or 0
+            sizes = (min(_OWN_BYTES, self._options.total_buffer_size or _OWN_BYTES),)
+            order = Order(backends=(backends.AUTO,), op="write", segs=segs, gpus=gpus, sizes=sizes, is_own=True)
+            return Task(job.sender, job.receiver, order)
+        near, far = job[:2] if op == "write" else job[1::-1]
+        named = self._options.initiator_device, self._options.target_device
+        near_gpu, far_gpu = (
+            self.inventory.gpu_for(host, job.nic) if gpu is None else gpu
+            for host, gpu in zip((near, far), named, strict=True)
+        )
+        return Task(near, far, structs.replace(self._order, op=op, nic=job.nic, gpus=(near_gpu, far_gpu)))
+
+    def _measure(self, tasks: Sequence[Task], stage: Stage) -> list[ClusterPoint]:
+        points = []
+        for task, outcome in zip(tasks, self._fleet.measure(tasks), strict=True):
+            if outcome is None:
+                continue
+            if outcome.error and not outcome.points:
+                outcome.points = [structs.replace(self._blank_point(task, stage), status="failed", reason=outcome.error)]
+            for point in outcome.points:
+                point.initiator_host, point.target_host = task.initiator, task.target
+                point.initiator_nic = point.target_nic = task.order.nic
+                point.stage, point.round = stage, self.rounds
+            points += outcome.points
+            for key in () if task.order.is_own else ((host, task.order.nic) for host in task[:2]):
+                self._failures[key] = self._failures[key] + 1 if outcome.error else 0
+            for warning in outcome.warnings:
+                self._warn(warning)
+        return points
+
+    def _blank_point(self, task: Task, stage: Stage) -> ClusterPoint:
+        order, options = task.order, self._options
+        segs = order.segs or ((*options.initiator_seg_type, "dram")[0], (*options.target_seg_type, "dram")[0])
+        return ClusterPoint(
+            backend=order.backends[0],
+            op=order.op,
+            initiator_seg=segs[0],
+            target_seg=segs[1],
+            initiator_device=order.gpus[0],
+            target_device=order.gpus[1],
+            block_bytes=max(order.sizes or options.block_sizes()),
+            batch=1,
+            initiator_host=task.initiator,
+            target_host=task.target,
+            initiator_nic=order.nic,
+            target_nic=order.nic,
+            stage="own" if order.is_own and stage == "survey" else stage,
+        )
+
+    def _load(self, is_quick: bool) -> None:
+        pattern, size_bytes = self._options.pattern, max(self._order.sizes or self._options.block_sizes())
+        for rail in self.inventory.rails:
+            pairs = [p for p in self._points if p.stage == "survey" and p.initiator_nic == rail and p.status == "ok"]
+            turns_s = [p.seconds / p.transfers for p in pairs if p.block_bytes == size_bytes]
+            able = {host for point in pairs for host in (point.sender, point.receiver)} - self._fleet.lost.keys()
+            if turns_s and len(able) > 1:
+                hosts = [host for host in self.inventory.hosts if host in able]
+                for step in schedule.load_steps(pattern, hosts, rail, is_quick):
+                    self._load_once([job for job in step if self._can_run(job)], size_bytes, median(turns_s))
+
+    def _load_once(self, step: Step, size_bytes: int, turn_s: float) -> None:
+        """All flows move the same bytes from the same moment, and none goes on to other work until all are done."""
+        options, fan_in = self._options, max(Counter(job.receiver for job in step).values(), default=1)
+        count = options.num_iter or max(2, round((options.duration or options.measure_time or _LOAD_S) / turn_s / fan_in))
+        tasks = [self._task(job, "write") for job in step]  # a host is the initiator of one flow at most
+        for task in tasks:
+            task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
+        self.rounds += 1
+        points, loads = self._measure(tasks, "load"), defaultdict(list)
+        for p in points:
+            p.pattern = options.pattern
+            if p.status == "ok":
+                case = p.backend, p.engine, p.initiator_seg, p.target_seg, p.batch, p.layout, p.cache, p.threads, p.depth
+                loads[case, p.pattern == "incast" and p.receiver].append(p)
+        for flows in loads.values():
+            rates = [point.bandwidth_gb_s or 0 for point in flows]
+            total_gb_s = sum(point.bytes for point in flows) / max(point.seconds for point in flows) / 1e9
+            fairness = sum(rates) ** 2 / len(rates) / sum(rate**2 for rate in rates)
+            for point in flows:
+                point.flows, point.total_gb_s, point.fairness = len(flows), total_gb_s, fairness
+        self._record(points)
+
+    def _record(self, points: Iterable[ClusterPoint]) -> None:
+        for point in points:
+            self._recorder.record(point)
+
+    def _standards(self) -> Standards:
+        return Standards(self._points, self.inventory, self._options.tolerance)
+
+    def _blame(self) -> Blame:
+        return blame(self._points, self.inventory, self._standards(), self._fleet.lost)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._recorder.warn(message)

@@ -1,0 +1,107 @@
+"""A member's process that is the initiator, for one order after another."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from xferbench.control import children
+from xferbench.control.children import Pipe
+from xferbench.control.messages import Message
+from xferbench.errors import describe
+from xferbench.kinds.cluster import messages as m
+from xferbench.kinds.cluster.inventory import Stock
+from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.kinds.cluster.point import LEAST_BANDWIDTH_BYTES, ClusterPoint
+from xferbench.measure.initiator import run_study
+from xferbench.results.host import describe_host
+from xferbench.results.kinds import Invocation
+from xferbench.sweep.case import Case, Schedule
+from xferbench.sweep.options import Sweep
+from xferbench.sweep.routes import Hosts
+from xferbench.sweep.study import SweepStudy
+from xferbench.system import network, pcie
+from xferbench.units import MIB
+
+_LATENCY_SCHEDULE = Schedule(timed_count=100, warm_up_count=10)  # what p99 needs
+_SLOW_NETWORK_BYTES = MIB  # where transfers are smaller by default, no cache matters and pools only take time
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ClusterCase(Case):
+    keep_in_step: Callable[[], None]
+
+    def blank_point(self) -> ClusterPoint:
+        return ClusterPoint(**self.point_fields(), initiator_host="", target_host="")  # the coordinator names them
+
+    def before_timing(self) -> None:
+        self.keep_in_step()
+
+    def after_timing(self) -> None:
+        self.keep_in_step()
+
+
+class _OrderStudy(SweepStudy):
+    def __init__(self, options: ClusterOptions, order: m.Order, keep_in_step: Callable[[], None]) -> None:
+        sweep = Sweep(seed=options.seed, timeout=options.timeout) if order.is_own else options.part(Sweep)
+        if order.is_own:
+            sweep = replace(sweep, measure_time=options.measure_time, total_buffer_size=options.total_buffer_size)
+        if order.segs:
+            sweep = replace(sweep, initiator_seg_type=order.segs[:1], target_seg_type=order.segs[1:])
+        if order.sizes:
+            sweep = replace(sweep, block_size=order.sizes, start_block_size=None, max_block_size=None)
+        if order.count:
+            sweep = replace(sweep, num_iter=order.count, duration=None, repeats=1)
+        sweep = replace(sweep, initiator_device=order.gpus[0], target_device=order.gpus[1], no_ceiling=True)
+        nics = (order.nic,) if order.nic else ()
+        super().__init__(replace(sweep, backend=order.backends, op_type=(order.op,), device_list=nics))
+        self._keep_in_step = keep_in_step if order.in_step else lambda: None
+        self._may_be_hot, self._has_sizes = "cache" not in options.changed(), options.has_sizes
+
+    def cases(self, hosts: Hosts) -> list[Case]:
+        return [self._fit(_ClusterCase(**vars(case), keep_in_step=self._keep_in_step)) for case in super().cases(hosts)]
+
+    def _fit(self, case: Case) -> Case:
+        size_bytes = case.block_bytes * case.batch
+        if self._may_be_hot and size_bytes < (LEAST_BANDWIDTH_BYTES if self._has_sizes else _SLOW_NETWORK_BYTES):
+            case = replace(case, cache="hot")
+        if size_bytes < LEAST_BANDWIDTH_BYTES and case.schedule.timed_count is None:
+            case = replace(case, schedule=_LATENCY_SCHEDULE)
+        return case
+
+
+def _take_stock() -> Stock:
+    host = describe_host("member")
+    addresses = {port.name: address for port in host.ports if (address := network.address_of(port.name))}
+    nearest_gpus = {}
+    for port in host.ports:
+        if port.pci_address and host.gpus:
+            nearness = [
+                (_shared_bridges(port.pci_address, gpu.pci_address), gpu.numa_node == port.numa_node)
+                for gpu in host.gpus
+            ]
+            nearest_gpus[port.name] = [index for index, each in enumerate(nearness) if each == max(nearness)]
+    return Stock(host, addresses, nearest_gpus)
+
+
+def _shared_bridges(*addresses: str) -> int:
+    return os.path.commonpath([(pcie.DEVICES / address).resolve() for address in addresses]).count("/")
+
+
+def main(member: Pipe) -> None:
+    def keep_in_step() -> None:
+        member.send(m.Waiting())
+        member.receive(m.Go)
+
+    children.die_with_parent()
+    with contextlib.suppress(ConnectionError):  # the member closed the pipe
+        options, token = member.receive(tuple)
+        while True:
+            if not isinstance(order := member.receive(Message), m.Order):
+                member.send(m.Described(_take_stock()))
+                continue
+            try:
+                result = run_study(_OrderStudy(options, order, keep_in_step), Invocation(target=order.target, token=token))
+                member.send(m.Measured(result.points, result.error, tuple(result.warnings)))
+            except Exception as error:
+                member.send(m.Measured([], describe(error)))

@@ -1,0 +1,180 @@
+"""One host's part in a cluster run. Its initiator and its target's worker are processes that stay up between rounds.
+
+It runs no backend itself, so it keeps answering the coordinator whatever they do.
+"""
+
+import contextlib
+import os
+import select
+import threading
+from dataclasses import replace
+
+from xferbench import interrupts
+from xferbench.control import children
+from xferbench.control.children import Child, Pipe
+from xferbench.control.liveness import PING_INTERVAL_S, Liveness
+from xferbench.control.member import Member
+from xferbench.control.messages import Failure, Message
+from xferbench.control.muster import Summons
+from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError
+from xferbench.kinds.cluster import initiator
+from xferbench.kinds.cluster import messages as m
+from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.measure import worker
+from xferbench.measure.target import Target
+from xferbench.sweep.options import TargetOptions
+from xferbench.system import descriptors
+from xferbench.system.address import Address, is_loopback, listen
+
+JOIN_ALLOWANCE_S = 10.0  # beyond the timeout, for processes to start
+
+
+class _Left(Exception):
+    """A signal has come, or the process that started this one has gone."""
+
+
+class _Line(Member[m.Command]):
+    hub_name = "the coordinator"
+    advice_if_absent = "check the address and any firewall, or give --rendezvous"
+
+    def _take(self, message: m.Command) -> None:
+        if isinstance(message, m.Dismiss):
+            raise _Dismissed(message.refusal)
+        super()._take(message)
+
+
+class _Dismissed(RunError):
+    pass
+
+
+class _Crew:
+    """The processes that measure. One that has failed may be stuck in a backend, so it is replaced."""
+
+    def __init__(self, options: ClusterOptions, token: str | None) -> None:
+        self._options, self._token = options, token
+        fork = children.can_fork()
+        self._workers = [Child(worker.__name__, fork=fork)]
+        self._initiator = self._start_initiator(fork)
+        self._targets: list[threading.Thread] = []
+        self._lifeline: tuple[int, ...] = ()
+        self._nic: str | None = None
+
+    def serve(self, ip: str, request: m.Serve) -> m.Serving:
+        self._stop_serving()
+        self._change_rail(request.nic)
+        while len(self._workers) > request.count:
+            self._workers.pop().end()
+        self._workers = [each for each in self._workers if each.poll() is None]
+        self._workers += [Child(worker.__name__) for _ in range(request.count - len(self._workers))]
+        options = replace(TargetOptions.for_one_run(self._options), device_list=(request.nic,) if request.nic else ())
+        self._lifeline, addresses = os.pipe(), []
+        for each in self._workers:
+            listener = listen(Address(ip, 0))
+            addresses.append(str(Address(*listener.getsockname()[:2])))
+            target = Target(listener, self._token, options, worker=each, keeps_worker=True)
+            self._targets.append(threading.Thread(target=target.serve, args=self._lifeline[:1], daemon=True))
+            self._targets[-1].start()
+        return m.Serving(addresses)
+
+    def ask(self, command: m.Command, line: _Line) -> Message:
+        if isinstance(command, m.Order):
+            self._change_rail(command.nic)
+        child, liveness = self._initiator, Liveness(self._options.timeout)
+        child.pipe.send(command)
+        try:
+            while not select.select([child.pipe], [], [], PING_INTERVAL_S)[0]:
+                line.tend()
+                line.check_stop()
+                if not children.is_stopped(child.pid):
+                    liveness.hear()
+                elif silence := liveness.silence():
+                    raise TimeoutError(silence)
+            reply = child.pipe.receive(Message)
+        except OSError as error:
+            child.end(PING_INTERVAL_S)
+            cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
+            reply = m.Measured([], f"the initiator's process {cause}")
+        if isinstance(reply, m.Measured) and reply.error and not _is_all_skipped(reply):
+            self._replace_initiator()
+        return reply
+
+    def close(self) -> None:
+        self._initiator.end()
+        self._stop_serving()
+        for each in self._workers:
+            each.end()
+
+    def _start_initiator(self, fork: bool = False) -> Child:
+        child = Child(initiator.__name__, fork=fork)
+        child.pipe.send((self._options, self._token))
+        return child
+
+    def _replace_initiator(self) -> None:
+        self._initiator.end()
+        self._initiator = self._start_initiator()
+
+    def _change_rail(self, nic: str | None) -> None:
+        """NCCL chooses its interface once for each process."""
+        if nic and self._nic not in (None, nic) and "torch" in self._options.backend:
+            self.close()
+            self._initiator = self._start_initiator()
+        self._nic = nic or self._nic
+
+    def _stop_serving(self) -> None:
+        if self._lifeline:
+            os.write(self._lifeline[1], b"\0")
+        while self._targets:
+            self._targets.pop().join()
+        for end in self._lifeline:
+            os.close(end)
+        self._lifeline = ()
+
+
+def _is_all_skipped(reply: m.Measured) -> bool:
+    return bool(reply.points) and all(point.status == "skipped" for point in reply.points)
+
+
+def attend(summons: Summons, lifeline: Pipe | None = None) -> int:
+    """Gives 0 once it has taken part, however the run went: a launcher would end rank 0 over any other status."""
+
+    def check_stop() -> None:
+        if interrupts.pending() or (lifeline is not None and select.select([lifeline], [], [], 0)[0]):
+            raise _Left
+
+    options = summons.options
+    assert isinstance(options, ClusterOptions)
+    descriptors.raise_limit()
+    with contextlib.closing(_Crew(options, summons.token)) as crew, contextlib.suppress(_Left):
+        line = _Line(summons.address, summons.token, options.timeout, m.Command, check_stop, JOIN_ALLOWANCE_S)
+        line.ping_interval_s = m.ping_interval_s(options.timeout)
+        try:
+            line.send(m.Enlist(summons.rank, summons.size, summons.name, options.shared_texts()))
+            while True:
+                line.send(_answer(line.receive(), line, crew))
+        except _Dismissed as dismissal:
+            if refusal := dismissal.args[0]:
+                raise UsageError(refusal) from None
+        except PeerLost as error:
+            raise PeerLost(f"{summons.name}: {error}") from None
+        finally:
+            line.close(m.INTERRUPTED if interrupts.pending() else None)
+    return 0
+
+
+def _answer(command: m.Command, line: _Line, crew: _Crew) -> Message:
+    if not isinstance(command, m.Serve):
+        return crew.ask(command, line)
+    ip = command.public_ip if command.public_ip and is_loopback(line.local_address) else line.local_address
+    try:
+        return crew.serve(ip, command)
+    except (XferbenchError, OSError) as error:
+        return Failure.of(error)
+
+
+def main(parent: Pipe) -> int:
+    interrupts.hold()
+    try:
+        return attend(parent.receive(Summons), parent)
+    except XferbenchError as error:
+        os.write(2, f"error: {error}\n".encode(errors="replace"))
+        return error.exit_status

@@ -1,0 +1,83 @@
+"""What the coordinator and the members tell each other."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from xferbench.control.messages import Bye, Failure, Message, Name
+from xferbench.kinds.cluster.inventory import Stock
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.kinds.cluster.schedule import MAX_FAN_IN
+
+INTERRUPTED = "was interrupted"  # in a member's Bye
+
+Seg = Literal["dram", "vram"]
+
+
+def ping_interval_s(timeout_s: float) -> float:
+    """The hub hears from every host, so it cannot afford the pace of a pair."""
+    return min(timeout_s / 8, 4.0)
+
+
+class Enlist(Message):
+    rank: int
+    size: int
+    name: Name
+    settings: dict[Name, str]  # must be the same for all
+
+
+class Describe(Message):
+    pass
+
+
+class Described(Message):
+    stock: Stock
+
+
+class Serve(Message):
+    """Be the target of this many initiators."""
+
+    nic: Name | None
+    count: Annotated[int, Meta(ge=1, le=MAX_FAN_IN)]
+    public_ip: Name | None  # for a member that has reached the hub over loopback
+
+
+class Serving(Message):
+    addresses: list[Name]
+
+
+class Order(Message, kw_only=True):
+    """Be an initiator. What is empty here is left to the run's options."""
+
+    target: Name = ""
+    nic: Name | None = None
+    backends: tuple[Name, ...]
+    op: Literal["write", "read"]
+    segs: tuple[Seg, Seg] | None = None
+    gpus: tuple[int, int] = (0, 0)
+    sizes: tuple[int, ...] = ()
+    count: int | None = None  # timed transfers
+    is_own: bool = False  # within one host, so the options that are meant for the network do not apply
+    in_step: bool = False  # wait for Go before and after each timed pass
+
+
+class Waiting(Message):
+    pass
+
+
+class Go(Message):
+    pass
+
+
+class Measured(Message):
+    points: list[ClusterPoint]
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Dismiss(Message):
+    refusal: str | None = None
+
+
+Report = Enlist | Described | Serving | Waiting | Measured | Failure | Bye
+Command = Describe | Serve | Order | Go | Dismiss

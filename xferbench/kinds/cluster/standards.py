@@ -1,0 +1,138 @@
+"""What the fleet achieves on like hardware, and how each job measures up to that."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import median, median_high
+
+from xferbench.kinds.cluster.inventory import Inventory
+from xferbench.kinds.cluster.point import ClusterPoint
+from xferbench.kinds.cluster.schedule import Job
+from xferbench.present.verdict.health import is_under_its_limit
+
+RETESTS = 2  # so many must agree before a part is named
+_LATENCY_RATIO = 3  # a way across the spine may well take twice as long as one within a switch
+
+
+def job_of(point: ClusterPoint) -> Job:
+    if point.initiator_host != point.target_host:
+        return Job(point.sender, point.receiver, point.initiator_nic)
+    return Job(point.sender, point.receiver, gpus=gpus_of(point))
+
+
+def gpus_of(point: ClusterPoint) -> tuple[int | None, int | None]:
+    """The initiator's and the target's; None for DRAM."""
+    return (
+        point.initiator_device if point.initiator_seg == "vram" else None,
+        point.target_device if point.target_seg == "vram" else None,
+    )
+
+
+def _speed(point: ClusterPoint) -> float | None:
+    if point.status != "ok":
+        return None
+    if point.is_for_latency and (latency := point.latency_us):
+        return 1 / (latency.p50 or latency.mean)
+    return point.bandwidth_gb_s
+
+
+@dataclass
+class History:
+    """Each time that a job was run, the worst of its points if one was bad, and else None."""
+
+    faults: list[ClusterPoint | None] = field(default_factory=list)
+    retests: int = 0  # the last so many
+
+    @property
+    def fault(self) -> ClusterPoint | None:
+        """A pair that was slow once is forgiven when it passes. Wrong data never is."""
+        return next((point for point in self.faults if point and point.mismatch), self.faults[-1])
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.retests >= RETESTS and (all(self.faults[-RETESTS:]) or bool(self.fault and self.fault.mismatch))
+
+
+class Standards:
+    """They come from the first pass alone, so that measuring suspects again cannot lower them."""
+
+    def __init__(self, points: Iterable[ClusterPoint], inventory: Inventory, tolerance_percent: float) -> None:
+        self._inventory, self._least_share = inventory, 1 - tolerance_percent / 100
+        self.peers: dict[Hashable, list[ClusterPoint]] = defaultdict(list)  # points that should be equally fast
+        for point in points:
+            if point.stage in ("own", "survey") and _speed(point):
+                self.peers[self.class_of(point)].append(point)
+        self._medians = {key: self._median(alike) for key, alike in self.peers.items()}
+
+    def class_of(self, p: ClusterPoint) -> Hashable:
+        ends = (self._inventory.hardware(host, p.initiator_nic) for host in (p.initiator_host, p.target_host))
+        way = gpus_of(p) if p.initiator_host == p.target_host else (p.backend, p.initiator_nic)
+        shape = p.block_bytes, p.batch, p.layout, p.cache, p.threads, p.depth
+        return way, *ends, p.op, p.engine, p.initiator_seg, p.target_seg, shape
+
+    def share(self, point: ClusterPoint) -> float | None:
+        speed, usual = _speed(point), self._medians.get(self.class_of(point))
+        return speed / usual if speed and usual else None
+
+    def is_bad(self, point: ClusterPoint) -> bool:
+        if point.status != "ok":  # what no host like it can run is nobody's fault
+            return point.status == "failed" or self.class_of(point) in self._medians
+        if point.initiator_host == point.target_host and is_under_its_limit(point):
+            return True
+        return (self.share(point) or 1) < self._least(point)
+
+    def histories(self, points: Iterable[ClusterPoint]) -> dict[Job, History]:
+        runs: dict[tuple[Job, int], list[ClusterPoint]] = defaultdict(list)
+        for point in points:
+            if point.stage != "load":
+                runs[job_of(point), point.round].append(point)
+        histories: dict[Job, History] = defaultdict(History)
+        for (job, _), run in runs.items():
+            histories[job].faults.append(min(filter(self.is_bad, run), key=self._mildness, default=None))
+            histories[job].retests += run[0].stage == "retest"
+        return dict(histories)
+
+    def describe(self, faults: Sequence[ClusterPoint], verb: str) -> str:
+        """Words for the worst kind of fault among these, to follow a part's name. `verb` is like "sends"."""
+        worst = min(faults, key=self._mildness)
+        if worst.status != "ok":
+            return f"{verb} wrong data ({worst.reason})" if worst.mismatch else f"{verb} nothing ({worst.reason})"
+        alike = [point for point in faults if point.status == "ok" and point.is_for_latency == worst.is_for_latency]
+        share = median(self.share(point) or 1 for point in alike)
+        if worst.is_for_latency:
+            return f"{verb} with {1 / share:.1f} times the fleet's latency"
+        if share >= self._least_share:
+            return f"{verb} at {share_of_limit(worst)}"
+        return f"{verb} at {share:.2f} of the fleet"
+
+    def _least(self, point: ClusterPoint) -> float:
+        return min(1 / _LATENCY_RATIO, self._least_share) if point.is_for_latency else self._least_share
+
+    def _mildness(self, point: ClusterPoint) -> tuple[bool, bool, bool, float]:
+        return point.mismatch is None, point.status == "ok", point.is_for_latency, self.share(point) or 0
+
+    def _median(self, points: Sequence[ClusterPoint]) -> float:
+        """Of the pairs that are not slow. Hosts are counted first: one bad host of four spoils half of the pairs."""
+        by_host = defaultdict(list)
+        speeds = [_speed(point) or 0 for point in points]
+        for point, speed in zip(points, speeds, strict=True):
+            for host in {point.initiator_host, point.target_host}:
+                by_host[host].append(speed)
+        least = self._least(points[0]) * median_high(map(median_high, by_host.values()))
+        return median(speed for speed in speeds if speed >= least)
+
+
+def share_of_limit(point: ClusterPoint) -> str:
+    return f"{(point.bandwidth_gb_s or 0) / (point.limit_gb_s or 1):.2f} of the limit ({point.limit_path})"
+
+
+def risen_counters(points: Iterable[ClusterPoint], hosts: Sequence[str]) -> list[str]:
+    """A clause of evidence, if error counters rose on `hosts`."""
+    names = {
+        name: None
+        for point in points
+        for role, host in (("initiator", point.initiator_host), ("target", point.target_host))
+        if host in hosts and role in point.placement
+        for name in point.placement[role].counters
+    }
+    return [f"{', '.join(names)} rose"] if names else []
