@@ -42,6 +42,8 @@ class Loss:
 
 
 class Hub(Generic[M]):
+    ping_interval_s = PING_INTERVAL_S
+
     def __init__(self, listener: socket.socket, token: str | None, receives: Any) -> None:
         """Takes over `listener`. `receives` is the union of the messages that callers may send."""
         self.address = Address(*listener.getsockname()[:2])
@@ -79,7 +81,7 @@ class Hub(Generic[M]):
 
     def events(self) -> Iterator[tuple[Caller, M | BadMessage | Loss]]:
         """What has happened, without waiting. Call it often, as it also pings the members."""
-        lost = self.call_roll() if time.monotonic() - self._pinged_s >= PING_INTERVAL_S else []
+        lost = self.call_roll() if time.monotonic() - self._pinged_s >= self.ping_interval_s else []
         for _ in range(_MESSAGES_PER_TURN):  # first, as a member's last words count for more than its leaving
             if not self._router.poll(0):
                 break

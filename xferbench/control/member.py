@@ -33,6 +33,7 @@ class Member(Generic[M]):
     hub_name = "the target"
     advice_if_absent = "start `xferbench target` there, and check the address and any firewall"
     max_message_bytes = m.MAX_MESSAGE_BYTES
+    ping_interval_s = PING_INTERVAL_S
 
     def __init__(
         self,
@@ -156,7 +157,7 @@ class Member(Generic[M]):
         # A new connection would be a new caller. With -1, ZeroMQ would drop the hub's unread last words.
         dealer.reconnect_ivl = _NEVER_MS
         # ZeroMQ's own thread sends these, so they go on while an import holds the GIL and stops our pings.
-        dealer.heartbeat_ivl = round(PING_INTERVAL_S * 2000)
+        dealer.heartbeat_ivl = round(self.ping_interval_s * 2000)
         dealer.heartbeat_timeout = round(self.timeout_s * 1000) + 10_000
         if token is not None:
             hub, own = derive_keys(token)
@@ -184,7 +185,7 @@ class Member(Generic[M]):
                 self._read(wait_ms)
             except RunError as error:
                 self._lost = error
-        if time.monotonic() - self._pinged_s >= PING_INTERVAL_S:
+        if time.monotonic() - self._pinged_s >= self.ping_interval_s:
             self._pinged_s = time.monotonic()
             self._send(self._ping())
 

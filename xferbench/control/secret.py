@@ -1,5 +1,6 @@
 """The shared secret, and the CURVE keys that both sides derive from it."""
 
+import functools
 import hashlib
 import os
 from typing import NamedTuple
@@ -25,6 +26,7 @@ def find_token(token_file: str | os.PathLike[str] | None = None) -> str | None:
     return token
 
 
+@functools.lru_cache(maxsize=1)  # a cluster's member connects once for each pair
 def derive_keys(token: str) -> tuple[KeyPair, KeyPair]:
     """The target's pair and the initiator's."""
     import zmq

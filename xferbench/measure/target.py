@@ -38,7 +38,10 @@ class Target:
         options: TargetOptions,
         log: Callable[[str], None] = lambda message: None,
         worker: Child | None = None,
+        keeps_worker: bool = False,
     ) -> None:
+        """`keeps_worker` leaves `worker` running after a run that went well, for the caller's next target."""
+        self._keeps_worker = keeps_worker
         self._worker = worker or Child(_WORKER)
         self._hub: Hub[m.Request] = Hub(listener, token, m.Request)
         self._options = options
@@ -71,7 +74,8 @@ class Target:
             self._is_over = True
             if self._guest is not None:
                 self._dismiss("the target was interrupted")
-            self._worker.end()
+            if not self._keeps_worker:
+                self._worker.end()
             self._hub.close()
 
     def _handle(self, caller: Caller, event: m.Request | BadMessage | Loss) -> None:
@@ -142,7 +146,10 @@ class Target:
         assert self._guest is not None
         failure = failure and interrupts.explain(failure)
         self._log(f"the run for {self._guest.caller.ip} " + (f"failed: {failure}" if failure else "is done"))
-        self._worker.end(0 if self._guest.is_waiting else _WORKER_GRACE_S)
+        if self._keeps_worker and not (failure or self._guest.is_waiting):
+            self._worker.pipe.send(Bye())
+        else:
+            self._worker.end(0 if self._guest.is_waiting else _WORKER_GRACE_S)
         self._hub.drop(self._guest.caller)
         self._guest, self.failure = None, failure
         self._is_over = self._is_over or self._options.once

@@ -13,5 +13,5 @@ KIND = Kind(
     options=ClusterOptions,
     point=ClusterPoint,
     view=f"{__name__}.view:VIEW",
-    run=f"{__name__}.start:run",
+    run=f"{__name__}.coordinator:run",
 )

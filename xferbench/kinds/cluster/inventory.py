@@ -89,7 +89,7 @@ class Inventory:
         return sorted(by_rank[min(by_rank)], key=lambda nic: (len(nic), nic)) if by_rank else []
 
     def _port(self, host: str, nic: str | None) -> Port | None:
-        return (find_port(self.hosts[host], nic) or find_port(self.hosts[host], f"{nic}:1")) if nic else None
+        return find_port(self.hosts[host], nic) if nic else None
 
     def _describe(self, host: str, nic: str | None) -> str:
         port = self._port(host, nic)

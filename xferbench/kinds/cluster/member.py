@@ -7,6 +7,7 @@ import contextlib
 import os
 import select
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 from xferbench import interrupts
@@ -36,6 +37,10 @@ class _Left(Exception):
 class _Line(Member[m.Command]):
     hub_name = "the coordinator"
     advice_if_absent = "check the address and any firewall, or give --rendezvous"
+
+    def __init__(self, summons: Summons, timeout_s: float, check_stop: Callable[[], None]) -> None:
+        self.ping_interval_s, self.check_stop = m.ping_interval_s(timeout_s), check_stop
+        super().__init__(summons.address, summons.token, timeout_s, m.Command, check_stop, JOIN_ALLOWANCE_S)
 
     def _take(self, message: m.Command) -> None:
         if isinstance(message, m.Dismiss):
@@ -145,8 +150,7 @@ def attend(summons: Summons, lifeline: Pipe | None = None) -> int:
     assert isinstance(options, ClusterOptions)
     descriptors.raise_limit()
     with contextlib.closing(_Crew(options, summons.token)) as crew, contextlib.suppress(_Left):
-        line = _Line(summons.address, summons.token, options.timeout, m.Command, check_stop, JOIN_ALLOWANCE_S)
-        line.ping_interval_s = m.ping_interval_s(options.timeout)
+        line = _Line(summons, options.timeout, check_stop)
         try:
             line.send(m.Enlist(summons.rank, summons.size, summons.name, options.shared_texts()))
             while True:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from xferbench import backends
+from xferbench.control.muster import MusterOptions
 from xferbench.errors import UsageError
 from xferbench.settings import choice, many, option_name, positive_number, setting, size, text
 from xferbench.sweep.options import Sweep
+from xferbench.version import __version__
 
 _NOT_FOR_A_FLEET = {
     "traffic": "each direction is measured by itself",
@@ -15,7 +17,7 @@ _NOT_FOR_A_FLEET = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterOptions(Sweep):
+class ClusterOptions(MusterOptions, Sweep):
     pairs: str = setting(
         "auto",
         choice("pairing", "auto", "all", "quick"),
@@ -56,6 +58,11 @@ class ClusterOptions(Sweep):
         for name in self.backend:
             if name != backends.AUTO and (backends.get(name).own_target_seg or not backends.get(name).moves_data):
                 raise UsageError(f"--backend {name} moves no data between hosts; use tcp, nixl or torch")
+
+    def shared_texts(self) -> dict[str, str]:
+        """What every host of a run must agree on."""
+        texts = {option_name(name): " ".join(texts) for name, texts in self.part(Sweep).texts().items()}
+        return {"release": __version__} | texts
 
     @property
     def has_sizes(self) -> bool:
