@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from xferbench.cli.report import command as report_command
+from xferbench.cli.report import report
 from xferbench.kinds.cluster.campaign import Campaign, Task
 from xferbench.kinds.cluster.inventory import Stock
 from xferbench.kinds.cluster.messages import Measured
@@ -93,7 +93,7 @@ def _find_one_bad_nic(hosts: int, rails: int, seed: int) -> dict[str, Any]:
         started_s, path = time.monotonic(), Path(folder, "result.json")
         result, rounds = simulate(stocks_of(hosts, rails), SimulatedFleet(spoil, seed), path, pairs="quick")
         run_s = time.monotonic() - started_s
-        report_command.main([str(path), "-o", f"{folder}/report.html"], standalone_mode=False)
+        report.main([str(path), "-o", f"{folder}/report.html"], standalone_mode=False)
         return {
             "hosts": hosts,
             "points": len(result.points),

@@ -126,7 +126,9 @@ def time_all_pairs(mbit_s: int) -> dict[str, Any]:
 @click.option("--healthy", default=20, show_default=True)
 @click.option("--first-seed", default=FIRST_SEED, show_default=True)
 @click.option("--at-once", default=3, show_default=True, help="Trials that run side by side.")
-@click.option("--timed-mbit-s", default=200, show_default=True, help="Links of the run that is timed alone; 0 for none.")
+@click.option(
+    "--timed-mbit-s", default=200, show_default=True, help="Links of the run that is timed alone; 0 for none."
+)
 def main(output: Path, faulty: int, healthy: int, first_seed: int, at_once: int, timed_mbit_s: int) -> None:
     record = json.loads(output.read_text()) if output.exists() else {"options": OPTIONS, "mbit_s": MBIT_S, "trials": {}}
     trials = record["trials"]
@@ -141,14 +143,18 @@ def main(output: Path, faulty: int, healthy: int, first_seed: int, at_once: int,
                 trials[running[future]] = trial = future.result()
                 output.write_text(json.dumps(record, indent=1) + "\n")
                 evidence = " | ".join(suspect["evidence"] for suspect in trial["suspects"])
-                click.echo(f"{running[future]}: {'exact' if trial['is_exact'] else 'WRONG'}, {trial['seconds']} s: {evidence}")
+                click.echo(
+                    f"{running[future]}: {'exact' if trial['is_exact'] else 'WRONG'}, {trial['seconds']} s: {evidence}"
+                )
         finally:
             pool.shutdown(cancel_futures=True)
     output.write_text(json.dumps(record, indent=1) + "\n")
     exact = sum(trials[name]["is_exact"] for name, faults in plans.items() if faults)
     alarms = sum(not trials[name]["is_exact"] for name, faults in plans.items() if not faults)
     click.echo(f"all pairs on one rail: {record.get('all_pairs')}")
-    click.echo(f"{exact} of {faulty} trials named exactly what was planted; {alarms} of {healthy} healthy runs did not pass")
+    click.echo(
+        f"{exact} of {faulty} trials named exactly what was planted; {alarms} of {healthy} healthy runs did not pass"
+    )
     is_quick = record.get("all_pairs", {}).get("seconds", 0) <= 45
     raise SystemExit(0 if exact >= 0.95 * faulty and alarms <= 0.05 * healthy and is_quick else 1)
 

@@ -43,7 +43,9 @@ def blame(points: Sequence[ClusterPoint], inventory: Inventory, standards: Stand
     }
     working = {point.initiator_nic for point in points if point.status == "ok" and point.sender != point.receiver}
     suspects += _dead_rails(between, working)
-    network = NetworkBlame({job: each for job, each in between.items() if job.nic in working}, inventory, standards, lost)
+    network = NetworkBlame(
+        {job: each for job, each in between.items() if job.nic in working}, inventory, standards, lost
+    )
     suspects += network.suspects
     retests += network.retests
     for found in _under_the_limit(points, standards, lost):

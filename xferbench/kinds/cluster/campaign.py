@@ -129,7 +129,10 @@ class Campaign:
             self._warn(f"{backends.AUTO} passed over nixl: {cause}")
         if not options.has_sizes:
             rate_gb_s = median(rates_gb_s or [0])
-            self._order.sizes = (_LATENCY_BYTES, max(size for least, size in _LARGE_BYTES.items() if rate_gb_s >= least))
+            self._order.sizes = (
+                _LATENCY_BYTES,
+                max(size for least, size in _LARGE_BYTES.items() if rate_gb_s >= least),
+            )
 
     def _probe(self) -> tuple[list[float], str | None]:
         """A brief transfer in each of one round's pairs: the rates, and why some have none."""
@@ -179,7 +182,9 @@ class Campaign:
             if outcome is None:
                 continue
             if outcome.error and not outcome.points:
-                outcome.points = [structs.replace(self._blank_point(task, stage), status="failed", reason=outcome.error)]
+                outcome.points = [
+                    structs.replace(self._blank_point(task, stage), status="failed", reason=outcome.error)
+                ]
             for point in outcome.points:
                 point.initiator_host, point.target_host = task.initiator, task.target
                 point.initiator_nic = point.target_nic = task.order.nic
@@ -224,7 +229,9 @@ class Campaign:
     def _load_once(self, step: Step, size_bytes: int, turn_s: float) -> None:
         """All flows move the same bytes from the same moment, and none goes on to other work until all are done."""
         options, fan_in = self._options, max(Counter(job.receiver for job in step).values(), default=1)
-        count = options.num_iter or max(2, round((options.duration or options.measure_time or _LOAD_S) / turn_s / fan_in))
+        count = options.num_iter or max(
+            2, round((options.duration or options.measure_time or _LOAD_S) / turn_s / fan_in)
+        )
         tasks = [self._task(job, "write") for job in step]  # a host is the initiator of one flow at most
         for task in tasks:
             task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
@@ -233,7 +240,17 @@ class Campaign:
         for p in points:
             p.pattern = options.pattern
             if p.status == "ok":
-                case = p.backend, p.engine, p.initiator_seg, p.target_seg, p.batch, p.layout, p.cache, p.threads, p.depth
+                case = (
+                    p.backend,
+                    p.engine,
+                    p.initiator_seg,
+                    p.target_seg,
+                    p.batch,
+                    p.layout,
+                    p.cache,
+                    p.threads,
+                    p.depth,
+                )
                 loads[case, p.pattern == "incast" and p.receiver].append(p)
         for flows in loads.values():
             rates = [point.bandwidth_gb_s or 0 for point in flows]

@@ -101,7 +101,9 @@ def main(member: Pipe) -> None:
                 member.send(m.Described(_take_stock()))
                 continue
             try:
-                result = run_study(_OrderStudy(options, order, keep_in_step), Invocation(target=order.target, token=token))
+                result = run_study(
+                    _OrderStudy(options, order, keep_in_step), Invocation(target=order.target, token=token)
+                )
                 member.send(m.Measured(result.points, result.error, tuple(result.warnings)))
             except Exception as error:
                 member.send(m.Measured([], describe(error)))

@@ -94,7 +94,9 @@ class Inventory:
     def _describe(self, host: str, nic: str | None) -> str:
         port = self._port(host, nic)
         # By the board where it is known, since an InfiniBand port that has slowed down seems built that way.
-        cards = [each.board or each.built_gbit_s for each in hardware_under(self.hosts[host], port.name)] if port else []
+        cards = (
+            [each.board or each.built_gbit_s for each in hardware_under(self.hosts[host], port.name)] if port else []
+        )
         return f"{_make(self.hosts[host])} {cards}"
 
 

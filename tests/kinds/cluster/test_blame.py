@@ -1,0 +1,158 @@
+"""Whole runs on simulated measurements."""
+
+import random
+
+import pytest
+
+from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
+from xferbench.kinds.cluster.standards import gpus_of
+from xferbench.results.model import Mismatch
+
+
+def slow(where, share=0.5):
+    def spoil(point):
+        if where(point):
+            point.bandwidth_gb_s *= share
+
+    return spoil
+
+
+def run(spoil, stocks=None, seed=1, **options):
+    return simulate(stocks or stocks_of(8, 2), SimulatedFleet(spoil, seed), **options)[0]
+
+
+def named(result):
+    return [(s.kind, s.host, s.nic if s.gpu is None else s.gpu, s.peer, s.direction) for s in result.suspects]
+
+
+def touches(point, host, nic=None):
+    return host in (point.sender, point.receiver) and nic in (None, point.initiator_nic)
+
+
+@pytest.mark.parametrize("hosts", [3, 4, 9])
+@pytest.mark.parametrize("op", ["write", "read"])
+@pytest.mark.parametrize(
+    ("where", "suspects"),
+    [
+        (lambda p: False, []),
+        (lambda p: p.sender == "node1", [("host", "node1", None, None, "send")]),
+        (lambda p: touches(p, "node1"), [("host", "node1", None, None, "both")]),
+        (lambda p: (p.receiver, p.target_nic) == ("node2", "mlx5_1"), [("nic", "node2", "mlx5_1", None, "receive")]),
+        (lambda p: (p.sender, p.receiver) == ("node2", "node0"), [("link", "node2", None, "node0", "send")]),
+    ],
+)
+def test_the_smallest_cause_is_named(hosts, op, where, suspects):
+    assert named(run(slow(where, 0.8), stocks_of(hosts, 2), op_type=op)) == suspects
+
+
+def test_quick_finds_any_few_bad_nics_in_a_fleet_of_any_size():
+    for seed in range(12):
+        chance = random.Random(seed)
+        stocks = stocks_of(chance.randrange(12, 40), 2)
+        bad = sorted(chance.sample(list(stocks), chance.randint(1, 4)))
+        spoil = slow(lambda p, bad=bad: any(touches(p, host, "mlx5_0") for host in bad), chance.uniform(0.1, 0.8))
+        result, rounds = simulate(stocks, SimulatedFleet(spoil, seed), pairs="quick")
+        assert named(result) == [("nic", host, "mlx5_0", None, "both") for host in bad]
+        assert rounds <= 8 or len(bad) > 1
+
+
+def test_the_evidence_has_the_share_the_partners_and_the_counters():
+    def spoil(point):
+        if (point.sender, point.initiator_nic) == ("node3", "mlx5_1"):
+            point.bandwidth_gb_s = 0.48 * 47
+            point.placement["initiator"].counters = {"mlx5_1 symbol errors": 9}
+
+    (suspect,) = run(spoil).suspects
+    assert suspect.evidence == "node3 mlx5_1 sends at 0.48 of the fleet; 7 of 7 partners; mlx5_1 symbol errors rose"
+
+
+def test_what_passes_alone_is_not_named():
+    result = run(slow(lambda p: p.stage == "survey" and touches(p, "node1") and p.round and not p.is_for_latency))
+    assert named(result) == []
+
+
+def test_two_hosts_cannot_decide():
+    (suspect,) = run(slow(lambda p: p.sender == "node1"), stocks_of(2, 1)).suspects
+    assert (suspect.kind, suspect.host, suspect.peer, suspect.direction) == ("link", "node1", "node0", "send")
+    assert "cannot decide" in suspect.evidence
+
+
+def test_a_uniformly_slow_rail_shows_against_its_limit():
+    (suspect,) = run(slow(lambda p: p.initiator_nic == "mlx5_1")).suspects
+    assert (suspect.kind, suspect.host, suspect.nic) == ("link", None, "mlx5_1")
+    assert "0.47 of the limit" in suspect.evidence
+
+
+def test_other_hardware_is_held_to_its_own_kind():
+    stocks, older = stocks_of(10, 1), {"node0", "node1", "node2", "node3"}
+    for name in older:
+        stocks[name].host.ports[0].built_gbit_s = 200
+
+    def spoil(point):
+        if older & {point.sender, point.receiver}:
+            point.limit_gb_s /= 2
+            point.bandwidth_gb_s /= 3 if point.sender == "node2" else 2
+
+    assert named(run(spoil, stocks)) == [("nic", "node2", "mlx5_0", None, "send")]
+
+
+def test_a_latency_outlier():
+    def spoil(point):
+        point.latency_us.p50 *= 5 if touches(point, "node5", "mlx5_0") else 1
+
+    result = run(spoil)
+    assert named(result) == [("nic", "node5", "mlx5_0", None, "both")]
+    assert "times the fleet's latency" in result.suspects[0].evidence
+
+
+def test_wrong_data_is_named_though_it_came_only_once():
+    calls = []
+
+    def spoil(point):
+        if (point.sender, point.receiver) == ("node6", "node2") and not point.is_for_latency and not calls:
+            calls.append(point)
+            point.status, point.reason = "failed", "data check failed"
+            point.mismatch = Mismatch(block=0, offset=1, expected=2, found=3, slot=0, stray=False)
+
+    result = run(spoil, stocks_of(8, 1), block_size="64M")
+    assert named(result) == [("link", "node6", "mlx5_0", "node2", "send")]
+    assert "wrong data" in result.suspects[0].evidence
+
+
+def test_a_nic_that_always_fails_is_named_without_costing_every_round_a_timeout():
+    def spoil(point):
+        if touches(point, "node4", "mlx5_1"):
+            point.status, point.reason = "failed", "stalled"
+
+    result = run(spoil, stocks_of(20, 2), block_size="64M")
+    assert named(result) == [("nic", "node4", "mlx5_1", None, "both")]
+    assert sum(point.status == "failed" for point in result.points) == 10
+
+
+def test_missing_parts():
+    stocks = stocks_of(5, 2, gpus=2)
+    del stocks["node1"].host.ports[1], stocks["node3"].host.gpus[1]
+    stocks["node2"].host.ports[0].state = "down"
+    assert [suspect.evidence.split(";")[0] for suspect in run(lambda point: None, stocks).suspects] == [
+        "node2 mlx5_0 is down",
+        "node1 mlx5_1 is missing",
+        "node3 has 1 GPU(s), where 4 host(s) with its CPU have 2",
+    ]
+
+
+def on_gpu(point, host, gpu):
+    return (host, gpu) in zip((point.initiator_host, point.target_host), gpus_of(point), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("where", "suspect"),
+    [
+        # Its rail is slow too, and is not named.
+        (lambda p: on_gpu(p, "node2", 1), ("gpu", "node2", 1, None, "both")),
+        (lambda p: on_gpu(p, "node2", 3) and None not in gpus_of(p), ("gpu", "node2", 3, None, "both")),
+        (lambda p: on_gpu(p, "node2", 2) and on_gpu(p, "node2", 3), ("link", "node2", 2, "node2", "both")),
+        (lambda p: p.sender == "node2" and p.initiator_seg == "dram", ("host", "node2", None, None, "send")),
+    ],
+)
+def test_links_within_a_host(where, suspect):
+    assert named(run(slow(where, 0.86), stocks_of(4, 2, gpus=4), tolerance=7)) == [suspect]

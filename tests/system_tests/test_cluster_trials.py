@@ -1,0 +1,67 @@
+"""Real members on namespace hosts with shaped NICs."""
+
+import json
+import signal
+import time
+
+import pytest
+
+from benchmarks.cluster_fabric import Fabric
+from benchmarks.cluster_trials import MBIT_S, OPTIONS, faults_of, run_trial
+from tests.fixtures.parts import require_program, require_root
+
+
+@pytest.fixture(autouse=True)
+def parts():
+    require_root()
+    require_program("tc")
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("seed", [8, 11])
+def test_a_blind_trial_with_two_faults(seed):
+    trial = run_trial(faults_of(seed))
+    assert trial["is_exact"], trial
+
+
+def test_an_incast_shares_one_port_and_a_bisection_adds_up(tmp_path):
+    for pattern, flows, ports in (("incast", 3, 1), ("bisection", 2, 2)):
+        with Fabric(4, 1, MBIT_S) as fabric:
+            for host in range(4):
+                fabric.slow_receiving(host, "eth0", 1)
+            fabric.start(
+                [*OPTIONS.split(), "--device-list", "eth0", "--pattern", pattern, "--num-iter", "40"], tmp_path
+            )
+            assert fabric.processes[0].wait(100) == 0
+        loads = [point for point in result_in(tmp_path)["points"] if point["stage"] == "load"]
+        assert {point["flows"] for point in loads} == {flows}
+        assert all(0.7 < point["total_gb_s"] / (ports * MBIT_S / 8000) < 1.03 for point in loads)
+        assert all(0.7 < point["fairness"] < 1.001 and point["verified"] for point in loads)
+
+
+def test_a_missing_nic_is_a_suspect(tmp_path):
+    with Fabric(3, 2, MBIT_S) as fabric:
+        fabric.run_on(2, "ip", "link", "delete", "eth1")
+        fabric.start(OPTIONS.split(), tmp_path)
+        assert fabric.processes[0].wait(100) == 1
+    assert [(each["kind"], each["host"], each["nic"]) for each in result_in(tmp_path)["suspects"]] == [
+        ("nic", "node2", "eth1")
+    ]
+
+
+def test_ctrl_c_keeps_the_points_and_leaves_no_process(tmp_path):
+    with Fabric(4, 2, MBIT_S) as fabric:
+        fabric.start([*OPTIONS.split(), "--measure-time", "1"], tmp_path)
+        while not ((tmp_path / "result.json").exists() and result_in(tmp_path)["points"]):
+            assert fabric.processes[0].poll() is None
+            time.sleep(0.1)
+        fabric.processes[0].send_signal(signal.SIGINT)
+        assert [process.wait(20) for process in fabric.processes.values()] == [130, 0, 0, 0]
+        assert [fabric.pids(host) for host in range(4)] == [[]] * 4
+    result = result_in(tmp_path)
+    assert (result["status"], result["suspects"]) == ("interrupted", [])
+    assert result["points"] and all(point["verified"] for point in result["points"])
