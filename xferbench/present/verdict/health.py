@@ -107,6 +107,11 @@ def _slow_points(subject: Subject) -> list[SweepPoint]:
     return [point for point in slow if _way(subject, point) not in healthy_ways]
 
 
+def is_under_its_limit(point: SweepPoint) -> bool:
+    """Whether it is slower than any healthy link of its kind."""
+    return point.status == "ok" and tests_its_link(point) and _health(point) < 1
+
+
 def tests_its_link(point: SweepPoint) -> bool:
     """Whether nothing but the link should hold it back: not the backend, small blocks or a core."""
     if not point.limit_gb_s or point.limit_kind not in _HEALTHY_SHARES or point.renew or point.traffic == "ping-pong":
