@@ -7,19 +7,19 @@ from xferbench import tracebacks
 from xferbench.backends.options import BackendOptions
 from xferbench.control import children
 from xferbench.control.children import Pipe
-from xferbench.control.messages import Failure, Message, encode
+from xferbench.control.messages import Bye, Failure, Message, encode
 from xferbench.measure import messages
 from xferbench.measure.responder import Responder
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import describe_host
 from xferbench.system import cpus, ports
+from xferbench.system.facts import Host
 
 
-def _serve(pipe: Pipe) -> None:
+def _serve(pipe: Pipe, host: Host) -> None:
     def reply(message: messages.Reply) -> None:
         pipe.send(encode(message))
 
-    host = describe_host("target")  # slow with GPUs, so done while nobody waits
     hello, local_address, peer_address, options = pipe.receive(tuple)
     try:
         pinned = cpus.pin(hello.cpus, "target")
@@ -33,8 +33,7 @@ def _serve(pipe: Pipe) -> None:
     host.ports = ports.describe_ports()  # one may have gone down while this waited
     reply(messages.Welcome(host, measure_capacity(options.max_memory)))
     try:
-        while True:
-            request = pipe.receive(Message)
+        while not isinstance(request := pipe.receive(Message), Bye):
             assert isinstance(request, messages.Work)
             try:
                 answer = responder.handle(request)
@@ -50,4 +49,6 @@ def _serve(pipe: Pipe) -> None:
 def main(pipe: Pipe) -> None:
     children.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the target closed the pipe
-        _serve(pipe)
+        host = describe_host("target")  # slow with GPUs, so done while nobody waits
+        while True:
+            _serve(pipe, host)
