@@ -1,4 +1,4 @@
-"""From the points so far to the suspects, and to the jobs that must run before more can be named. It measures nothing."""
+"""From the points so far to the suspects, and to the jobs that must run before more can be named."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,0 +1,63 @@
+"""Real members on this machine, over loopback."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+from benchmarks.cluster_simulation import stocks_of
+from tests.fixtures.harness import wait_until
+from xferbench.sweep.options import Sweep
+from xferbench.sweep.study import SweepStudy
+
+# Nothing is slow at this tolerance, however loaded the machine is.
+QUICK = "--tolerance 99 --block-size 64K --total-buffer-size 1M --num-iter 4 --warmup-iter 1 -o result.json"
+
+
+def start(cli, size, *options, ranks=None, env=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = f"--rendezvous 127.0.0.1:{free.getsockname()[1]}"
+    return [
+        cli.start("cluster", place, QUICK, *options, env={"RANK": str(rank), "WORLD_SIZE": str(size)} | (env or {}))
+        for rank in ranks or range(size)
+    ]
+
+
+def test_three_hosts_measure_their_gpus_and_each_other(cli, fake_gpu):
+    coordinator, *others = start(cli, 3, env=fake_gpu)
+    points = [point for point in coordinator.finish().verified_points() if point["stage"] != "retest"]
+    own = [point for point in points if point["stage"] == "own"]
+    assert (len(own), {point["backend"] for point in own}) == (3 * 6, {"cuda-ipc"})
+    pairs = {(p["initiator_host"], p["target_host"], p["backend"], p["target_seg"]) for p in points if p not in own}
+    assert (len(pairs), {pair[2:] for pair in pairs}) == (6, {("tcp", "vram")})
+    assert [other.finish().status for other in others] == [0, 0]
+    assert not cli.survivors()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "frozen")])
+def test_the_others_finish_without_a_member_that_is_lost_mid_run(cli, number, cause):
+    coordinator, _, _, victim = start(cli, 4, "--timeout 5 --num-iter 3000")
+    wait_until(coordinator.output.exists, "the first points", 60)
+    os.kill(victim.process.pid, number)
+    outcome = coordinator.finish()
+    (suspect,) = outcome.result["suspects"]
+    assert (outcome.status, suspect["kind"], suspect["host"][-2:]) == (1, "unreachable", "#3")
+    assert cause in suspect["evidence"]
+    assert sum(suspect["host"] not in (p["initiator_host"], p["target_host"]) for p in outcome.points) == 6
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+def test_64_members_finish(cli):
+    outcome = start(cli, 64, "--timeout 90")[0].finish(280)
+    assert len({point["initiator_host"] for point in outcome.verified_points()}) == 64
+
+
+@pytest.mark.parametrize(("machine", "device"), [("", 3), ("another", 2)])
+def test_between_machines_a_gpu_meets_its_namesake(machine, device):
+    near, far = (stock.host for stock in stocks_of(2, 0, gpus=4).values())
+    far.machine = machine
+    sweep = Sweep(backend="tcp", initiator_seg_type="vram", target_seg_type="vram", initiator_device=2)
+    assert {case.flows[0].target_device for case in SweepStudy(sweep).cases((near, far))} == {device}
