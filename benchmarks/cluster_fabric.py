@@ -77,7 +77,10 @@ class Fabric:
                 self.processes[n] = subprocess.Popen(
                     ["ip", "netns", "exec", self._spaces[n], *named, *command],
                     env=os.environ | variables | {"RANK": str(n)},
-                    cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
                 )
 
     def pids(self, host: int) -> list[int]:

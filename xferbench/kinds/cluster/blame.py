@@ -76,9 +76,10 @@ def _under_the_limit(
     retested = [point for point in points if point.stage == "retest"]
     named = set()
     for key, alike in standards.peers.items():
-        if not (alike := [p for p in alike if p.stage == "survey" and p.sender not in lost and p.receiver not in lost]):
+        alike = [p for p in alike if p.stage == "survey" and p.sender not in lost and p.receiver not in lost]
+        if not (usual := [point for point in alike if not standards.is_bad(point)]):
             continue
-        typical = sorted(alike, key=lambda point: point.bandwidth_gb_s or 0)[len(alike) // 2]
+        typical = sorted(usual, key=lambda point: point.bandwidth_gb_s or 0)[len(usual) // 2]
         job = job_of(typical)
         if not is_under_its_limit(typical):
             continue

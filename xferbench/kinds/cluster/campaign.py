@@ -127,7 +127,9 @@ class Campaign:
             if rates_gb_s or is_last:
                 break
             self._warn(f"{backends.AUTO} passed over nixl: {cause}")
-        if not options.has_sizes:
+        if options.has_sizes:
+            self._order.sizes = options.block_sizes()
+        else:
             rate_gb_s = median(rates_gb_s or [0])
             self._order.sizes = (
                 _LATENCY_BYTES,
@@ -150,8 +152,9 @@ class Campaign:
         self.rounds += bool(steps)
         for step in steps:
             jobs = [job for job in step if self._can_run(job) and not (stage == "survey" and self._sits_out(job))]
-            for op in ("write",) if step and step[0].gpus else self._options.op_type:
+            for op in self._options.op_type:
                 self._record(self._measure([self._task(job, op) for job in jobs], stage))
+                jobs = [job for job in jobs if not job.gpus]  # which are always writes
             for _ in step if stage != "retest" else ():
                 self._recorder.advance()
 
@@ -206,7 +209,7 @@ class Campaign:
             target_seg=segs[1],
             initiator_device=order.gpus[0],
             target_device=order.gpus[1],
-            block_bytes=max(order.sizes or options.block_sizes()),
+            block_bytes=max(order.sizes),
             batch=1,
             initiator_host=task.initiator,
             target_host=task.target,
@@ -216,7 +219,7 @@ class Campaign:
         )
 
     def _load(self, is_quick: bool) -> None:
-        pattern, size_bytes = self._options.pattern, max(self._order.sizes or self._options.block_sizes())
+        pattern, size_bytes = self._options.pattern, max(self._order.sizes)
         for rail in self.inventory.rails:
             pairs = [p for p in self._points if p.stage == "survey" and p.initiator_nic == rail and p.status == "ok"]
             turns_s = [p.seconds / p.transfers for p in pairs if p.block_bytes == size_bytes]

@@ -48,8 +48,7 @@ class _OrderStudy(SweepStudy):
             sweep = replace(sweep, measure_time=options.measure_time, total_buffer_size=options.total_buffer_size)
         if order.segs:
             sweep = replace(sweep, initiator_seg_type=order.segs[:1], target_seg_type=order.segs[1:])
-        if order.sizes:
-            sweep = replace(sweep, block_size=order.sizes, start_block_size=None, max_block_size=None)
+        sweep = replace(sweep, block_size=order.sizes, start_block_size=None, max_block_size=None)
         if order.count:
             sweep = replace(sweep, num_iter=order.count, duration=None, repeats=1)
         sweep = replace(sweep, initiator_device=order.gpus[0], target_device=order.gpus[1], no_ceiling=True)
