@@ -176,6 +176,7 @@ def _bandwidth_pass(pair: Pair, tally: Tally, counts: list[int], max_windows: in
     pair.case.before_timing()
     windows: list[list[Timing]] = []
     yield windows
+    pair.case.after_timing()
     written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
     tally.placement = placement = _verify(pair, written, "bandwidth pass")
     placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
