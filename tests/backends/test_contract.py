@@ -8,10 +8,11 @@ from xferbench import backends
 from xferbench.testing import BackendContract
 
 VRAM_ONLY = {"cuda-ipc"}
-DRAM_ONLY = {"shm", "cma", "null", "mooncake"}  # the tests install Mooncake's build without CUDA
+DRAM_ONLY = {"shm", "cma", "null", "nixl-storage", "mooncake"}  # the tests install Mooncake's build without CUDA
 OWN_GPU_RUNTIME = {"torch", "torch-copy", "nixl"}  # the stand-in driver cannot serve these
 SAME_PAIRS_ONLY = {"torch"}
-EXTRAS = {"nixl": ("nixl", "nixl_cu12", "nixl_cu13"), "mooncake": ("mooncake",)}
+NIXL = ("nixl", "nixl_cu12", "nixl_cu13")
+EXTRAS = {"nixl": NIXL, "nixl-storage": NIXL, "mooncake": ("mooncake",)}
 
 
 def places():

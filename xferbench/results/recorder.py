@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from xferbench import files, interrupts
-from xferbench.results import store
 from xferbench.gpu.words import words_of
+from xferbench.results import store
 from xferbench.results.host import describe_build
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Point, Result

@@ -18,6 +18,7 @@ from xferbench.present.verdict.subject import (
 )
 from xferbench.results.model import SweepPoint
 from xferbench.results.yardsticks import fills_limit
+from xferbench.system.ports import nixl_can_use_rdma
 from xferbench.units import KIB
 
 _GAP_SHARE = 0.5
@@ -186,7 +187,7 @@ def _has_spare_cpus(subject: Subject) -> bool:
 
 
 def _could_use_rdma(subject: Subject, point: SweepPoint) -> bool:
-    has_devices = bool(subject.result.hosts) and all(host.rdma_devices for host in subject.result.hosts)
+    has_devices = bool(subject.result.hosts) and all(map(nixl_can_use_rdma, subject.result.hosts))
     return has_devices and not _is_local(subject, point) and not point.traits.over_rdma
 
 
