@@ -63,7 +63,7 @@ class Ceilings:
             return self._link_rate(case, point)
         if not (memories := self._find_memories()):
             return None
-        lanes = [structs.replace(lane, area=_in_one_piece(lane.area), reply=None) for lane in pair.side.lanes]
+        lanes = [structs.replace(lane, area=_in_one_piece(lane), reply=None, rest=()) for lane in pair.side.lanes]
         key = (case.depth, *((lane.op, lane.area.block_bytes, lane.area.slots) for lane in lanes))
         rates_gb_s = self._rates_gb_s.setdefault(key, {})
         if lanes == pair.side.lanes:
@@ -136,8 +136,9 @@ class Ceilings:
         self._cleanup.close()
 
 
-def _in_one_piece(area: Area) -> Area:
-    return structs.replace(area, block_bytes=area.block_bytes * area.batch, batch=1, layout="contiguous")
+def _in_one_piece(lane: Lane) -> Area:
+    size_bytes = lane.bytes_per_turn // lane.transfers_per_turn
+    return structs.replace(lane.area, block_bytes=size_bytes, batch=1, layout="contiguous", cuts=None)
 
 
 def _device(end: End) -> driver.Device | None:

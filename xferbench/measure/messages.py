@@ -99,6 +99,7 @@ class Done(Message):
 class Loaded(Message):
     libraries: dict[str, str]
     knows_vmm: bool = False  # an older target would allocate plain VRAM without a word
+    knows_cuts: bool = False  # an older target would overlook an area's `cuts` and a lane's `rest`
 
 
 class Exposed(Message):

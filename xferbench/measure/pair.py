@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver
 from xferbench.measure import messages as m
+from xferbench.measure.chain import chained
 from xferbench.measure.peer import InProcessPeer, Peer, R, ask, expect
 from xferbench.measure.renewing import RenewingTransfer
 from xferbench.measure.side import Side
@@ -32,6 +34,7 @@ T = TypeVar("T")
 _LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
 _GPU_ALLOWANCE_S = 30.0  # making a context, compiling a kernel, building a communicator
 _PREPARE_S_PER_DESCRIPTOR = 20e-6
+_PREPARE_SAMPLES, _PREPARE_SAMPLING_S = 5, 0.05
 
 
 class Pair:
@@ -45,6 +48,7 @@ class Pair:
         self.routes: list[Route] = []
         self.links: list[Link] = []
         self.libraries: list[dict[str, str]] = []  # the initiator's and the target's
+        self._target_knows_cuts = False
         self.warnings: list[str] = []  # of the last check
         self._gpu_allowance_s = self._memory_allowance_s = 0.0
         self._pool_position = 0.0  # where rotation stopped, as a fraction, so that the next point starts on cold memory
@@ -86,6 +90,7 @@ class Pair:
         self.enter("loading the backend", _LOAD_ALLOWANCE_S)
         versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
         self.libraries = [loaded_libraries() | versions, loaded.libraries]
+        self._target_knows_cuts = loaded.knows_cuts
 
         def allocate() -> None:
             self.side.regions[connection] = backend.allocate(setup, size_bytes)
@@ -112,6 +117,11 @@ class Pair:
 
     def arrange(self, case: Case) -> None:
         self.case, lanes = case, case.lanes()
+        if not self._target_knows_cuts and any(lane.rest or lane.area.cuts for lane in lanes):
+            raise Unavailable(
+                "the target knows neither slices of pages nor blocks of several sizes",
+                "upgrade xferbench on the target",
+            )
         pool_bytes = sum(area.pool_bytes for lane in lanes for area in lane.areas)
         self._memory_allowance_s = pool_bytes / SLOWEST_MEMORY_BYTES_S
         self.enter("filling the source", self._memory_allowance_s)
@@ -120,22 +130,38 @@ class Pair:
     def prepare(self, engine: str | None) -> None:
         """The backend's transfers, and the target's part in them if it has one."""
         lanes, renew = self.side.lanes, self.case.renew
-        descriptors = sum(lane.area.descriptors for lane in lanes)
+        descriptors = sum(area.descriptors for lane in lanes for area in (lane.area, *lane.rest))
         self.enter("preparing", descriptors * _PREPARE_S_PER_DESCRIPTOR + self._gpu_allowance_s)
         self.use(lanes, [])
         prepared = ask(self._peer, m.Prepare(engine, self.case.depth), m.Prepared)
         self._target_answers, self.can_run_rounds = prepared.answers, prepared.knows_rounds or not prepared.answers
         self.prepare_ns, self.target_cpus = [], set()
-        for lane, job in zip(lanes, self.side.jobs(engine, self.case.depth), strict=True):
+        for index, (lane, job) in enumerate(zip(lanes, self.side.jobs(engine, self.case.depth), strict=True)):
             link, job = self.links[lane.connection], replace(job, renew=renew if self.backend.renews else None)
+            parts = self.side.parts(index, job)
             if renew and not job.renew:
-                self.transfers.append(RenewingTransfer(link, job, renew, self.prepare_ns))
+                self.transfers.append(chained(RenewingTransfer(link, each, renew, self.prepare_ns) for each in parts))
                 continue
             if self.case.times_requests:  # what only the first one costs belongs to the warm-up
                 link.prepare(job).close()
             started_ns = time.perf_counter_ns()
-            self.transfers.append(link.prepare(job))
+            self.transfers.append(chained(map(link.prepare, parts)))
             self.prepare_ns.append(time.perf_counter_ns() - started_ns)
+
+    def time_preparing(self, engine: str | None) -> dict[int, float]:
+        """By connection, the median seconds to prepare one transfer by itself, as a new request needs."""
+        samples_s: dict[int, list[float]] = {}
+        for index, job in enumerate(self.side.jobs(engine, 1)):
+            lane = self.side.lanes[index]
+            parts = [replace(each, blocks=each.blocks.only(0)) for each in self.side.parts(index, job)]
+            own_s = samples_s.setdefault(lane.connection, [])
+            while len(own_s) < _PREPARE_SAMPLES and sum(own_s) < _PREPARE_SAMPLING_S:
+                blocks = sum(each.blocks.batch for each in parts)
+                self.enter("preparing", blocks * _PREPARE_S_PER_DESCRIPTOR + self._gpu_allowance_s)
+                started_s = time.perf_counter()
+                with contextlib.closing(chained(map(self.links[lane.connection].prepare, parts))):
+                    own_s.append(time.perf_counter() - started_s)
+        return {connection: statistics.median(each) for connection, each in samples_s.items()}
 
     def preparations_ns(self) -> list[int]:
         """The time for each lane's transfer, or for each request where the case is about those."""

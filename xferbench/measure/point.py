@@ -54,6 +54,7 @@ class Measurement:
             trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
             plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._tally.repeat_windows_gb_s)
         pair.release()
+        case.time_preparing(point, lambda: pair.time_preparing(engine))
         self._fill_in(point, pair)
         for role, placement in point.placement.items():
             self._counters[role].update(placement.counters)

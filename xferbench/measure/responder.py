@@ -10,6 +10,7 @@ from xferbench.core.loop import Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.measure import messages as m
+from xferbench.measure.chain import chained
 from xferbench.measure.side import Side, measure_capacity
 from xferbench.results.host import loaded_libraries
 from xferbench.results.wires import find_port
@@ -40,7 +41,7 @@ class Responder:
         match request:
             case m.Load(endpoint):
                 versions = self._backend(endpoint).load(self.side.setup(endpoint))
-                return m.Loaded(loaded_libraries() | versions, knows_vmm=True)
+                return m.Loaded(loaded_libraries() | versions, knows_vmm=True, knows_cuts=True)
             case m.Allocate():
                 self._allocate(request)
             case m.Expose(connection):
@@ -118,11 +119,12 @@ class Responder:
 
     def _prepare(self, request: m.Prepare) -> m.Prepared:
         self._drop_answers()
-        for lane, job in zip(self.side.lanes, self.side.jobs(request.engine, request.depth), strict=True):
+        for index, job in enumerate(self.side.jobs(request.engine, request.depth)):
+            lane = self.side.lanes[index]
             if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
                 raise Unavailable(f"there is no engine {job.engine!r}")
-            if (answer := self._exposures[lane.connection].answer(job)) is not None:
-                self._answers.append(answer)
+            if answers := list(filter(None, map(self._exposures[lane.connection].answer, self.side.parts(index, job)))):
+                self._answers.append(chained(answers))
         self._depth = request.depth
         return m.Prepared(answers=bool(self._answers), knows_rounds=True)
 

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -110,6 +110,8 @@ class Side:
                 raise RunError("a lane lies outside the allocated regions")
             if lane.reply is not None and (lane.op != "write" or lane.reply.slots != lane.area.slots):
                 raise RunError("a lane's reply does not match it")
+            if any(lane.reply or area.slots != lane.area.slots for area in lane.rest):
+                raise RunError("a lane's further areas do not match it")
         spans: dict[int, dict[int, range]] = {}
         for lane in lanes:
             spans.setdefault(lane.connection, {})[lane.number] = range(lane.area.offset, lane.areas[-1].end)
@@ -118,8 +120,8 @@ class Side:
         sources: list[_LaneArea] = []
         for index, lane in enumerate(lanes):
             self._blocks.append([layout.blocks_of(area, self.role) for area in lane.areas])
-            for area, blocks, op in zip(lane.areas, self._blocks[-1], (lane.op, "read"), strict=False):
-                is_source = (op == "write") == (self.role == "initiator")
+            for area, blocks in zip(lane.areas, self._blocks[-1], strict=True):
+                is_source = (lane.op == "write" and area is not lane.reply) == (self.role == "initiator")
                 (sources if is_source else self._destinations).append(_LaneArea(index, lane.connection, area, blocks))
         self._fill(sources)
         self._counters = CounterWatch([*self.counter_sources.values(), self._traffic.error_counters])
@@ -140,6 +142,11 @@ class Side:
             Job(lane.op, blocks[0], depth, lane.number, engine, None if lane.reply is None else blocks[1])
             for lane, blocks in zip(self.lanes, self._blocks, strict=True)
         ]
+
+    def parts(self, lane_index: int, job: Job) -> list[Job]:
+        """A lane's job, and the like for each of its further areas."""
+        further = self._blocks[lane_index][1:] if self.lanes[lane_index].rest else []
+        return [job, *(replace(job, blocks=blocks) for blocks in further)]
 
     def bursts(
         self, transfers: Sequence[Transfer], windows: list[Window], depth: int, rounds: int, time_each: bool = False

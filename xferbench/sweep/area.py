@@ -15,8 +15,23 @@ TABLE_BYTES_PER_DESCRIPTOR = 64  # both sides' offsets, and the check's sorted c
 Bytes = Annotated[int, Meta(ge=0, le=MAX_SIZE_BYTES)]
 
 
+class Cut(Struct, frozen=True, array_like=True):
+    """Where blocks lie in one side's pages: a page is `pieces` equal rows, and each row holds one block."""
+
+    page_bytes: Annotated[int, Meta(ge=1, le=MAX_SIZE_BYTES)]
+    offset: Bytes  # of the block in its row
+    pieces: Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.page_bytes // self.pieces
+
+
 class Area(Struct, frozen=True, array_like=True):
-    """Lies at the same offset in both regions: a guard, `slots` transfers' worth of blocks, and a guard."""
+    """Lies at the same offset in both regions: a guard, `slots` transfers' worth of blocks, and a guard.
+
+    The layout places pages. A page is one block, unless `cuts` make the blocks slices of it.
+    """
 
     block_bytes: Annotated[int, Meta(ge=1, le=MAX_SIZE_BYTES)]
     batch: Annotated[int, Meta(ge=1, le=MAX_BATCH)]
@@ -24,6 +39,22 @@ class Area(Struct, frozen=True, array_like=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_DESCRIPTORS)] = 1
     offset: Bytes = 0
     seed: Annotated[int, Meta(ge=0)] = 0
+    cuts: tuple[Cut, Cut] | None = None  # the initiator's and the target's
+
+    def __post_init__(self) -> None:
+        for cut in self.cuts or ():
+            if cut.pieces != self.pieces or self.batch % cut.pieces or cut.offset + self.block_bytes > cut.row_bytes:
+                raise ValueError("an area's blocks do not fit its pages")
+
+    @property
+    def pieces(self) -> int:
+        """Blocks in a page."""
+        return self.cuts[0].pieces if self.cuts else 1
+
+    @property
+    def pages(self) -> int:
+        """In a slot."""
+        return self.batch // self.pieces
 
     @property
     def descriptors(self) -> int:
@@ -31,21 +62,25 @@ class Area(Struct, frozen=True, array_like=True):
 
     @property
     def step_bytes(self) -> int:
-        """From one possible place of a block to the next."""
+        """On the side with the larger pages."""
+        return self.step_of(max(cut.page_bytes for cut in self.cuts) if self.cuts else self.block_bytes)
+
+    def step_of(self, page_bytes: int) -> int:
+        """From one possible place of a page to the next."""
         return {
-            "contiguous": self.block_bytes,
-            "strided": 2 * self.block_bytes,
-            "scattered": round_up(self.block_bytes, LINE_BYTES),
+            "contiguous": page_bytes,
+            "strided": 2 * page_bytes,
+            "scattered": round_up(page_bytes, LINE_BYTES),
         }[self.layout]
 
     @property
     def slot_bytes(self) -> int:
-        return round_up(self.batch * self.step_bytes, LINE_BYTES)
+        return round_up(self.pages * self.step_bytes, LINE_BYTES)
 
     @property
     def cells(self) -> int:
-        """Scattered blocks leave one cell in nine empty, so that there is something between them to check."""
-        return self.descriptors + self.descriptors // 8
+        """Scattered pages leave one cell in nine empty, so that there is something between them to check."""
+        return self.slots * self.pages * 9 // 8
 
     @property
     def pool_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """One point to measure, and the lanes and areas that it takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,7 @@ class Lane(Struct, frozen=True, array_like=True):
     op: Literal["write", "read"]
     area: Area
     reply: Area | None = None
+    rest: tuple[Area, ...] = ()  # blocks of other shapes, whose slot of the same number each transfer moves too
 
     @property
     def transfers_per_turn(self) -> int:
@@ -29,11 +31,11 @@ class Lane(Struct, frozen=True, array_like=True):
 
     @property
     def bytes_per_turn(self) -> int:
-        return self.transfers_per_turn * self.area.block_bytes * self.area.batch
+        return sum(area.block_bytes * area.batch for area in self.areas)
 
     @property
     def areas(self) -> tuple[Area, ...]:
-        return (self.area,) if self.reply is None else (self.area, self.reply)
+        return (self.area, *self.rest) if self.reply is None else (self.area, self.reply)
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,16 @@ class Case:
     def lanes(self) -> list[Lane]:
         return lay_out(self)
 
+    def shapes(self, connection: int) -> list[Area]:
+        """The blocks of one of a flow's transfers: an area of one slot for each size."""
+        layout: Any = self.layout
+        return [Area(self.flows[connection].block_bytes or self.block_bytes, self.batch, layout)]
+
+    @property
+    def pool_shares(self) -> int:
+        """How many flows make up one pool together."""
+        return 1
+
     def blank_point(self) -> SweepPoint:
         return SweepPoint(**self.point_fields())
 
@@ -131,6 +143,9 @@ class Case:
 
     def before_timing(self) -> None:
         """Called right before the bandwidth pass, for runs that must start together."""
+
+    def time_preparing(self, point: SweepPoint, seconds_by_connection: Callable[[], dict[int, float]]) -> None:
+        """A kind that reports what one transfer takes to prepare, rather than the whole pool, has it timed here."""
 
     def complete(self, point: SweepPoint) -> None:
         """Add figures of the kind's own to a measured point."""
@@ -144,34 +159,43 @@ def lay_out(case: Case) -> list[Lane]:
     if len(case.flows) > MAX_CONNECTIONS or len(case.flows) * case.lanes_per_flow > MAX_LANES:
         raise UsageError(f"a point may have at most {MAX_CONNECTIONS} device pairs and {MAX_LANES} threads in all")
     lanes = []
-    for connection, flow in enumerate(case.flows):
-        areas = _areas(case, flow.block_bytes or case.block_bytes)
+    for connection in range(len(case.flows)):
+        streams = _streams(case, case.shapes(connection))
+        areas = [stream[0] for stream in streams]
         if case.traffic == "ping-pong":
             lanes += [Lane(connection, n, "write", areas[2 * n], areas[2 * n + 1]) for n in range(case.threads)]
         else:
             ops: list[Any] = [case.op] if case.traffic == "stream" else ["write", "read"]
-            lanes += [Lane(connection, n, ops[n % len(ops)], area) for n, area in enumerate(areas)]
+            lanes += [Lane(connection, n, ops[n % len(ops)], areas[n], rest=each[1:]) for n, each in enumerate(streams)]
     return lanes
 
 
-def _areas(case: Case, block_bytes: int) -> list[Area]:
-    pool, seed = case.pool, case.seed
+def _streams(case: Case, shapes: list[Area]) -> list[tuple[Area, ...]]:
+    """The areas of each stream, one after the other."""
+    pool = case.pool
     count = case.threads * (1 if case.traffic == "stream" else 2)
-    single = Area(block_bytes, case.batch, case.layout)  # type: ignore[arg-type]
-    share_bytes = pool.size_bytes // count
+    share_bytes = pool.size_bytes // count // case.pool_shares
+    batch, slot_bytes = sum(each.batch for each in shapes), sum(each.slot_bytes for each in shapes)
+    payload_bytes = sum(each.block_bytes * each.batch for each in shapes)
     if pool.is_limit:
-        span_bytes = block_bytes * case.batch if case.layout == "contiguous" else single.pool_bytes
+        span_bytes = sum(
+            each.pages * each.step_bytes if case.layout == "contiguous" else each.pool_bytes for each in shapes
+        )
         if span_bytes > share_bytes:
             raise UsageError(
-                f"{case.batch} x {format_size(block_bytes)} blocks, {case.layout}, on {count} stream(s) take "
+                f"{batch} x {format_size(payload_bytes // batch)} blocks, {case.layout}, on {count} stream(s) take "
                 f"{format_size(span_bytes * count)}: larger than --total-buffer-size {format_size(pool.size_bytes)}"
             )
-        slots = share_bytes // single.slot_bytes * 8 // (9 if case.layout == "scattered" else 8)
+        slots = share_bytes // slot_bytes * 8 // (9 if case.layout == "scattered" else 8)
     else:
-        slots = -(-share_bytes // round_up(block_bytes * case.batch, 64))
+        slots = -(-share_bytes // round_up(payload_bytes, 64))
     wanted = pool.hot_slots if case.cache == "hot" else slots
-    sized = structs.replace(single, slots=max(1, min(wanted, pool.most_blocks // count // case.batch)))
-    return [structs.replace(sized, offset=index * sized.end, seed=(seed + index) % (1 << 63)) for index in range(count)]
+    slots = max(1, min(wanted, pool.most_blocks // count // batch))
+    areas: list[Area] = []
+    for index, shape in enumerate(shapes * count):
+        offset, seed = areas[-1].end if areas else 0, (case.seed + index) % (1 << 63)
+        areas.append(structs.replace(shape, slots=slots, offset=offset, seed=seed))
+    return [tuple(areas[first : first + len(shapes)]) for first in range(0, len(areas), len(shapes))]
 
 
 def region_sizes(lanes: list[Lane]) -> dict[int, int]:

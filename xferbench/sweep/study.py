@@ -97,12 +97,19 @@ class Study(ABC):
                     for values in itertools.product(*lists.values()):
                         yield shared | dict(zip(lists, values, strict=True))
 
-    def _flows(self, segs: tuple[str, str], hosts: Hosts) -> tuple[Flow, ...]:
+    def devices(
+        self, segs: tuple[str, str], hosts: Hosts, initiators: int, targets: int
+    ) -> tuple[list[int], list[int]]:
+        """So many of the initiator's devices, and of the target's."""
         devices = self._devices
-        initiators, targets = devices.num_initiator_dev, devices.num_target_dev
         near = _devices(hosts[0], segs[0], devices.initiator_device, initiators, preferred_first=0)
         after_initiators = (near[-1] + 1) % max(len(hosts[1].gpus), 1) if segs[0] == "vram" else initiators
         far = _devices(hosts[1], segs[1], devices.target_device, targets, preferred_first=after_initiators)
+        return near, far
+
+    def _flows(self, segs: tuple[str, str], hosts: Hosts) -> tuple[Flow, ...]:
+        initiators, targets = self._devices.num_initiator_dev, self._devices.num_target_dev
+        near, far = self.devices(segs, hosts, initiators, targets)
         count = max(initiators, targets)
         return tuple(Flow(near[index * initiators // count], far[index * targets // count]) for index in range(count))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.paged_cache import Reach
-from xferbench.kinds.kv.planner import make_plans, read_model
+from xferbench.kinds.kv.planner import read_handovers, read_models
 
 
 def sized(model_type, layers, hidden, heads, kv_heads=None, **others):
@@ -24,8 +24,7 @@ ALTERNATING = ["sliding_attention", "full_attention"] * 18
 
 
 def plans_of(**options):
-    given = KvOptions(**options)
-    return make_plans(read_model(given), given)
+    return [each.plan for each in read_handovers(KvOptions(**options), lambda _: None)]
 
 
 @pytest.fixture
@@ -49,7 +48,8 @@ def plan(tmp_path):
         (LLAMA | {"quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}, {"tp": 8}, (4096, 5040)),
         (DEEPSEEK | {"quantization_config": {"quant_method": "fp8"}}, {}, (18432, 3843)),
         (DEEPSEEK, {"tp": 8}, (18432, 3843)),
-        (sized("llama", 32, 4096, 32, torch_dtype=None, dtype="float32"), {}, (16 * 32 * 256 * 4, 63 * 32)),
+        (sized("llama", 32, 4096, 32, torch_dtype=None, dtype="float32"), {}, (16 * 32 * 256 * 2, 63 * 32)),
+        (LLAMA | {"torch_dtype": None}, {"tp": 8, "tokens": "8K", "kv_dtype": "auto"}, (8192, 512 * 80)),
         (sized("qwen3", 64, 5120, 64, 8, head_dim=128), {}, (65536, 63 * 64)),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_window_on_unknown_layers_is_refused_once_it_matters(plan):
     ("config", "options", "message"),
     [
         (sized("jamba", 32, 4096, 32, 8, mamba_d_state=16), {}, "jamba is not supported: it is a hybrid"),
-        (sized("qwen3_next", 48, 2048, 16, 2, full_attention_interval=4), {}, "qwen3_next is not supported"),
+        (sized("qwen3_next", 48, 2048, 16, 2, full_attention_interval=4), {}, "linear_num_key_heads is missing"),
         (sized("new", 1, 64, 1, layer_types=["linear_attention"]), {}, "'linear_attention' layers"),
         (DEEPSEEK | {"index_head_dim": 128}, {}, r"second cache \(index_head_dim\)"),
         ({"text_config": LLAMA | {"cross_attention_layers": [3]}}, {}, "cross-attention"),
@@ -135,7 +135,14 @@ def test_a_window_on_unknown_layers_is_refused_once_it_matters(plan):
         (LLAMA | {"num_key_value_heads": 7}, {}, "7 KV heads do not divide 64"),
         (LLAMA | {"hidden_size": 100}, {}, "head_dim is missing"),
         (LLAMA | {"layer_types": ["full_attention"]}, {}, "each of the 80 layers"),
-        (LLAMA | {"torch_dtype": None}, {}, "give --kv-dtype"),
+        (sized("new", 1, 64, 1, kv_fold=2), {}, "'kv_fold' may bear on the cache.*--bytes-per-token"),
+        (sized("new", 1, 64, 1, attention_window=9), {}, "'attention_window' may bear on the cache"),
+        (sized("new", 1, 64, 1, sparse_attention_config={"a": 1}), {}, "second cache"),
+        (sized("minimax_m2", 2, 64, 1, attn_type_list=[0, 1]), {}, "only 1, full attention"),
+        (LLAMA | {"quantization_config": {"kv_cache_scheme": "fp3"}}, {}, "'fp3' is not understood; give --kv-dtype"),
+        (LLAMA | {"sliding_window": [1, 2, 3]}, {}, "divides the 80 layers"),
+        (DEEPSEEK, {"kv_dtype": "nvfp4"}, "layout for a latent is not known"),
+        (LLAMA, {"decode_tp": 3}, "--decode-tp 3 neither divides"),
         (LLAMA, {"tp": 3}, "--tp 3 neither divides"),
         (LLAMA, {"pp": 81}, "--pp 81 is more than"),
         (LLAMA, {"tokens": 1 << 30, "requests": 1 << 30}, "over the limit of 1 PiB"),
@@ -220,7 +227,7 @@ def test_kvbench_sizes_gqa_by_the_weights_type_and_mla_by_the_caches(yaml_pair):
     config = "strategy:\n  model_quant_mode: bfloat16\n  kvcache_quant_mode: fp8\n  tp_sise: 8\n"
     assert plans_of(**yaml_pair(R1, config))[0].block_bytes == 576
     assert plans_of(**yaml_pair(QWEN, config))[0].block_bytes == 2048
-    misspelt, odd = read_model(KvOptions(**yaml_pair(QWEN, config))).warnings
+    misspelt, odd = read_models(KvOptions(**yaml_pair(QWEN, config)))[0].warnings
     assert "did you mean 'tp_size'" in misspelt
     assert "model_quant_mode (bf16)" in odd
 

@@ -1,5 +1,6 @@
 """A model's JSON or YAML file, read key by key with errors that name the file and the key."""
 
+import copy
 import json
 import re
 import reprlib
@@ -27,6 +28,18 @@ class Document:
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.where}: {problem}")
 
+    def unsupported(self, why: str) -> UsageError:
+        return self.error(f"{self.family or 'this model'} is not supported: {why}; give --bytes-per-token to go on")
+
+    @property
+    def family(self) -> str:
+        return (self.get(str, "model_type") or "").strip().lower()
+
+    def changed(self, values: Mapping[str, Any]) -> "Document":
+        other = copy.copy(self)
+        other.values = {**self.values, **values}
+        return other
+
     def find(self, *keys: str) -> str | None:
         """The first of `keys` that is set."""
         return next((key for key in keys if self.values.get(key) is not None), None)
@@ -47,6 +60,22 @@ class Document:
             raise self.error(f"{keys[0]} is missing" + (f" (and so are {', '.join(keys[1:])})" if keys[1:] else ""))
         return value
 
+    def entries(self, parse: Parser[T], key: str) -> list[T]:
+        """Of a list, or the letters of a text."""
+        values = self.values.get(key)
+        if not isinstance(values, list | str):
+            raise self.error(f"{key} is missing" if values is None else f"{key} must be a list")
+        try:
+            return list(map(parse, values))
+        except UsageError as error:
+            raise self.error(f"{key}: {error}") from None
+
+    def item(self, key: str, index: int) -> "Document":
+        values = self.values.get(key)
+        if not (isinstance(values, list) and index < len(values) and isinstance(values[index], dict)):
+            raise self.error(f"{key} must list keys and values for each layer, and does not for layer {index}")
+        return Document(values[index], f"{self.where}, {key}[{index}]")
+
     def section(self, key: str) -> "Document":
         """Empty if absent."""
         values = self.values.get(key) or {}
@@ -60,7 +89,7 @@ def whole(lowest: int, highest: int) -> Parser[int]:
     return lambda value: integer(lowest, highest)(re.sub(r"\.0{1,2}$", "", str(value)))
 
 
-count = whole(1, MAX_COUNT)
+count, count_or_zero = whole(1, MAX_COUNT), whole(0, MAX_COUNT)
 
 
 def read_json(path: Path, what: str) -> Document:

@@ -14,6 +14,7 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "gpt_oss": {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
     "llama4_text": {"head_dim": 128, "attention_chunk_size": 8192},
     "mistral": {"sliding_window": 4096},
+    "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
     "qwen2": {"use_sliding_window": False, "max_window_layers": 28},
     "qwen2_moe": {"use_sliding_window": False},
@@ -36,23 +37,51 @@ NESTED_SIZES: dict[str, tuple[int | None, ...]] = {
 ALL_LAYERS_SLIDE = ("ministral", "mistral", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")
 LATER_LAYERS_SLIDE = ("qwen2", "qwen3")  # from max_window_layers on
 
-# Why a cache is not equal pages of K and V, and the keys (if set) or model types that show it.
+COMPRESSED = ("deepseek_v4", "deepseek_ref")
+GATED_DELTA = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+INDEXED_LATENT = ("deepseek_v32", "glm_moe_dsa")
+INDEXED_HEADS = ("minimax_m3", "minimax_m3_vl", "minimax_m3_text", "minimax_m3_vl_text")
+GEMMA_4 = ("gemma4", "gemma4_text")
+MIMO = ("mimo_v2_flash", "mimo_v2")
+STEP = ("step3p5", "step3p7")
+
+# Their code has been read, so every key that bears on the cache is understood.
+STUDIED = (
+    *COMPRESSED, *GATED_DELTA, *INDEXED_LATENT, *INDEXED_HEADS, *GEMMA_4, *MIMO, *STEP,
+    "gemma3n", "gemma3n_text", "kimi_linear", "minimax_m2", "nemotron_h", "nemotron-nas",
+)  # fmt: skip
+PLAIN = (*IMPLIED, *NESTED_SIZES, *ALL_LAYERS_SLIDE, "deepseek_v2", "deepseek_v3", "kimi_k2")
+
+# In any other family: why its cache is not known, and the keys (if set) or model types that show it.
 UNSUPPORTED = {
-    "it is a hybrid or recurrent model, whose state-space or linear-attention layers keep a state and not pages": (
+    "it is a hybrid or recurrent model, and the shape of this family's states is not known": (
         r".*mamba.*|ssm_.*|state_size|linear_attn_.*|linear_.*head.*|full_attention_interval|full_attn_idxs"
-        r"|attn_layer_(period|indices)|attn_type_list|hybrid_override_pattern|layers_block_type|_?block_types"
-        r"|conv_l_cache|rwkv.*|xlstm|recurrent_gemma|jamba|qwen3_next|minimax"
+        r"|attn_layer_(period|indices)|attn_type_list|hybrid_(override|layer)_pattern|layers_block_type|_?block_types"
+        r"|conv_l_cache|rwkv.*|xlstm|recurrent_gemma|jamba|minimax"
     ),
-    "its sparse or compressed attention keeps a second cache": r"index(er)?_head_dim|compress_(rates|ratios)",
+    "its sparse or compressed attention keeps a second cache": (
+        r"index(er)?_head_dim|compress_(rates|ratios)|sparse_attention_config"
+    ),
     "some of its layers share their cache": r"num_kv_shared_layers|kv_source_layers|kv_sharing_modes|use_cla",
     "it has cross-attention, whose cache does not follow the prompt": (
         r"is_encoder_decoder|add_cross_attention|cross_attention_layers|cross_layer_interval"
     ),
     "its layers' caches differ in size": (
         r"per_layer_config|block_configs|num_key_value_heads_per_layer|global_head_dim|num_global_key_value_heads"
-        r"|swa_(v_)?head_dim|swa_num_key_value_heads|attention_k_eq_v"
+        r"|swa_(v_)?head_dim|swa_num_key_value_heads|attention_k_eq_v|attention_other_setting"
     ),
     "a layer attends more than once": (
         r"n_recurrent_loops|loop_num_passes|total_ut_steps|num_layers_per_stack|longcat_flash|attention_method"
     ),
 }
+
+# In a family that is not even plain, a key with one of these words is suspect, unless it is read or harmless.
+CACHE_WORDS = (
+    r"(.*_)?(kv|kvcache|key_value|cache[sd]?|states?|index(er)?|compress[a-z]*|windows?|sliding|swa|conv(1d)?|latent"
+    r"|recurrent|ssm|linear_att[a-z]*|sparse_att[a-z]*|local_att[a-z]*|hybrid|mla|head_dims?|memory)(_.*)?"
+)
+HARMLESS = (
+    r"use_cache|cache_implementation|output_hidden_states|max_window_layers|use_sliding_window|sliding_window_pattern"
+    r"|kv_lora_rank|(v|qk|qk_rope|qk_nope)_head_dim|kv_cache_(scheme|quant_algo)|ignore_index"
+    r"|(.*_)?(token|experts?|moe|mlp|ffn|bias|norm|layernorm|rope|vision|visual|image|video|audio|mm)(_.*)?"
+)

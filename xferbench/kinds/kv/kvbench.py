@@ -8,8 +8,9 @@ from typing import Any
 
 from xferbench.errors import UsageError, suggestion
 from xferbench.kinds.kv.document import Document, count, read_yaml
-from xferbench.kinds.kv.options import access_pattern, dtype
-from xferbench.kinds.kv.plan import Deployment
+from xferbench.kinds.kv.dtypes import dtype, value_bytes
+from xferbench.kinds.kv.options import access_pattern
+from xferbench.kinds.kv.plan import Cargo, Deployment, RankPair, Shipment
 from xferbench.present.text import printable
 
 _FAMILIES = ("llama3.1", "qwen3", "gpt_oss", "deepseek_r1")
@@ -29,8 +30,11 @@ class KvbenchModel:
     defaults: Deployment
     warnings: tuple[str, ...]
 
-    def shape(self, deployment: Deployment, value_bytes: int) -> tuple[int, int]:
-        token_bytes, tp, pp = self.token_values * value_bytes, deployment.tp, deployment.pp
+    def cargo(self, deployment: Deployment) -> Cargo:
+        if deployment.decode_tp:
+            raise UsageError("kvbench's formulas know no heads; for unequal sides use the model's config.json")
+        token_bytes = self.token_values * value_bytes(deployment.kv_dtype, "kvbench's formulas")
+        tp, pp = deployment.tp, deployment.pp
         by_stage = deployment.access_pattern == "block"
         if self.attention == "MLA":
             block_bytes = token_bytes * (math.ceil(self.layers / pp) if by_stage else 1) * deployment.page_size // tp
@@ -40,7 +44,9 @@ class KvbenchModel:
             ) * deployment.page_size
         if not block_bytes:
             raise UsageError(f"tp {tp} and pp {pp} leave a block of {self.name} no bytes")
-        return block_bytes, math.ceil(token_bytes * self.layers * deployment.tokens / block_bytes * deployment.requests)
+        request_bytes = token_bytes * self.layers * deployment.tokens
+        blocks = Shipment(block_bytes, math.ceil(request_bytes / block_bytes * deployment.requests))
+        return Cargo((RankPair(0, 0, (blocks,)),), request_bytes, shrinks_with_tp=False)
 
 
 def read_model(model_path: Path, config_path: Path | None) -> KvbenchModel:

@@ -1,45 +1,73 @@
 """The options of `xferbench kv`."""
 
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from xferbench.errors import UsageError, unknown_choice
+from xferbench.errors import UsageError
 from xferbench.kinds.kv.document import MAX_COUNT
-from xferbench.settings import choice, integer, many, option_name, setting, text, word
+from xferbench.kinds.kv.dtypes import DTYPE_BYTES, SCALED_DTYPES, dtype_or_auto
+from xferbench.settings import choice, integer, many, option_name, setting, size, text
 from xferbench.sweep.bounds import LAYOUTS
 from xferbench.sweep.options import FlowOptions, PairOptions
 
-DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
-_LONG_DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+CONFIG_FILE, QUANTISATION_FILE = "config.json", "hf_quant_config.json"
+_MAX_RANKS = 64
 
 _counts = many(integer(1, MAX_COUNT))
+_ranks = many(integer(1, _MAX_RANKS))
 access_pattern = choice("access pattern", "block", "layer")
 
 
-def dtype(value: Any) -> str:
-    name = word(value).removeprefix("torch.")
-    name = "fp8" if name.startswith(("float8", "fp8-")) else _LONG_DTYPES.get(name, name)
-    if name not in DTYPE_BYTES:
-        raise unknown_choice("data type", name, DTYPE_BYTES)
-    return name
+def _token_count(value: Any) -> int:
+    """As context lengths are written: 8k is 8192."""
+    if match := re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]{1,3})?) *([km])", str(value).strip().lower()):
+        value = round(float(match[1]) * {"k": 1 << 10, "m": 1 << 20}[match[2]])
+    return integer(1, MAX_COUNT)(value)
+
+
+def _models(value: Any) -> tuple[str, ...]:
+    is_one_path = isinstance(value, str | os.PathLike) and os.path.exists(value)  # which may hold commas
+    return many(text)([value] if is_one_path else value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class KvOptions(FlowOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
-    model: str | None = setting(None, text, "PATH", "A Hugging Face config.json, its folder, or kvbench's model YAML.")
-    tokens: tuple[int, ...] = setting((), _counts, "N,...", "Prompt tokens of one request. Default: 1000.")
+    model: tuple[str, ...] = setting(
+        (), _models, "MODEL,...", "A config.json, its folder, a Hugging Face name, or kvbench's model YAML."
+    )
+    tokens: tuple[int, ...] = setting(
+        (), many(_token_count), "N,...", "Prompt tokens of one request, like 500 or 8k. Default: 1000."
+    )
     requests: tuple[int, ...] = setting((), _counts, "N,...", "Requests in one transfer. Default: 1.")
     page_size: tuple[int, ...] = setting((), _counts, "N,...", "Tokens in a page. Default: 16.")
     tp: tuple[int, ...] = setting((), _counts, "N,...", "Tensor-parallel ranks. Default: 1.")
+    prefill_tp: tuple[int, ...] = setting((), _ranks, "N,...", "Prefill ranks. With it, all ranks move. Default: --tp.")
+    decode_tp: tuple[int, ...] = setting((), _ranks, "N,...", "Decode ranks, likewise.")
+    kv_layout: tuple[str, ...] = setting(
+        (),
+        many(choice("KV layout", "hnd", "nhd")),
+        "ORDER,...",
+        "A slice of heads is one piece a page (hnd, the default) or one a token (nhd).",
+    )
     pp: tuple[int, ...] = setting((), _counts, "N,...", "Pipeline stages. Default: 1.")
-    kv_dtype: tuple[str, ...] = setting((), many(dtype), "TYPE,...", f"{', '.join(DTYPE_BYTES)}. Default: the model's.")
+    kv_dtype: tuple[str, ...] = setting(
+        (),
+        many(dtype_or_auto),
+        "TYPE,...",
+        f"auto (default: the model's), {', '.join([*DTYPE_BYTES, *SCALED_DTYPES])}.",
+    )
+    bytes_per_token: int | None = setting(
+        None, size, "SIZE", "The cache of all layers and ranks, for a model that is not understood."
+    )
     model_config: str | None = setting(
         None, text, "FILE", "kvbench's config YAML, which then gives the defaults.", changes="nothing"
     )
     access_pattern: tuple[str, ...] = setting((), many(access_pattern), "KIND,...", "kvbench models: block, layer.")
-    isl: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --tokens.", held_in="tokens")
+    isl: tuple[int, ...] = setting((), many(_token_count), "N,...", "kvbench's name for --tokens.", held_in="tokens")
     num_requests: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --requests.", held_in="requests")
     layout: tuple[str, ...] = setting(
         ("scattered",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "scattered (default), strided, contiguous."
@@ -47,11 +75,20 @@ class KvOptions(FlowOptions, PairOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model is None:
-            raise UsageError("--model is needed: a Hugging Face config.json, or its folder")
+        if not (self.model or self.bytes_per_token):
+            raise UsageError("--model is needed: a config.json, its folder or a Hugging Face name")
+        if self.bytes_per_token and (self.kv_dtype or self.model_config or self.access_pattern or self.model[1:]):
+            raise UsageError("--bytes-per-token sizes one cache; drop --kv-dtype, kvbench's options and further models")
+        if self.tp and self.prefill_tp and self.decode_tp:
+            raise UsageError("--prefill-tp and --decode-tp leave nothing for --tp to set")
+        if (self.prefill_tp or self.decode_tp) and self.num_initiator_dev * self.num_target_dev > 1:
+            raise UsageError(
+                "--prefill-tp and --decode-tp count the devices; drop --num-initiator-dev, --num-target-dev"
+            )
         for name, other in (("tokens", "isl"), ("requests", "num_requests")):
             if getattr(self, name) and getattr(self, other):
                 raise UsageError(f"{option_name(name)} and {option_name(other)} are the same option; give one")
 
     def input_paths(self) -> list[str]:
-        return list(filter(None, [self.model, f"{self.model}/config.json", self.model_config]))
+        inside = [f"{model}/{name}" for model in self.model for name in (CONFIG_FILE, QUANTISATION_FILE)]
+        return list(filter(None, [*self.model, *inside, self.model_config]))

@@ -1,5 +1,7 @@
 """Measures each plan as a sweep's point, beside the same bytes in one piece."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,36 +9,85 @@ from msgspec import structs
 
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
-from xferbench.kinds.kv.plan import KvPlan
-from xferbench.kinds.kv.planner import read_plans
+from xferbench.kinds.kv.plan import RankPair
+from xferbench.kinds.kv.planner import Handover, read_handovers
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.measure.initiator import run_study
 from xferbench.measure.statistics import unless_beaten
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Result, SweepPoint
-from xferbench.sweep.bounds import MAX_BATCH
-from xferbench.sweep.case import Case
+from xferbench.settings import T
+from xferbench.sweep.area import Area
+from xferbench.sweep.case import Case, Flow
 from xferbench.sweep.routes import Hosts
 from xferbench.sweep.study import Study
 
 
 @dataclass(frozen=True, kw_only=True)
 class KvCase(Case):
-    plan: KvPlan
+    """The initiator is the prefill side of a write, and the decode side of a read."""
+
+    handover: Handover
+    is_in_one_piece: bool = False
+
+    @property
+    def pairs(self) -> tuple[RankPair, ...]:
+        """One for each flow."""
+        pairs = self.handover.cargo.pairs
+        return pairs if self.handover.deployment.decode_tp else pairs * len(self.flows)
+
+    def shapes(self, connection: int) -> list[Area]:
+        pair = self.pairs[connection]
+        if self.is_in_one_piece:
+            return [Area(pair.total_bytes, 1, "contiguous")]
+        layout: Any = self.layout
+        return [
+            Area(each.block_bytes, each.batch, layout, cuts=each.cuts and _by_role(self.op, *each.cuts))
+            for each in pair.shipments
+        ]
+
+    @property
+    def pool_shares(self) -> int:
+        """Ranks that share a device share its cache too, so together they need but one pool."""
+        if not self.handover.deployment.decode_tp or self.pool.is_limit:
+            return 1
+        ends = zip(*((flow.initiator_device, flow.target_device) for flow in self.flows), strict=True)
+        gpus = [len(set(devices)) for devices, seg in zip(ends, self.segs, strict=True) if seg == "vram"]
+        return max(1, len(self.flows) // max(gpus, default=1))
 
     def blank_point(self) -> KvPoint:
-        planned = {
-            name: value for name, value in structs.asdict(self.plan).items() if name in KvPoint.__struct_fields__
-        }
+        plan = structs.asdict(self.handover.plan)
+        planned = {name: value for name, value in plan.items() if name in KvPoint.__struct_fields__}
         return KvPoint(**planned | self.point_fields())
 
     def reference(self) -> Case:
-        return replace(self, block_bytes=self.block_bytes * self.batch, batch=1, layout="contiguous")
+        total_bytes = self.handover.plan.total_bytes
+        return replace(self, block_bytes=total_bytes, batch=1, layout="contiguous", is_in_one_piece=True)
+
+    def time_preparing(self, point: SweepPoint, seconds_by_connection: Callable[[], dict[int, float]]) -> None:
+        assert isinstance(point, KvPoint)
+        if self.is_in_one_piece:
+            return
+        by_rank: dict[int, float] = defaultdict(float)
+        for connection, seconds in seconds_by_connection().items():
+            pair = self.pairs[connection]
+            rank = _by_role(self.op, pair.prefill_rank, pair.decode_rank)[0] if point.decode_tp else connection
+            by_rank[rank] += seconds
+        point.request_prepare_ms = 1e3 * max(by_rank.values())
 
     def complete(self, point: SweepPoint) -> None:
         assert isinstance(point, KvPoint)
-        # Several device pairs are ranks that each move their own part of the same requests.
-        point.ms_per_request = 1e3 * point.seconds * len(self.flows) / point.transfers / point.requests
+        flows = len(self.flows)
+        round_ms = 1e3 * point.seconds * flows / point.transfers
+        if point.decode_tp:
+            point.transfers = point.transfers // flows * point.decode_tp  # so that each is `total_bytes`
+            point.ms_per_request = round_ms / point.requests
+        else:
+            # Device pairs are ranks that each move their part of the same requests. Any beyond the ranks move others.
+            point.ms_per_request = round_ms / point.requests / max(1, flows / (point.tp * point.pp))
+        if latency := point.latency_us:
+            pair_ms = (latency.mean if latency.p50 is None else latency.p50) / 1e3
+            point.request_latency_ms = max(pair_ms, round_ms) if flows > 1 else pair_ms
 
     def add_reference(self, point: SweepPoint, reference: SweepPoint) -> None:
         assert isinstance(point, KvPoint)
@@ -46,22 +97,43 @@ class KvCase(Case):
             point.warnings.append(f"not measured in one piece: {reference.reason}")
 
 
-class KvStudy(Study):
-    kind = "kv"
-    size_advice = "lower --tokens or --requests, raise --tp or --pp, or only compute with --plan"
+def _by_role(op: str, prefill: T, decode: T) -> tuple[T, T]:
+    """The initiator's, then the target's."""
+    return (prefill, decode) if op == "write" else (decode, prefill)
 
-    def __init__(self, options: KvOptions, plans: list[KvPlan]) -> None:
-        if (batch := max(plan.batch for plan in plans)) > MAX_BATCH:
-            raise UsageError(
-                f"a transfer of {batch} blocks is over the limit of {MAX_BATCH}; raise --page-size, {self.size_advice}"
-            )
+
+class KvStudy(Study):
+    options: KvOptions
+    kind = "kv"
+
+    def __init__(self, options: KvOptions, handovers: list[Handover]) -> None:
+        if excess := next(filter(None, (each.excess for each in handovers)), None):
+            raise UsageError(excess)
         super().__init__(options)
-        self._plans = plans
+        self._handovers = handovers
+        largest = max(handovers, key=lambda each: each.plan.total_bytes)
+        more_ranks = "raise --tp, " if largest.cargo.shrinks_with_tp else ""
+        self.size_advice = f"lower --tokens or --requests, {more_ranks}or only compute with --plan"
 
     def cases(self, hosts: Hosts) -> list[KvCase]:
-        shapes = [{"plan": plan, "block_bytes": plan.block_bytes, "batch": plan.batch} for plan in self._plans]
-        return self.combine(KvCase, shapes, hosts)
+        shapes = [_shape(each) for each in self._handovers]
+        cases = self.combine(KvCase, shapes, hosts)
+        return [self._with_all_ranks(case, hosts) if case.handover.deployment.decode_tp else case for case in cases]
+
+    def _with_all_ranks(self, case: KvCase, hosts: Hosts) -> KvCase:
+        handover, plan = case.handover, case.handover.plan
+        if case.op == "read" and len(case.flows) > 1:  # the ranks were given as the initiator's and target's devices
+            handover = handover.changed(tp=plan.decode_tp, prefill_tp=plan.decode_tp, decode_tp=plan.prefill_tp)
+        counts = _by_role(case.op, handover.plan.prefill_tp or 1, handover.plan.decode_tp or 1)
+        near, far = self.devices(case.segs, hosts, *counts)
+        ranks = (_by_role(case.op, pair.prefill_rank, pair.decode_rank) for pair in handover.cargo.pairs)
+        flows = tuple(Flow(near[initiator], far[target]) for initiator, target in ranks)
+        return replace(case, **_shape(handover), flows=flows, device_counts=counts)
+
+
+def _shape(handover: Handover) -> dict[str, Any]:
+    return {"handover": handover, "block_bytes": handover.plan.block_bytes, "batch": handover.plan.batch}
 
 
 def run(options: KvOptions, invocation: Invocation) -> Result[Any]:
-    return run_study(KvStudy(options, read_plans(options, invocation.observer.warn)), invocation)
+    return run_study(KvStudy(options, read_handovers(options, invocation.observer.warn)), invocation)

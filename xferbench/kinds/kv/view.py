@@ -1,13 +1,14 @@
 """How KV-cache transfers are shown."""
 
-from functools import partial
+from collections.abc import Sequence
 
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.kinds.sweep import view as sweep
 from xferbench.present.text import MISSING, format_number, format_share
 from xferbench.present.verdict.headlines import best_choice
-from xferbench.present.view import Column, Figure, Option, View
+from xferbench.present.verdict.subject import Subject
+from xferbench.present.view import Column, Figure, Option, Rows, View
 from xferbench.units import format_size
 
 # Block and batch follow from the other options, so they must not tell a plot's lines apart.
@@ -16,6 +17,44 @@ _PAGE: Option[KvPoint] = Option(
     "page", lambda p: str(p.page_size), "page size {}", always_column=True, number=lambda p: p.page_size
 )
 _TIME: Figure[KvPoint] = Figure("Time per request", "ms", lambda p: p.ms_per_request, higher_is_better=False)
+# Windows of one pass agree better than two passes do, so no smaller difference counts, however quiet they were.
+_LEAST_NOISE = 0.05
+
+
+def _noise(point: KvPoint) -> float:
+    """As a share of the point's figure: two standard deviations of its windows, or the range of its repeats."""
+    rates = point.repeats_gb_s
+    return max(2 * (point.spread_percent or 0) / 100, (max(rates) - min(rates)) / max(rates) if any(rates) else 0)
+
+
+def _is_slower(point: KvPoint, best: KvPoint) -> bool:
+    noise = max(_LEAST_NOISE, _noise(point), _noise(best))
+    return (point.ms_per_request or 0) > (best.ms_per_request or 0) * (1 + noise)
+
+
+def _headlines(subject: Subject) -> Rows:
+    """Names a best page size only if every other is slower by more than the noise."""
+    rows = best_choice(_PAGE, _TIME, subject)
+    groups = subject.view.groups([point for point in subject.measured if point.ms_per_request], [_PAGE])
+    for row, points in zip(rows, groups.values(), strict=True):
+        best = min(points, key=lambda point: point.ms_per_request)
+        tied = sorted({point.page_size for point in points if not _is_slower(point, best)})
+        if len(_PAGE.values(points)) == 1:
+            row["best page"] = MISSING
+        elif tied[1:]:
+            row["best page"] = f"none: {', '.join(map(str, tied))} are within the noise"
+    return rows
+
+
+def _notes(points: Sequence[KvPoint]) -> list[str]:
+    lines = list(sweep.notes(points))
+    if any(point.request_prepare_ms and not point.renew for point in points):
+        lines.append("Prepare: building one transfer's descriptors. Latency leaves it out; a new request pays both.")
+    return lines
+
+
+def _ranks(point: KvPoint) -> str:
+    return f"{point.prefill_tp} to {point.decode_tp}" if point.decode_tp else str(point.tp)
 
 
 def _percent_of_one_piece(point: KvPoint) -> float | None:
@@ -29,10 +68,11 @@ VIEW: View[KvPoint] = View(
         Option("dtype", lambda p: p.kv_dtype),
         Option("access", lambda p: p.access_pattern or MISSING, "kvbench's {} access", usual=MISSING),
         *(option for option in _SWEEP_OPTIONS if option.number is None),
+        Option("order", lambda p: p.kv_layout or MISSING, usual=MISSING),
         _PAGE,
         Option("tokens", lambda p: str(p.tokens), "{} tokens", number=lambda p: p.tokens),
         Option("requests", lambda p: str(p.requests), "{} requests", usual="1", number=lambda p: p.requests),
-        Option("tp", lambda p: str(p.tp), "tp {}", number=lambda p: p.tp),
+        Option("tp", _ranks, "tp {}", number=lambda p: p.decode_tp or p.tp),
         Option("pp", lambda p: str(p.pp), "pp {}", usual="1", number=lambda p: p.pp),
         *(option for option in _SWEEP_OPTIONS if option.number is not None),
     ),
@@ -41,6 +81,8 @@ VIEW: View[KvPoint] = View(
         Column("batch", lambda p: str(p.batch), 7),
         Column("total", lambda p: format_size(p.total_bytes, exact=False), 9),
         Column("ms/request", lambda p: format_number(p.ms_per_request)),
+        Column("latency ms", lambda p: format_number(p.request_latency_ms)),
+        Column("prepare ms", lambda p: format_number(p.request_prepare_ms)),
         *sweep.RATE_COLUMNS,
         Column("one piece", lambda p: format_number(p.one_piece_gb_s)),
         Column("of it", lambda p: format_share(p.bandwidth_gb_s, p.one_piece_gb_s)),
@@ -49,8 +91,8 @@ VIEW: View[KvPoint] = View(
     ),
     figures=(sweep.BANDWIDTH, _TIME, Figure("Paged against one piece", "%", _percent_of_one_piece)),
     details=sweep.details,
-    notes=sweep.notes,
+    notes=_notes,
     derived_fields=("block_bytes", "batch", "traffic"),
-    headlines=partial(best_choice, _PAGE, _TIME),
+    headlines=_headlines,
     one_piece_gb_s=lambda p: p.one_piece_gb_s,
 )  # fmt: skip

@@ -1,0 +1,48 @@
+"""A transfer whose blocks have several sizes, while a backend's have one."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from xferbench.core.transfer import Transfer
+
+
+class Chain(Transfer):
+    """Runs its parts in turn. They share a lane, and with it perhaps a socket, so only one is ever under way."""
+
+    def __init__(self, parts: Sequence[Transfer]) -> None:
+        super().__init__("; ".join(dict.fromkeys(part.path for part in parts)))
+        self.traits = parts[0].traits
+        self.warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
+        for part in parts:
+            self.cleanup.callback(part.close)
+        self._parts = parts
+        self._slots: collections.deque[int] = collections.deque()
+        self._current, self._is_posted = 0, False
+
+    def enter_thread(self) -> None:
+        for part in self._parts:
+            part.enter_thread()
+
+    def post(self, slot: int) -> bool:
+        self._slots.append(slot)
+        return len(self._slots) == 1 and self.poll()
+
+    def poll(self) -> bool:
+        while self._current < len(self._parts):
+            part = self._parts[self._current]
+            if not (part.poll() if self._is_posted else part.post(self._slots[0])):
+                self._is_posted = True
+                return False
+            self._current, self._is_posted = self._current + 1, False
+        self._current = 0
+        self._slots.popleft()
+        return True
+
+
+def chained(parts: Iterable[Transfer]) -> Transfer:
+    """If making a part fails, those before it are closed."""
+    with contextlib.ExitStack() as on_failure:
+        made = [on_failure.enter_context(contextlib.closing(part)) for part in parts]
+        on_failure.pop_all()
+    return Chain(made) if made[1:] else made[0]
