@@ -15,12 +15,15 @@ from xferbench.units import format_size
 
 SHARED_GPU = "The processes share one GPU: copies between their VRAM measure that card's memory, not a link."
 _UNKNOWN = "unknown hardware"
+_MAX_MACHINES = 4  # beyond these, machines that are alike are described once
 
 
 def describe_setup(result: Result[Any]) -> list[str]:
     """One line for each machine, then one for the build."""
     machines = _roles_by(result.hosts, [(host.machine, _hardware(host)) for host in result.hosts])
     lines = [f"{roles} on {text}" if len(machines) > 1 else text for (_, text), roles in machines.items()]
+    if len(machines) > _MAX_MACHINES:
+        lines = [describe_hardware(result)]
     builds = _roles_by(result.hosts, [_build(host.build or result.build) for host in result.hosts])
     if len(builds) > 1:
         lines.append("; ".join(f"{roles}: {text}" for text, roles in builds.items()))
@@ -33,7 +36,10 @@ def _roles_by(hosts: Sequence[Host], keys: Iterable[Any]) -> dict[Any, str]:
     roles: dict[Any, list[str]] = {}
     for host, key in zip(hosts, keys, strict=True):
         roles.setdefault(key, []).append(host.role)
-    return {key: ", ".join(names) for key, names in roles.items()}
+    return {
+        key: ", ".join(role if count == 1 else counted(count, role) for role, count in Counter(names).items())
+        for key, names in roles.items()
+    }
 
 
 def describe_hardware(result: Result[Any]) -> str:
@@ -47,13 +53,28 @@ def describe_hardware(result: Result[Any]) -> str:
 def describe_machines(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     """All that is known, by role and topic. Processes that differ only in what they loaded share an entry."""
     keys = [(host.machine, str(_facts(host))) for host in hosts]
-    machines = {}
+    if len(set(keys)) > _MAX_MACHINES:
+        return _describe_makes(hosts)
+    machines: dict[str, dict[str, list[str]]] = {}
     for key, roles in _roles_by(hosts, keys).items():
         alike = [host for host, own in zip(hosts, keys, strict=True) if own == key]
         libraries = dict.fromkeys(f"{name} {version}" for host in alike for name, version in host.libraries.items())
         facts = _facts(alike[0]) | {"libraries": [", ".join(libraries)]}
-        machines[roles] = {topic: list(map(printable, texts)) for topic, texts in facts.items() if any(texts)}
+        machines[f"{roles} {alike[0].hostname}" if roles in machines else roles] = _printable(facts)
     return machines
+
+
+def _describe_makes(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
+    """The first host of each of the commonest makes."""
+    makes: dict[str, list[Host]] = {}
+    for host in hosts:
+        makes.setdefault(_parts(structs.replace(host, memory_bytes=0)), []).append(host)
+    commonest = sorted(makes.values(), key=len, reverse=True)[:_MAX_MACHINES]
+    return {f"{alike[0].hostname}, one of {len(alike)} alike": _printable(_facts(alike[0])) for alike in commonest}
+
+
+def _printable(facts: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {topic: list(map(printable, texts)) for topic, texts in facts.items() if any(texts)}
 
 
 def _facts(host: Host) -> dict[str, list[str]]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MAX_NAME_LENGTH = 48
 _NAME_CHARACTERS = 60
+_MAX_SUSPECTS = 8
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,9 @@ def _caption(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str
         if unverified := sum(view.has_figures(point) and not point.verified for point in result.points):
             facts.append(f"{counted(unverified, 'point')} not verified")
         lines.append((f"{run}: " if len(results) > 1 else "") + "; ".join(facts))
+        lines += [f"Suspect: {printable(suspect.evidence)}" for suspect in result.suspects[:_MAX_SUSPECTS]]
+        if more := result.suspects[_MAX_SUSPECTS:]:
+            lines.append(f"The report names {counted(len(more), 'more suspect')}.")
     points = [point for result in results for point in result.points if view.has_figures(point)]
     lines += map(printable, view.notes(points))
     if any(point.shared_gpu for point in points):

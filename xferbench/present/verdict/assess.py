@@ -47,16 +47,17 @@ class Verdict:
     headlines: Sheet
     findings: list[Finding]
     is_judged: bool = False  # every route was held to a limit, so that no finding means something
+    findings_first: bool = False
 
     def lines(self, with_headlines: bool = True) -> list[str]:
-        lines = [f"Verdict: {self.summary}"]
+        lines = []
         if with_headlines and (rows := self.headlines.rows):
             lines += [f"  {line}" for line in replace(self.headlines, rows=rows[:_MAX_PRINTED_ROWS]).lines()]
             if hidden := len(rows[_MAX_PRINTED_ROWS:]):
                 lines.append(f"  and {hidden} more, which `xferbench report -o FILE.html` lists")
-        for finding in self.findings:
-            lines += ["", *finding_lines(finding)]
-        return list(map(printable, lines))
+        findings = [line for finding in self.findings for line in ("", *finding_lines(finding))]
+        lines = [*findings, "", *lines] if self.findings_first and findings and lines else lines + findings
+        return list(map(printable, [f"Verdict: {self.summary}", *lines]))
 
 
 def finding_lines(finding: Finding) -> list[str]:
@@ -65,20 +66,34 @@ def finding_lines(finding: Finding) -> list[str]:
 
 def assess(result: Result[Any]) -> Verdict:
     subject = Subject(result)
-    findings = [finding for check in (*_CHECKS, subject.view.findings) for finding in check(subject)]
+    # The shared checks know of one initiator and one target.
+    checks = (conditions.find_debug_build,) if subject.view.fleet else _CHECKS
+    findings = [finding for check in (*checks, subject.view.findings) for finding in check(subject)]
     verified = sum(point.verified for point in subject.measured)
     counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
     counts |= Counter(point.status for point in result.points if point.status != "ok")
+    ending = _ENDINGS.get(result.status, "")
+    tally = ", ".join(f"{counted(count, 'point')} {state}" for state, count in counts.items() if count) or "no points"
+    is_sound = result.status == "ok" and 0 < verified == len(subject.measured) and "failed" not in counts
+    if subject.view.fleet:
+        return _fleet_verdict(subject, [ending, tally], is_sound, findings)
     judgements = Counter(map(_judgement, subject.routes.values()))
     parts = [
-        _ENDINGS.get(result.status, ""),
-        ", ".join(f"{counted(count, 'point')} {state}" for state, count in counts.items() if count) or "no points",
+        ending,
+        tally,
         counted(len(findings), "finding") if findings else "no findings" * bool(subject.transfers),
         _describe_judgements(subject, judgements),
     ]
-    is_sound = result.status == "ok" and 0 < verified == len(subject.measured) and "failed" not in counts
     is_judged = judgements.keys() == {_BY_LIMIT}
     return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_judged)
+
+
+def _fleet_verdict(subject: Subject, parts: list[str], is_sound: bool, findings: list[Finding]) -> Verdict:
+    result, has_limit = subject.result, any(point.limit_gb_s for point in subject.transfers)
+    suspects = counted(len(result.suspects), "suspect") if result.suspects else "no suspects" * (result.status == "ok")
+    caveat = "" if has_limit else "no limit is known, so a fleet that is slow throughout would pass (--link-gbit-s)"
+    summary = "; ".join(filter(None, [suspects, counted(len(result.hosts), "host") + " joined", *parts, caveat]))
+    return Verdict(summary, is_sound and not result.suspects, headlines_of(subject), findings, has_limit, True)
 
 
 def _judgement(route: list[SweepPoint]) -> str:
