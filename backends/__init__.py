@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from xferbench.errors import unknown_choice
+from xferbench.gpu import words
 from xferbench.registry import Registry
 from xferbench.settings import Settings
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 BUILT_IN = {
     "shm": "xferbench.backends.shm:Shm",
     "cuda-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
+    "hip-ipc": "xferbench.backends.cuda_ipc:CudaIpc",
     "torch": "xferbench.backends.torch_dist:TorchDist",
     "torch-copy": "xferbench.backends.torch_copy:TorchCopy",
     "cma": "xferbench.backends.cma:Cma",
@@ -24,7 +26,7 @@ BUILT_IN = {
 }
 
 AUTO = "auto"
-AUTO_ORDER = ("shm", "cuda-ipc", "cma", "nixl", "tcp")
+AUTO_ORDER = ("shm", "cuda-ipc", "hip-ipc", "cma", "nixl", "tcp")
 """What `auto` tries, best first."""
 
 
@@ -33,7 +35,8 @@ def auto_order(route: "Route") -> list[str]:
     from xferbench.system.ports import nixl_can_use_rdma
 
     has_rdma = nixl_can_use_rdma(route.initiator.host) and nixl_can_use_rdma(route.target.host)
-    return [name for name in AUTO_ORDER if name != "nixl" or has_rdma]
+    foreign = words.other_backends(words.words_of(route.initiator.host, route.target.host))
+    return [name for name in AUTO_ORDER if name not in foreign and (name != "nixl" or has_rdma)]
 
 
 def _make(name: str, backend_type: type["Backend"]) -> "Backend":

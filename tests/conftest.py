@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.fixtures import namespaces
 from tests.fixtures.harness import FIXTURES, Cli
+from tests.fixtures.stand_in_hip import build_hip
 from xferbench.gpu import driver
 
 pytest_plugins = ["tests.fixtures.comparing"]
@@ -47,6 +48,12 @@ def fake_gpu(tmp_path_factory):
     )
     (folder / "libnvrtc.so.13").symlink_to("libcuda.so.1")
     return {"LD_LIBRARY_PATH": str(folder), "FAKE_GPUS": "2"}
+
+
+@pytest.fixture(scope="session")
+def fake_hip(tmp_path_factory):
+    """The same for the stand-in HIP runtime."""
+    return build_hip(tmp_path_factory.mktemp("fake_hip"))
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,10 @@ import importlib.util
 import pytest
 
 from xferbench import backends
+from xferbench.gpu import driver, words
 from xferbench.testing import BackendContract
 
-VRAM_ONLY = {"cuda-ipc"}
+VRAM_ONLY = {"cuda-ipc", "hip-ipc"}
 DRAM_ONLY = {"shm", "cma", "null", "nixl-storage", "mooncake"}  # the tests install Mooncake's build without CUDA
 OWN_GPU_RUNTIME = {"torch", "torch-copy", "nixl"}  # the stand-in driver cannot serve these
 SAME_PAIRS_ONLY = {"torch"}
@@ -19,10 +20,12 @@ def places():
     for name in backends.BUILT_IN:
         if name not in VRAM_ONLY:
             yield pytest.param(name, "cpu", id=f"{name}-cpu", marks=[pytest.mark.netns] * (name == "mooncake"))
-        if name not in DRAM_ONLY | SAME_PAIRS_ONLY:  # NCCL on one GPU has a test of its own
+        if name not in DRAM_ONLY | SAME_PAIRS_ONLY | words.other_backends(driver.words()):  # NCCL has its own test
             yield pytest.param(name, "gpu", id=f"{name}-gpu", marks=pytest.mark.gpu)
-        if name not in DRAM_ONLY | OWN_GPU_RUNTIME:
-            yield pytest.param(name, "fake-gpu", id=f"{name}-fake-gpu")
+        if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"hip-ipc"}:
+            yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu")
+        if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"cuda-ipc"}:
+            yield pytest.param(name, "fake_hip", id=f"{name}-fake-hip", marks=[pytest.mark.long] * (name != "hip-ipc"))
 
 
 @pytest.mark.parametrize(("name", "place"), list(places()))
@@ -35,7 +38,7 @@ class TestEveryBackend(BackendContract):
         if place != "cpu":
             self.pairs = (("dram", "vram"), ("vram", "dram"), ("vram", "vram"))
             self.pairs = self.pairs[1:] if backends.get(name).own_target_seg else self.pairs
-        self.env = request.getfixturevalue("fake_gpu") if place == "fake-gpu" else None
+        self.env = request.getfixturevalue(place) if place.startswith("fake") else None
         self.prefix = request.getfixturevalue("two_hosts")[0].prefix if backends.get(name).hazard else ()
 
     def run_command(self, arguments, folder):

@@ -13,6 +13,7 @@ from xferbench.doctor import trial
 from xferbench.doctor.advice import advise
 from xferbench.doctor.checkup import Doctor
 from xferbench.errors import UsageError
+from xferbench.gpu import driver, words
 from xferbench.system.facts import Limits
 from xferbench.units import MIB
 
@@ -96,7 +97,7 @@ def test_a_target_that_is_not_there_is_one_error(cli):
 def test_every_built_in_backend_is_probed_without_a_failure(cli):
     outcome = cli("doctor --format json")
     assert outcome.status == 0, outcome.stdout
-    assert {name for name, _ in probes_of(outcome)} == set(backends.names())
+    assert {name for name, _ in probes_of(outcome)} == set(backends.names()) - words.other_backends(driver.words())
 
 
 @pytest.mark.parametrize(

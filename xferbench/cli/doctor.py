@@ -23,6 +23,8 @@ from xferbench.system.address import parse_address
 @token_file_option
 @click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
               show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
+@click.option("--gpu-checks", type=click.Path(path_type=Path), metavar="FILE",
+              help="Instead, run short checks of all that uses a GPU, and write them to this file.")  # fmt: skip
 @format_option(["table", "json"])
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @settings_options(BackendOptions, omit=("filenames", "overwrite_files", "num_files"))
@@ -31,6 +33,7 @@ def doctor(
     target: str | None,
     token_file: str | None,
     timeout: float,
+    gpu_checks: Path | None,
     data_format: str,
     as_json: bool,
     options: BackendOptions,
@@ -38,9 +41,17 @@ def doctor(
     """Try every backend on every memory pair, and say why the rest cannot run."""
     from xferbench.doctor.checkup import Doctor
     from xferbench.doctor.text import format_checkup
+    from xferbench.gpu import driver, words
 
+    if gpu_checks is not None:
+        from xferbench.doctor.gpu_checks import run_checks
+
+        if backend or target or as_json or data_format != "table" or options.changed():
+            raise UsageError("--gpu-checks takes no other option")
+        return 0 if run_checks(gpu_checks, print_text) else 1
     known = backends.names()
-    names = known if backend is None else settings.many(settings.word)(backend)
+    own = [name for name in known if name not in words.other_backends(driver.words())]
+    names = own if backend is None else settings.many(settings.word)(backend)
     if unknown := [name for name in names if name not in known]:
         raise unknown_choice("backend", unknown[0], known)
     if options.filepath is not None and not Path(options.filepath).is_dir():

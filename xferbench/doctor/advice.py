@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from xferbench.gpu.words import words_of
 from xferbench.present.verdict.conditions import debug_build
-from xferbench.present.verdict.gpu_links import PCIE_REMEDY, links_down, links_down_finding
+from xferbench.present.verdict.gpu_links import links_down, links_down_finding, pcie_remedy
 from xferbench.present.verdict.network import unusable_rdma_ports
 from xferbench.present.verdict.subject import Finding
-from xferbench.present.verdict.topology import PEER_REMEDY
+from xferbench.present.verdict.topology import peer_remedy
 from xferbench.system.facts import Host
 from xferbench.units import GIB, format_size
 
@@ -23,17 +24,19 @@ def advise(hosts: Sequence[Host]) -> list[Finding]:
 
 
 def _advise_on(host: Host, who: str) -> Iterator[Finding]:
-    limits = host.limits
+    limits, words = host.limits, words_of(host)
+    if words.caveat:
+        yield Finding("untried-gpu", "this kind of GPU is untried", f"{who} has {host.gpus[0].name}", words.caveat)
     if down := [f"GPU {gpu.index} {fault}" for gpu in host.gpus if (fault := links_down(host, gpu))]:
-        yield links_down_finding(f"on {who}, {'; '.join(down)}")
+        yield links_down_finding(f"on {who}, {'; '.join(down)}", words)
     if narrow := [
         gpu for gpu in host.gpus if not gpu.c2c_links and 0 < (gpu.pcie_width or 0) < (gpu.pcie_max_width or 0)
     ]:
         links = ", ".join(f"GPU {gpu.index} has x{gpu.pcie_width} of x{gpu.pcie_max_width}" for gpu in narrow)
-        yield Finding("pcie-link", "a PCIe link is below its maximum", f"on {who}, {links}", PCIE_REMEDY)
+        yield Finding("pcie-link", "a PCIe link is below its maximum", f"on {who}, {links}", pcie_remedy(words))
     if alone := [str(gpu.index) for gpu in host.gpus if len(gpu.peers) < len(host.gpus) - 1]:
         evidence = f"on {who}, GPU {', '.join(alone)} cannot address every other GPU"
-        yield Finding("no-peer-access", "no peer access", evidence, PEER_REMEDY)
+        yield Finding("no-peer-access", "no peer access", evidence, peer_remedy(words))
     if limits.cpu_cores is not None and limits.cpu_cores < _FEWEST_CORES:
         evidence = f"{who} may use {limits.cpu_cores:g} cores, so runs will be throttled"
         yield Finding(
@@ -48,5 +51,6 @@ def _advise_on(host: Host, who: str) -> Iterator[Finding]:
         remedy = "use `ulimit -l unlimited`, or docker's --ulimit memlock=-1"
         yield Finding("locked-memory-limit", "RDMA cannot register much memory", evidence, remedy)
     if host.gpus and limits.dev_shm_bytes is not None and limits.dev_shm_bytes < _LEAST_BYTES:
-        evidence = f"{who} has {format_size(limits.dev_shm_bytes, exact=False)} there, which NCCL and UCX use"
+        size = format_size(limits.dev_shm_bytes, exact=False)
+        evidence = f"{who} has {size} there, which {words.collectives} and UCX use"
         yield Finding("small-dev-shm", "/dev/shm is small", evidence, "use docker's --ipc host, or --shm-size 1g")

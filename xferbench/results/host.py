@@ -17,7 +17,7 @@ from xferbench.units import parse_size
 from xferbench.version import __version__
 
 _TUNING_VARIABLES = re.compile(
-    r"(UCX|NCCL|GLOO|NIXL|HSA)_|(CUDA|HIP)_VISIBLE_DEVICES|GLIBC_TUNABLES"
+    r"(UCX|[NR]CCL|GLOO|NIXL|HSA)_|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GLIBC_TUNABLES"
     r"|MC_(FORCE|GID|IB|MAX|MTU|NUM|SLICE|TCP|TE|WORKERS)(_|$)"  # Mooncake's; MinIO keeps keys under MC_ too
 )
 _SECRET_VARIABLES = re.compile(SECRET_WORDS, re.IGNORECASE)

@@ -45,6 +45,8 @@ def _options(command: Sequence[str]) -> dict[str, list[str]]:
             options.setdefault(name.replace("-", "_"), []).append(value)
     if "nixlbench" in command[:2]:
         options.pop("total_buffer_size", None)  # there it only reserves memory
+        if "enable_vmm" in options:
+            options["vram_allocator"] = ["vmm" if options.pop("enable_vmm")[-1] in ("1", "true") else "plain"]
     return options
 
 

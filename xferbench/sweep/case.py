@@ -86,6 +86,7 @@ class Case:
     depth: int = 1
     traffic: str = "stream"
     renew: str | None = None
+    vram_allocator: str = "plain"
     pool: Pool = Pool()
     seed: int = 0
     schedule: Schedule = Schedule()

@@ -80,6 +80,12 @@ class PairOptions(RunOptions, BackendOptions):
         held_in="initiator_seg",
     )
     target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg")
+    vram_allocator: str = setting(
+        "plain",
+        choice("allocator", "plain", "vmm"),
+        "NAME",
+        "How both sides allocate VRAM: plain (default), or vmm, the virtual memory calls that serving engines use.",
+    )
     initiator_cpus: str | None = setting(None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).")
     target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.")
     layout: tuple[str, ...] = setting(

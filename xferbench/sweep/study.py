@@ -72,6 +72,7 @@ class Study(ABC):
             ),
             "seed": options.seed,
             "renew": options.renew,
+            "vram_allocator": options.vram_allocator,
             "schedule": Schedule(options.measure_time, options.duration, options.num_iter, options.warmup_iter),
             "wants_ceiling": not options.no_ceiling,
             "link_gbit_s": options.link_gbit_s,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from xferbench.gpu.words import Words, words_of
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.model import LINE_RATE, SweepPoint
@@ -12,15 +13,21 @@ from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
 from xferbench.units import MIB
 
 FILLS_A_LINK_BYTES = 4 * MIB
-PCIE_REMEDY = "check the slot, any riser and the BIOS; `nvidia-smi -q` shows the link while a transfer runs"
 
 _FULL_LINK_SHARE = 0.6  # a copy reaches about 0.8 of a link's rate, and half the link would stay under 0.5
 _OUTDATED_GENERATION = 3  # Gen5 cards are sold in Gen4 servers, but a Gen3 slot is usually a setting
 _ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bH(200|20)$|\bG?B[23]00")  # these have no optional bridges
-_NVLINK_REMEDY = (
-    "see `nvidia-smi nvlink -s` and the Xid lines of `dmesg`; check nvidia-fabricmanager or the bridges, "
-    "reset the GPU, and have the board serviced if the links stay down"
-)
+
+
+def pcie_remedy(words: Words) -> str:
+    return f"check the slot, any riser and the BIOS; {words.show_pcie} shows the link while a transfer runs"
+
+
+def _fabric_remedy(words: Words) -> str:
+    return (
+        f"see {words.show_fabric} and {words.fabric_suspects}, "
+        "reset the GPU, and have the board serviced if the links stay down"
+    )
 
 
 @dataclass
@@ -53,7 +60,7 @@ def _name(subject: Subject, host: Host, gpu: Gpu) -> str:
 
 def find_slow_pcie(subject: Subject) -> Iterator[Finding]:
     if evidence := [text for used in used_gpus(subject) if (text := pcie_fault(used))]:
-        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), PCIE_REMEDY)
+        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), pcie_remedy(subject.words))
 
 
 def pcie_fault(used: UsedGpu) -> str | None:
@@ -126,11 +133,11 @@ def find_links_down(subject: Subject) -> Iterator[Finding]:
         if (fault := links_down(host, gpu))
     }
     if faults:
-        yield links_down_finding("; ".join(faults.values()))
+        yield links_down_finding("; ".join(faults.values()), subject.words)
 
 
-def links_down_finding(evidence: str) -> Finding:
-    return Finding("nvlink-down", "NVLinks are down", evidence, _NVLINK_REMEDY)
+def links_down_finding(evidence: str, words: Words) -> Finding:
+    return Finding("nvlink-down", f"{words.fabric}s are down", evidence, _fabric_remedy(words))
 
 
 def links_down(host: Host, gpu: Gpu) -> str | None:
@@ -140,7 +147,10 @@ def links_down(host: Host, gpu: Gpu) -> str | None:
     is_wired = is_wired or (len(host.gpus) > 1 and bool(_ON_A_BASEBOARD.search(gpu.name)))
     faults = [
         f"{down} of its {len(links)} {name} down"
-        for name, links in (("NVLinks", gpu.nvlinks if is_wired else []), ("C2C links", gpu.c2c_links))
+        for name, links in (
+            (f"{words_of(host).fabric}s", gpu.nvlinks if is_wired else []),
+            ("C2C links", gpu.c2c_links),
+        )
         if (down := sum(not link.up for link in links))
     ]
     return f"has {' and '.join(faults)}" if faults else None
@@ -162,15 +172,16 @@ def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
     if cases:
         (evidence, remedy), *rest = cases
         evidence += more_cases(len(rest))
-        yield Finding("gpus-over-pcie", "two GPUs with NVLinks talk over PCIe", evidence, remedy)
+        yield Finding("gpus-over-pcie", f"two GPUs with {subject.words.fabric}s talk over PCIe", evidence, remedy)
 
 
 def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> tuple[str, str] | None:
     """The rest of the evidence, and the remedy."""
-    peers = {link.peer for link in near.nvlinks if link.up}
+    words = words_of(host)
+    links, peers = f"{words.fabric}s", {link.peer for link in near.nvlinks if link.up}
     if point.traits.leaves_the_gpus and peers & {NVSWITCH, far.pci_address}:
-        return f"as {point.backend} takes the path {point.path}", "--backend cuda-ipc uses their NVLinks"
+        return f"as {point.backend} takes the path {point.path}", f"--backend {words.ipc_backend} uses their {links}"
     if partner := next((gpu for gpu in host.gpus if gpu.pci_address in peers), None):
         pair = f"--initiator-device {near.index} --target-device {partner.index}"
-        return "as their NVLinks lead elsewhere", f"choose GPUs that NVLinks join, such as {pair}"
-    return ("as their NVLinks are down", _NVLINK_REMEDY) if links_down(host, near) else None
+        return f"as their {links} lead elsewhere", f"choose GPUs that {links} join, such as {pair}"
+    return (f"as their {links} are down", _fabric_remedy(words)) if links_down(host, near) else None

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from xferbench.gpu.words import Words
 from xferbench.present.text import format_number
 from xferbench.present.verdict.gpu_links import FILLS_A_LINK_BYTES
 from xferbench.present.verdict.subject import Finding, Party, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
@@ -11,7 +12,9 @@ from xferbench.results.model import SweepPoint
 _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
 
-PEER_REMEDY = "choose GPUs that `nvidia-smi topo -p2p r` shows as OK, or check the ACS and IOMMU settings"
+
+def peer_remedy(words: Words) -> str:
+    return f"choose GPUs that {words.show_peers} shows as OK, or check the ACS and IOMMU settings"
 
 
 def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
@@ -45,7 +48,7 @@ def find_no_peer_access(subject: Subject) -> Iterator[Finding]:
     if pairs:
         (first, second), *rest = pairs
         evidence = f"GPU {first} cannot address GPU {second}, so transfers are skipped or go through the host"
-        yield Finding("no-peer-access", "no peer access", evidence + more_cases(len(rest)), PEER_REMEDY)
+        yield Finding("no-peer-access", "no peer access", evidence + more_cases(len(rest)), peer_remedy(subject.words))
 
 
 def find_remote_numa(subject: Subject) -> Iterator[Finding]:
@@ -112,5 +115,5 @@ def find_slow_pair(subject: Subject) -> Iterator[Finding]:
             "a device pair is much slower than the others",
             f"{name} reaches {format_number(rate)} GB/s, and the median pair {format_number(median_gb_s)}"
             + more_cases(len(slow) - 1),
-            "see how that pair is connected with `nvidia-smi topo -m` and `nvidia-smi nvlink -s`",
+            f"see how that pair is connected with {subject.words.show_topology} and {subject.words.show_fabric}",
         )

@@ -1,0 +1,77 @@
+"""Short verified runs of all that touches a GPU, gathered in one file that a user can send."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from xferbench import files
+from xferbench.errors import Unavailable
+from xferbench.gpu import driver, engines
+from xferbench.results import store
+
+_LIMIT_S = 600
+_KEPT_CHARACTERS = 20_000
+_BRIEF = "--total-buffer-size 8M --num-iter 16 --warmup-iter 2 --no-ceiling"
+_SHAPES = f"--block-size 1,4096,70001 --batch-size 1,7 --layout contiguous,scattered --pipeline-depth 1,3 {_BRIEF}"
+
+
+class Check(msgspec.Struct):
+    command: str
+    exit_status: int | None  # None if it hung
+    seconds: float
+    messages: str
+    result: Any  # what it wrote as JSON
+
+
+def commands() -> list[str]:
+    ipc = driver.words().ipc_backend
+    return [
+        "doctor",
+        *(f"run --backend {ipc} --engine {engine} {_SHAPES}" for engine in engines.ENGINES),
+        f"run --backend {ipc} --vram-allocator vmm {_SHAPES}",
+        f"run --backend {ipc} --traffic ping-pong,bidirectional --block-size 4K {_BRIEF}",
+        "run --block-size 4K,1M,64M",
+        "matrix --pattern pairs,host-to-all,all-to-host" + ",all-to-one,one-to-all" * (driver.device_count() > 1),
+        "alltoall --device cuda",
+        "gemm-scatter --device cuda",
+    ]
+
+
+def run_checks(output: Path, tell: Callable[[str], None]) -> bool:
+    """Whether all passed. The file is whole after each check, so an interruption or a crash loses none."""
+    if absence := driver.absence():
+        raise Unavailable(f"the GPU checks need a GPU, and there is none ({absence})")
+    files.check_writable(output)
+    checks = []
+    for command in commands():
+        checks.append(check := _run(command))
+        files.write_atomically(output, store.encode({"checks": checks}))
+        outcome = "hung" if check.exit_status is None else "FAILED" if check.exit_status else "ok"
+        tell(f"{outcome:6} {check.seconds:5.0f} s  xferbench {command}\n")
+    tell(f"Wrote {output}. It names this host, its devices and its tuning variables.\n")
+    return all(check.exit_status == 0 for check in checks)
+
+
+def _run(command: str) -> Check:
+    """In a process of its own, whose children end with it."""
+    words = [sys.executable, "-m", "xferbench", *command.split(), "--format", "json"]
+    started_s = time.monotonic()
+    with tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as log:
+        try:
+            status = subprocess.run(words, stdout=data, stderr=log, timeout=_LIMIT_S, check=False).returncode
+        except subprocess.TimeoutExpired:
+            status = None
+        data.seek(0), log.seek(0)
+        printed, messages = data.read(), log.read()
+    try:
+        result = msgspec.json.decode(printed)
+    except msgspec.DecodeError:
+        result, messages = None, messages + printed
+    text = messages.decode(errors="replace")[-_KEPT_CHARACTERS:]
+    return Check(f"xferbench {command}", status, round(time.monotonic() - started_s, 1), text, result)
