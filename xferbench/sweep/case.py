@@ -148,6 +148,9 @@ class Case:
     def time_preparing(self, point: SweepPoint, seconds_by_connection: Callable[[], dict[int, float]]) -> None:
         """A kind that reports what one transfer takes to prepare, rather than the whole pool, has it timed here."""
 
+    def after_timing(self) -> None:
+        """Called right after the bandwidth pass, before its check."""
+
     def complete(self, point: SweepPoint) -> None:
         """Add figures of the kind's own to a measured point."""
 
