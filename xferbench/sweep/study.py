@@ -105,7 +105,9 @@ class Study(ABC):
         devices = self._devices
         near = _devices(hosts[0], segs[0], devices.initiator_device, initiators, preferred_first=0)
         after_initiators = (near[-1] + 1) % max(len(hosts[1].gpus), 1) if segs[0] == "vram" else initiators
-        far = _devices(hosts[1], segs[1], devices.target_device, targets, preferred_first=after_initiators)
+        # Between machines GPU k meets GPU k, as any other pair crosses rails.
+        first = after_initiators if hosts[0].machine == hosts[1].machine else near[0]
+        far = _devices(hosts[1], segs[1], devices.target_device, targets, preferred_first=first)
         return near, far
 
     def _flows(self, segs: tuple[str, str], hosts: Hosts) -> tuple[Flow, ...]:
