@@ -186,7 +186,7 @@ class FlowOptions(Settings):
     """Which devices move data at once."""
 
     initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
-    target_device: int | None = setting(None, _device, "GPU", "Default: 1 if there are two GPUs, else 0.")
+    target_device: int | None = setting(None, _device, "GPU", "Default: on one machine the next GPU, and on another the same.")
     scheme: str = setting(
         "pairwise",
         choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
