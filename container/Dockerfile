@@ -78,6 +78,9 @@ RUN mode=$(cat /mode) \
 FROM dependencies
 ARG BUILD_TYPE
 RUN [ "$BUILD_TYPE" = release ] || /opt/xferbench/libexec/apt-install.sh gdb
+# On AMD GPUs, Triton compiles C modules as it runs.
+ARG ROCM=
+RUN [ -z "$ROCM" ] || /opt/xferbench/libexec/apt-install.sh gcc libc6-dev libpython3-dev
 COPY --from=compile /image/opt/xferbench /opt/xferbench
 ARG VERSION=
 ARG COMMIT=

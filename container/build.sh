@@ -17,6 +17,7 @@ Usage: container/build.sh [OPTIONS] [-- ARGUMENTS FOR THE ENGINE'S BUILD]
   --no-cache            Build every layer anew.
   --torch SPEC          Such as torch==2.13.0. Default: the newest, which on PyPI is a CUDA build.
   --torch-index URL     Take torch from this package index.
+  --rocm VERSION        For AMD GPUs, with torch's build for this ROCm, such as 7.1. Tags end in -rocm.
   --with SPEC           Also install this Python package, such as nixl-cu13. May be repeated.
   --wheelhouse DIR      Install Python packages from this folder alone.
   --engine ENGINE       docker or podman. Default: the first of them that works.
@@ -30,7 +31,7 @@ refuse() {
     exit 2
 }
 
-mode=release base='' base_tag='' tag='' arch='' torch='' torch_index='' wheelhouse='' engine='' dry_run=''
+mode=release base='' base_tag='' tag='' arch='' torch='' torch_index='' rocm='' wheelhouse='' engine='' dry_run=''
 with=() options=()
 
 parse_arguments() {
@@ -47,7 +48,7 @@ parse_arguments() {
                 continue
                 ;;
             --build-type | --base-image | --base-image-tag | --tag | --arch | --torch | --torch-index | --with | \
-                --wheelhouse | --engine) ;;
+                --rocm | --wheelhouse | --engine) ;;
             --nixl | --nixlbench | --ucx) refuse "$name does not apply: NIXL and UCX come as a wheel; use --with nixl-cu13" ;;
             --python-versions | --apt-mirror) refuse "$name does not apply: the base image decides that; use --base-image" ;;
             *) refuse "unknown option '${given%%=*}'; see --help. Arguments for the engine go after --" ;;
@@ -67,6 +68,7 @@ parse_arguments() {
             --arch) arch=$(lower "$value") ;;
             --torch) torch=$value ;;
             --torch-index) torch_index=$value ;;
+            --rocm) rocm=$value ;;
             --with) with+=("${value// /}") ;;
             --wheelhouse) wheelhouse=$value ;;
             --engine) engine=$(lower "$value") ;;
@@ -107,6 +109,14 @@ add_platform() {
     esac
 }
 
+add_rocm() {
+    [[ -n $rocm ]] || return 0
+    [[ $rocm =~ ^[0-9]+(\.[0-9]+){1,2}$ ]] || refuse "--rocm is '$rocm'; give a version, such as 7.1"
+    [[ ! $arch =~ ^(aarch64|arm64)$ ]] || refuse "torch has no ROCm build for $arch"
+    [[ -n $wheelhouse ]] || torch_index=${torch_index:-https://download.pytorch.org/whl/rocm$rocm}
+    add_build_argument ROCM "$rocm"
+}
+
 add_packages() {
     [[ $torch != [0-9]*.* || $torch == */* ]] || torch=torch==$torch
     if [[ "$torch $torch_index ${with[*]-}" =~ ://[^/\ ]*@ ]]; then
@@ -134,8 +144,8 @@ add_identity() {
     add_build_argument VERSION "$version"
     add_build_argument COMMIT "$commit"
     if [[ -z $tag ]]; then
-        tag=xferbench:${version//+/-}-$mode
-        options+=(--tag "xferbench:$mode")
+        tag=xferbench:${version//+/-}-$mode${rocm:+-rocm}
+        options+=(--tag "xferbench:$mode${rocm:+-rocm}")
     fi
     options+=(--tag "$tag")
 }
@@ -167,6 +177,7 @@ parse_arguments "$@"
 add_mode
 add_base
 add_platform
+add_rocm
 add_packages
 add_identity
 choose_engine

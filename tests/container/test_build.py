@@ -136,6 +136,8 @@ def test_says_why_no_engine_works(build):
         ("--pull", "go after --"),
         ("--ucx /src", "--with nixl-cu13"),
         ("--base-image ubuntu:24.04 --base-image-tag 22.04", "already has a tag"),
+        ("--rocm latest", "give a version"),
+        ("--rocm 7.1 --arch aarch64", "no ROCm build"),
         ("--wheelhouse missing", "not a folder"),
         ("--wheelhouse .", "no .whl file"),
         ("--wheelhouse . --torch-index http://localhost/simple", "no index"),
@@ -147,6 +149,12 @@ def test_bad_usage_is_refused_before_building(build, options, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_a_rocm_image_takes_torchs_rocm_build_and_a_tag_of_its_own(build):
+    words = build("--rocm 7.1 --dry-run").stdout.split()
+    assert {"ROCM=7.1", "TORCH_INDEX=https://download.pytorch.org/whl/rocm7.1", "xferbench:release-rocm"} <= {*words}
+    assert "TORCH_INDEX=http://localhost/a" in build("--rocm 7.1 --torch-index http://localhost/a --dry-run").stdout
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")

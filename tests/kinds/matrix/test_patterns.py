@@ -1,7 +1,10 @@
 """All GPUs at once, on the stand-in driver with eight."""
 
+import re
+
 import pytest
 
+from tests.fixtures.harness import ROOT
 from xferbench.errors import UsageError
 from xferbench.kinds.matrix.options import MatrixOptions
 from xferbench.kinds.matrix.view import VIEW
@@ -36,6 +39,13 @@ def test_each_gpu_in_turn_meets_all_the_others_at_once(cli, fake_gpu, op):
     stored = store.load(outcome.output).points
     assert len(set(map(VIEW.key, stored))) == 16  # else `compare` would pool them
     assert [len(grid.cells) for grid in VIEW.grids(stored)] == [56, 56]
+
+
+def test_the_manuals_commands_for_nvbandwidths_tests_are_valid():
+    commands = re.findall(r"\| `(--.*)` \|", (ROOT / "docs/nvbandwidth.md").read_text())
+    assert len(commands) == 13
+    for words in map(str.split, commands):
+        MatrixOptions(**{name[2:].replace("-", "_"): text for name, text in zip(words[::2], words[1::2], strict=True)})
 
 
 def test_one_gpu_has_no_others(cli, fake_gpu):
