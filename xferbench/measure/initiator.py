@@ -150,16 +150,19 @@ class _Supervisor:
             pinned = cpus.pin(options.initiator_cpus, "initiator")
             near = far = messages.Welcome(describe_host("initiator"), measure_capacity())
             self._recorder.result.hosts = [near.host]
-            side = Side("initiator", near.host, options.part(BackendOptions), timeout_s=options.timeout, cpus=pinned)
             if self._address is not None:
-                far = self._greet(self._address, side)
+                far = self._greet(self._address)
+            # Only now, so that it does not take the control channel's bytes for data.
+            side = Side("initiator", near.host, options.part(BackendOptions), timeout_s=options.timeout, cpus=pinned)
+            if self._member is not None:
+                side.local_address, side.peer_address = self._member.local_address, self._member.peer_address
             hosts = near.host, far.host
             groups = self._plan(hosts, (near.capacity, far.capacity))
             self._case_loop.run(groups, options.repeats, functools.partial(Pair, side, self._member, hosts, watchdog))
         except BaseException as error:
             watchdog.note_failure(error)
 
-    def _greet(self, address: Address, side: Side) -> messages.Welcome:
+    def _greet(self, address: Address) -> messages.Welcome:
         options, watchdog = self._study.options, self._watchdog
         member = Member[messages.Reply](address, self._token, options.timeout, messages.Reply, watchdog.check_stop)
         self._member = member
@@ -168,9 +171,7 @@ class _Supervisor:
         except Stopped:
             member.close("it was stopped")  # too late for `run`; left open, it would hang the collector
             raise
-        welcome = ask(member, messages.Hello(options.timeout, options.target_cpus), messages.Welcome)
-        side.local_address, side.peer_address = member.local_address, member.peer_address
-        return welcome
+        return ask(member, messages.Hello(options.timeout, options.target_cpus), messages.Welcome)
 
     def _plan(self, hosts: Hosts, capacities: tuple[messages.Capacity, messages.Capacity]) -> list[CaseGroup]:
         self._watchdog.enter("planning", allowance_s=60)
