@@ -45,7 +45,8 @@ def _version() -> str:
 @functools.cache
 def _bindings() -> Any:
     try:
-        return importlib.import_module("mooncake.engine")
+        with environment.defaults({"MC_LOG_LEVEL": "ERROR"}):  # read as it loads
+            return importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise Unavailable(f"Mooncake does not load: {error}", "install libibverbs, libnuma and libcurl") from None
 
@@ -77,7 +78,6 @@ class _MooncakeEngine:
         variables = {
             "MC_FORCE_HCA" if rdma_ports else "MC_FORCE_TCP": "1",  # left alone, it falls back without a word
             "MC_DISABLE_HIP": "1",
-            "MC_LOG_LEVEL": "ERROR",
             "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # else each block opens a connection
             "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(_MAX_QUEUED_BLOCKS),
             "MC_TRANSFER_TIMEOUT": str(int(_WAIT_IN_TIMEOUTS * setup.timeout_s)),

@@ -24,6 +24,7 @@ def test_across_hosts_it_names_its_path_warns_and_takes_large_batches(cli, two_h
     assert (measured["verified"], measured["path"]) == (True, "Mooncake TCP")
     assert (measured["traits"]["over_sockets"], measured["placement"]["target"]["interface"]) == (True, "eth0")
     assert "no authentication" in outcome.stdout + outcome.stderr
+    assert "transfer_engine" not in outcome.stderr  # its log
     assert "holds 65535 blocks" in refused["reason"]
 
 
