@@ -31,14 +31,15 @@ def setting(
     changes: Changes | None = None,
     held_in: str = "",
     secret: bool = False,
+    repeatable: bool = False,
 ) -> T:
     """An option is part of a case's identity, unless it `changes` only the place, or nothing that is measured.
 
     One that sweeps over a list needs a field of the point: that of its own name, or the one that it is `held_in`.
-    The value of a `secret` one is never recorded.
+    The value of a `secret` one is never recorded. A `repeatable` one may be given several times.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help_text, "changes": changes, "held_in": held_in}
-    return dataclasses.field(default=default, metadata=metadata | {"secret": secret})
+    return dataclasses.field(default=default, metadata=metadata | {"secret": secret, "repeatable": repeatable})
 
 
 def option_name(field_name: str) -> str:

@@ -134,7 +134,7 @@ def _option(field: "dataclasses.Field[Any]", **attributes: Any) -> Any:
     parse, name = field.metadata["parse"], settings.option_name(field.name)
     if parse is settings.flag:
         return click.option(name, is_flag=True, help=field.metadata["help"], **attributes)
-    multiple = parse is settings.key_values
+    multiple = parse is settings.key_values or field.metadata["repeatable"]
     return click.option(
         name, metavar=field.metadata["metavar"], multiple=multiple, help=field.metadata["help"], **attributes
     )

@@ -66,7 +66,7 @@ def plans_of(warn=lambda _: None, **options):
         # Windows; rows and their index at 4 to 1; rows at 128 to 1; the three compressors. Pages are padded to 576.
         ("deepseek_v4", V4, {"tp": 8}, 3 * 2 * 37440 + 37440 + 8640 + 1728 + 2 * 32832 + 2 * 8640 + 16 * 32832),
         ("gemma4_text", WINDOWED | GLOBAL, {}, 256 * 256 + 3 * 64 * 512),
-        ("gemma4_text", WINDOWED | {"num_kv_shared_layers": 2}, {}, 256 * 512 + 64 * 512),
+        ("gemma4_text", WINDOWED | {"num_kv_shared_layers": 2}, {}, 256 * 4 * 2 * 512 * 2 + 64 * 512),
         ("mimo_v2_flash", WINDOWED | {"v_head_dim": 16}, {}, 256 * 4 * 96 + 3 * 64 * 8 * 96),
         ("mimo_v2_flash", {"hybrid_layer_pattern": [0, 0, 0, 1], "sliding_window": 64, "swa_num_key_value_heads": 2},
          {}, 3 * 256 * 512 + 64 * 256),
@@ -97,7 +97,7 @@ def test_a_request_is_all_stages_and_no_other_request(write):
 def test_several_models_each_take_their_own_type(write):
     plain, quantised, wide, warnings = write("a"), write("b"), write("c", dtype="float32"), []
     (quantised / "hf_quant_config.json").write_text('{"quantization": {"kv_cache_quant_algo": "FP8"}}')
-    plans = plans_of(warnings.append, model=f"{plain},{quantised},{wide}", kv_dtype="auto,bf16")
+    plans = plans_of(warnings.append, model=(f"{plain},{quantised}", wide), kv_dtype="auto,bf16")
     assert [(plan.model, plan.kv_dtype) for plan in plans] == [
         ("a", "bf16"),
         ("b", "fp8"),
@@ -149,7 +149,7 @@ def hub(tmp_path):
             name = self.path.rpartition("/")[2]
             body = json.dumps(files.get(name)).encode()
             self.send_response(200 if self.path.startswith("/owner/Tiny-1B/") else 404)
-            headers = {"ETag": name, "X-Repo-Commit": "a" * 40, "Content-Length": str(len(body))}
+            headers = {"ETag": name.encode().hex(), "X-Repo-Commit": "a" * 40, "Content-Length": str(len(body))}
             for header in (headers | ({} if "Tiny" in self.path else {"X-Error-Code": "RepoNotFound"})).items():
                 self.send_header(*header)
             self.end_headers()
@@ -168,6 +168,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_a_hub_name_fetches_the_configs_alone(cli, hub):
     environment, asked = hub
     (cli.folder / "models").mkdir()
@@ -179,5 +180,11 @@ def test_a_hub_name_fetches_the_configs_alone(cli, hub):
     assert (plan["model"], plan["kv_dtype"]) == ("Tiny-1B", "fp8")
     assert "no such file or folder, and the Hub has no such model" in absent.finish().error
     assert "no such file or folder in models/" in mistyped.finish().error
+    closed = {"HF_HUB_OFFLINE": "1"}
+    cached, unreachable = (
+        cli.start("kv --plan --model", name, env=environment | closed) for name in ("owner/Tiny-1B", "owner/other")
+    )
+    assert "fp8" in cached.finish().stdout
+    assert "no such file or folder, and the Hub at http://127.0.0.1" in unreachable.finish().error
     assert {path.rpartition("/")[2] for path in asked} == {"config.json", "hf_quant_config.json"}
     assert not any("lama" in path for path in asked)

@@ -135,6 +135,7 @@ def test_a_window_on_unknown_layers_is_refused_once_it_matters(plan):
         (LLAMA | {"num_key_value_heads": 7}, {}, "7 KV heads do not divide 64"),
         (LLAMA | {"hidden_size": 100}, {}, "head_dim is missing"),
         (LLAMA | {"layer_types": ["full_attention"]}, {}, "each of the 80 layers"),
+        (sized("gemma4_text", 1, 64, 1, per_layer_config={"0": {"head_dim": 8}}), {}, "per_layer_config"),
         (sized("new", 1, 64, 1, kv_fold=2), {}, "'kv_fold' may bear on the cache.*--bytes-per-token"),
         (sized("new", 1, 64, 1, attention_window=9), {}, "'attention_window' may bear on the cache"),
         (sized("new", 1, 64, 1, sparse_attention_config={"a": 1}), {}, "second cache"),

@@ -10,6 +10,8 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "gemma": {"head_dim": 256},
     "gemma2": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3_text": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 6},
+    "gemma3n_text": {"head_dim": 256, "num_kv_shared_layers": 15},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512},
     "gpt_bigcode": {"multi_query": True},
     "gpt_oss": {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
     "llama4_text": {"head_dim": 128, "attention_chunk_size": 8192},
@@ -48,7 +50,7 @@ STEP = ("step3p5", "step3p7")
 # Their code has been read, so every key that bears on the cache is understood.
 STUDIED = (
     *COMPRESSED, *GATED_DELTA, *INDEXED_LATENT, *INDEXED_HEADS, *GEMMA_4, *MIMO, *STEP,
-    "gemma3n", "gemma3n_text", "kimi_linear", "minimax_m2", "nemotron_h", "nemotron-nas",
+    "gemma3n_text", "kimi_linear", "minimax_m2", "nemotron_h", "nemotron-nas",
 )  # fmt: skip
 PLAIN = (*IMPLIED, *NESTED_SIZES, *ALL_LAYERS_SLIDE, "deepseek_v2", "deepseek_v3", "kimi_k2")
 
@@ -67,7 +69,7 @@ UNSUPPORTED = {
         r"is_encoder_decoder|add_cross_attention|cross_attention_layers|cross_layer_interval"
     ),
     "its layers' caches differ in size": (
-        r"per_layer_config|block_configs|num_key_value_heads_per_layer|global_head_dim|num_global_key_value_heads"
+        r"block_configs|num_key_value_heads_per_layer|global_head_dim|num_global_key_value_heads"
         r"|swa_(v_)?head_dim|swa_num_key_value_heads|attention_k_eq_v|attention_other_setting"
     ),
     "a layer attends more than once": (

@@ -8,6 +8,8 @@ from pathlib import Path
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import CONFIG_FILE, QUANTISATION_FILE
 
+_TIMEOUT_S = 10
+
 
 def find_config(name: str) -> Path:
     """What could be a mistyped path is never sent anywhere."""
@@ -22,12 +24,19 @@ def find_config(name: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
-        config = Path(hf_hub_download(name, CONFIG_FILE))
+        try:  # once: downloading would try a Hub that is out of reach again and again
+            get_hf_file_metadata(hf_hub_url(name, CONFIG_FILE), timeout=_TIMEOUT_S)
+            is_offline = False
+        except errors.HfHubHTTPError:
+            raise
+        except Exception:
+            is_offline = True
+        config = Path(hf_hub_download(name, CONFIG_FILE, local_files_only=is_offline))
         with contextlib.suppress(errors.EntryNotFoundError):  # few models have one; it lands beside the config
-            hf_hub_download(name, QUANTISATION_FILE, revision=config.parent.name)
+            hf_hub_download(name, QUANTISATION_FILE, revision=config.parent.name, local_files_only=is_offline)
         return config
     except errors.GatedRepoError:
         why = "the model of that name on the Hub is gated: accept its terms, and set HF_TOKEN"

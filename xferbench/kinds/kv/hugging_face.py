@@ -91,14 +91,17 @@ def _nested_configs(outermost: Document) -> list[Document]:
         if len(configs) > _MAX_NESTING:
             raise outermost.error(f"text configs are nested more than {_MAX_NESTING} deep")
         inner = configs[0].section(key)
-        if not inner.family and configs[0].family in families.STUDIED:
-            inner = inner.changed({"model_type": configs[0].family})
+        outer = configs[0].family
+        if not inner.family and outer in families.STUDIED:
+            inner = inner.changed({"model_type": f"{outer}_text" if f"{outer}_text" in families.STUDIED else outer})
         configs.insert(0, inner)
     return configs
 
 
 def _refuse_unsupported(configs: list[Document]) -> None:
     text = configs[0]
+    if text.values.get("per_layer_config"):
+        raise text.unsupported("its layers' caches may differ in size (per_layer_config)")
     for config in configs if text.family not in families.STUDIED else ():
         if re.search(r"ForMaskedLM|BertModel", str(config.values.get("architectures"))):
             raise config.error("it is an encoder, which keeps no KV cache")

@@ -28,8 +28,9 @@ def _token_count(value: Any) -> int:
 
 
 def _models(value: Any) -> tuple[str, ...]:
-    is_one_path = isinstance(value, str | os.PathLike) and os.path.exists(value)  # which may hold commas
-    return many(text)([value] if is_one_path else value)
+    """A comma separates models, unless it is part of a path that exists."""
+    given = many(text)(value if isinstance(value, list | tuple) else [value])
+    return many(text)([name for each in given for name in ([each] if os.path.exists(each) else many(text)(each))])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,11 @@ class KvOptions(FlowOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: tuple[str, ...] = setting(
-        (), _models, "MODEL,...", "A config.json, its folder, a Hugging Face name, or kvbench's model YAML."
+        (),
+        _models,
+        "MODEL,...",
+        "A config.json, its folder, a Hugging Face name, or kvbench's model YAML.",
+        repeatable=True,
     )
     tokens: tuple[int, ...] = setting(
         (), many(_token_count), "N,...", "Prompt tokens of one request, like 500 or 8k. Default: 1000."

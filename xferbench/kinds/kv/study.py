@@ -29,6 +29,7 @@ class KvCase(Case):
 
     handover: Handover
     is_in_one_piece: bool = False
+    cpus: int = 0  # the initiator's
 
     @property
     def pairs(self) -> tuple[RankPair, ...]:
@@ -88,6 +89,10 @@ class KvCase(Case):
         if latency := point.latency_us:
             pair_ms = (latency.mean if latency.p50 is None else latency.p50) / 1e3
             point.request_latency_ms = max(pair_ms, round_ms) if flows > 1 else pair_ms
+        if (threads := flows * self.threads) > self.cpus > 0 and flows > 1:
+            point.warnings.append(f"{threads} threads take turns on {self.cpus} CPU(s), so not all move data at once")
+        if self.depth > 1 and any(pair.shipments[1:] for pair in self.pairs):
+            point.warnings.append("blocks of several sizes go one size at a time, so --pipeline-depth only queues")
 
     def add_reference(self, point: SweepPoint, reference: SweepPoint) -> None:
         assert isinstance(point, KvPoint)
@@ -116,7 +121,7 @@ class KvStudy(Study):
         self.size_advice = f"lower --tokens or --requests, {more_ranks}or only compute with --plan"
 
     def cases(self, hosts: Hosts) -> list[KvCase]:
-        shapes = [_shape(each) for each in self._handovers]
+        shapes = [_shape(each) | {"cpus": len(hosts[0].cpus)} for each in self._handovers]
         cases = self.combine(KvCase, shapes, hosts)
         return [self._with_all_ranks(case, hosts) if case.handover.deployment.decode_tp else case for case in cases]
 
