@@ -15,6 +15,7 @@ from pathlib import Path
 
 import xferbench
 from benchmarks.shapes import SECONDS_PER_SHAPE, Contender, Figures, Shape
+from xferbench.backends.support import nixl_library
 from xferbench.system.limits import read_counters
 from xferbench.units import MIB
 
@@ -100,7 +101,23 @@ def _python_peer(module: str, shapes: Sequence[Shape]) -> list[Figures]:
     return json.loads(_output(sys.executable, "-m", f"benchmarks.peers.{module}", json.dumps(shapes)).splitlines()[-1])
 
 
-nixl = functools.partial(_python_peer, "nixl_loop")
+@functools.cache
+def nixl(mode: str = "plain", **variables: str) -> Contender:
+    def measure(shapes: Sequence[Shape]) -> list[Figures]:
+        library = nixl_library.find_library()
+        linking = ("-Wl,--no-as-needed,--allow-shlib-undefined", str(library), f"-Wl,-rpath,{library.parent}", "-ldl")
+        program = _built("nixl_loop.c", "cc", "-O3", "-Wall", "-Werror", *linking)
+        words = (word for each in shapes for word in (each.block_bytes, each.batch, each.slots))
+        settings = {"UCX_NET_DEVICES": "lo", "UCX_LOG_FILE": "stderr", **nixl_library.AWS_VARIABLES, **variables}
+        lines = _output(program, shapes[0].source, mode, SECONDS_PER_SHAPE, *words, **settings).splitlines()
+        return [dict(zip(("gb_s", "latency_us"), map(float, line.split()), strict=True)) for line in lines]
+
+    return measure
+
+
+nixl_at_its_best = (nixl(), nixl(NIXL_UCX_SGL_ENABLE="1"))
+"""With and without handing UCX a whole batch at once. A contest takes the better."""
+
 plain_torch = functools.partial(_python_peer, "torch_loop")
 
 

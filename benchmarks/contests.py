@@ -4,7 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks import contenders
-from benchmarks.contenders import command, copy_loop, driver_copies, fio, iperf3, nixl, ours, plain_torch, ucx_perftest
+from benchmarks.contenders import (
+    command,
+    copy_loop,
+    driver_copies,
+    fio,
+    iperf3,
+    nixl,
+    nixl_at_its_best,
+    ours,
+    plain_torch,
+    ucx_perftest,
+)
 from benchmarks.shapes import Contender, Shape
 from xferbench.units import GIB, KIB, MIB
 
@@ -40,12 +51,13 @@ def on_cpu() -> Iterator[Contest]:
     for shape in blocks:
         yield Contest("c-loop", "shm / plain C loop", shape, on_one_cpu, (copy_loop,), 0.95)
     for shape in blocks:
-        yield Contest("shm", "shm / NIXL", shape, shm, (nixl,), 2.5)
-    yield Contest("shm", "shm / NIXL", pages, shm, (nixl,), 20)
+        yield Contest("shm", "shm / NIXL", shape, shm, nixl_at_its_best, 2.5)
+    yield Contest("shm", "shm / NIXL", pages, shm, nixl_at_its_best, 20)
     for shape in (Shape(4 * KIB), Shape(64 * MIB), pages):
         yield Contest("shm", "shm / plain torch", shape, shm, (plain_torch,))
-    for shape in (Shape(4 * KIB), Shape(MIB), pages):
-        yield Contest("nixl", "nixl / bare NIXL loop", shape, ours("nixl"), (nixl,), 0.95)
+    for shape in (*map(Shape, SIZES[:3]), pages):
+        yield Contest("nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
+        yield Contest("nixl", "bare C loop over NIXL: with notifications / without", shape, nixl("notify"), (nixl(),))
 
     pinned = dict(zip(("initiator_cpus", "target_cpus"), map(str, contenders.two_cpus()), strict=True))
     ping_pong, put_latency = ours("shm", traffic="ping-pong", **pinned), ucx_perftest("ucp_put_lat", 200_000)
@@ -55,7 +67,7 @@ def on_cpu() -> Iterator[Contest]:
     yield Contest(
         "cma", "cma / ucx_perftest ucp_put_bw", Shape(MIB), ours("cma"), (ucx_perftest("ucp_put_bw", 2000),), 1.0
     )
-    yield Contest("cma", "cma / NIXL", pages, ours("cma"), (nixl,), 3)
+    yield Contest("cma", "cma / NIXL", pages, ours("cma"), nixl_at_its_best, 3)
     long_run = {"duration": contenders.LONG_SECONDS}
     tcp = ours("tcp", pipeline_depth=16, **pinned, **long_run)
     yield Contest(
@@ -121,6 +133,8 @@ def on_gpu() -> Iterator[Contest]:
         )
         small_pages, one_piece = Shape(4 * KIB, 1024, "hot", *route, "scattered"), Shape(4 * MIB, 1, "hot", *route)
         yield Contest("cuda-ipc", title, small_pages, ipc, (driver_copies,), 0.85, peer_shape=one_piece)
-    yield Contest("gpu-peers", "cuda-ipc / NIXL", page, ipc, (nixl,), 0.4, "latency_us")
-    yield Contest("gpu-peers", "cuda-ipc / NIXL", pages, ipc, (nixl,), 200)
+    yield Contest("gpu-peers", "cuda-ipc / NIXL", page, ipc, nixl_at_its_best, 0.4, "latency_us")
+    yield Contest("gpu-peers", "cuda-ipc / NIXL", pages, ipc, nixl_at_its_best, 200)
+    for shape in (page, Shape(MIB, **VRAM)):
+        yield Contest("gpu-nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
     yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))

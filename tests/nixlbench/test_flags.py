@@ -33,13 +33,13 @@ USERS_LINES = {
     f"{ETCD} --worker_type nvshmem {VRAM}": "NVSHMEM",
     "--config_file nixlbench.toml": 2,
     "--backend POSIX --filepath /mnt/storage/testfile --posix_api_type URING --storage_enable_direct": 15,
-    "--backend GDS --filepath /mnt/storage/testfile --gds_batch_pool_size 64 --gds_batch_limit 256": "GDS",
-    "--backend GDS_MT --filepath /mnt/storage/testfile --gds_mt_num_threads 8": "GDS_MT",
+    "--backend GDS --filepath /mnt/storage/testfile --gds_batch_pool_size 64 --gds_batch_limit 256": 15,
+    "--backend GDS_MT --filepath /mnt/storage/testfile --gds_mt_num_threads 8": 15,
     "--backend=GUSLI --device_list=11:F:./store0.bin --num_initiator_dev=1 --num_target_dev=1 --op_type=WRITE": "GUSLI",
     "--backend INFINIA --infinia_config_file infinia.conf --initiator_seg_type DRAM --target_seg_type DRAM "
     "--num_iter 16": "INFINIA",
     "--backend GDS --max_batch_size 5958 --max_block_size 589824 --start_batch_size 5958 --start_block_size 589824 "
-    "--target_seg_type VRAM": "GDS",
+    "--target_seg_type VRAM": 1,
     "--check_consistency True --initiator_seg_type VRAM --max_batch_size 22500 --max_block_size 16384 "
     "--start_batch_size 22500 --start_block_size 16384 --target_seg_type VRAM --total_buffer_size 368640000": 1,
     f"{CI} --backend POSIX --op_type READ --check_consistency": 1,
@@ -130,8 +130,8 @@ def test_gflags_syntax(line, changed):
         ("--runtime_type ASIO --num_initiator_dev 2 --num_target_dev 2", "these flags need 4"),
         ("--backend POSIX --num_files 2", "must divide"),
         ("--backend POSIX --filenames a,b", "--num_files is 1"),
-        ("--backend POSIX --posix_api_type POSIXAIO", "POSIXAIO (glibc's POSIX AIO) is not supported"),
-        ("--backend POSIX --posix_kernel_queue_size 8", "--posix_kernel_queue_size is not supported"),
+        ("--backend POSIX --posix_api_type POSIXAIO --initiator_seg_type VRAM", "POSIXAIO without NIXL's POSIX plugin"),
+        ("--undefok=old --older=1", "unknown flag --older"),
         ("--backend POSIX --randomize_location_mode bytealigned", "bytealigned is not supported"),
         ("--use_device_api", "device API) is not supported"),
         ("--enable_vmm", "VMM memory) is not supported"),
@@ -195,7 +195,8 @@ def test_a_wrong_config_file_is_an_error(nixlbench, text, cause):
 @pytest.mark.parametrize(
     ("line", "status"),
     [
-        ("--backend OBJ --obj_secret_key 271828", 1),
+        ("--backend OBJ --obj_secret_key 271828 --obj_access_key 271828 --filepath x", 0),
+        ("--backend AZURE_BLOB --azure_blob_connection_string 271828 --filepath x", 0),
         ("--obj_secret_key 271828 --azure_blob_connection_string=271828", 0),
         ("--obj_secret_kee=271828", 1),
         ("--obj_secret_key= 271828", 0),
@@ -209,6 +210,34 @@ def test_no_secret_is_printed(nixlbench, line, status):
     outcome = nixlbench("--dry-run", line)
     assert outcome.status == status and outcome.stderr
     assert "271828" not in outcome.stdout + outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--version",
+        "--old=1 --noolder --undefok old,older",
+        "--prepared_xfer --recreate_xfer",
+        "--reregister_mem --num_threads 2",
+    ],
+)
+def test_what_nixlbench_takes_exits_0(nixlbench, line):
+    outcome = nixlbench("--dry-run", line)
+    assert outcome.status == 0 and outcome.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "parameters"),
+    [
+        ("GDS --gds_batch_limit 7", {"batch_pool_size=32", "batch_limit=7"}),
+        ("GDS_MT --gds_mt_num_threads 8", {"thread_count=8"}),
+        ("AZURE_BLOB --azure_blob_connection_string 271828", {"connection_string=271828"}),
+    ],
+)
+def test_a_plugins_flags_become_its_parameters_and_secrets_are_not_repeated(line, parameters):
+    plan = Plan(parse(f"--backend {line}"))
+    assert (plan.sweep.backend, set(plan.sweep.backend_param)) == (("nixl-storage",), parameters)
+    assert "271828" not in " ".join(plan.command())
 
 
 def test_another_backends_flags_are_pointed_out_and_not_recorded(nixlbench):

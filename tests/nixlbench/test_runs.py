@@ -141,8 +141,9 @@ def test_ucx_with_threads(cli, etcd):
 @pytest.mark.parametrize(
     ("line", "engine"),
     [
-        (f"{CI} --backend POSIX --op_type READ --check_consistency", "aio"),
-        (f"--backend POSIX --posix_api_type URING --storage_enable_direct {TINY}", "io-uring"),
+        (f"{CI} --backend POSIX --op_type READ --check_consistency", "Linux AIO"),
+        (f"--backend POSIX --posix_api_type URING --storage_enable_direct {TINY}", "io_uring"),
+        (f"--backend POSIX --posix_api_type POSIXAIO --posix_kernel_queue_size 64 {TINY}", "POSIX AIO"),
     ],
 )
 def test_posix_runs_alone(cli, runtime, line, engine):
@@ -151,7 +152,20 @@ def test_posix_runs_alone(cli, runtime, line, engine):
         pytest.skip(running.finish().error)
     outcome = passed([running])
     assert len(cloudai_rows(outcome.stdout)) == len(outcome.points)
-    assert {(point["backend"], point["engine"]) for point in outcome.points} == {("file", engine)}
+    assert all(point["path"].startswith(f"NIXL POSIX, {engine}") for point in outcome.points)
+
+
+def test_without_nixl_posix_runs_on_our_own_calls_and_says_so(cli):
+    outcome = passed(start(cli, 1, "--backend POSIX", TINY, env={"XFERBENCH_NIXL_LIBRARY": "absent"}))
+    assert {(point["backend"], point["engine"]) for point in outcome.points} == {("file", "aio")}
+    assert "NIXL is not installed, so xferbench's file backend" in outcome.stderr
+
+
+def test_prep_has_a_sample_for_each_request_and_prepared_lists_merge(cli, asio):
+    line = "--pipeline_depth 4 --prepared_xfer --start_batch_size 2 --max_batch_size 2"
+    point = passed(start(cli, 2, asio, TINY, line)).points[0]
+    assert point["phases_us"]["prepare"]["samples"] == 4
+    assert point["path"].endswith("neighbouring blocks merged")
 
 
 def test_posix_shares_threads_among_named_files_and_keeps_what_they_held(cli):

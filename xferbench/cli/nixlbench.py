@@ -7,6 +7,7 @@ from xferbench.cli.main import PollingCommand
 from xferbench.errors import XferbenchError
 from xferbench.nixlbench import arguments
 from xferbench.nixlbench.console import Console
+from xferbench.version import __version__
 
 _FAILED = 1  # nixlbench's one status for bad flags, failed runs and signals
 
@@ -41,16 +42,21 @@ def _run(words: list[str], console: Console) -> None:
     if (flags := arguments.parse(words, console.warn)) is None:
         console.print("Usage: xferbench nixlbench [FLAGS]", "", f"  {nixlbench.help}", "", arguments.describe_flags())
         return
+    if flags.version:
+        console.print(f"xferbench {__version__}, with the flags of nixlbench 1.4.0")
+        return
     if flags.verbose:
         tracebacks.enable()
 
-    from xferbench.nixlbench import runtimes, table
+    from xferbench.nixlbench import runtimes, support, table
     from xferbench.nixlbench.plan import Plan
 
     plan = Plan(flags)
     runtimes.check_addresses(plan.flags)
     for name in plan.idle_flags:
         console.warn(f"--{name} has no effect with --backend {flags.backend}")
+    if obstacle := support.posix_obstacle(flags):
+        console.warn(f"{obstacle}, so xferbench's file backend makes the system calls")
     console.print(*table.adjustments(plan))
     if flags.dry_run:
         console.print(*table.dry_run(plan))

@@ -14,7 +14,7 @@ from xferbench.settings import read_config
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Flags)}
 _SWITCHES = {name for name, field in _FIELDS.items() if field.metadata["parse"] is boolean}
-_CONFIG_FILE = "config_file"
+_CONFIG_FILE, _UNDEFOK = "config_file", "undefok"
 _HELP = {"h", "help", "helpfull", "helpshort"}
 _DISABLED = {"flagfile", "fromenv", "tryfromenv"}
 _FLAG = re.compile(r"--?([^=]+)(?:=(.*))?", re.DOTALL)
@@ -24,6 +24,7 @@ def parse(arguments: Sequence[str], warn: Callable[[str], None]) -> Flags | None
     """None if help is wanted. The command line wins over the config file."""
     values: dict[str, Any] = {}
     words = collections.deque(arguments)
+    excused = _excused(arguments)
     is_past_flags = False
     while words:
         word = words.popleft()
@@ -34,11 +35,22 @@ def parse(arguments: Sequence[str], warn: Callable[[str], None]) -> Flags | None
             warn(f"argument {len(arguments) - len(words)} is neither a flag nor a flag's value, and has no effect")
         elif match[1] in _HELP:
             return None
-        else:
+        elif match[1].replace("-", "_") not in excused:
             name, value = _read_flag("output" if match[1] == "o" else match[1].replace("-", "_"), match[2], words)
             values[name] = value
+    values.pop(_UNDEFOK, None)
     path = values.pop(_CONFIG_FILE, "")
     return Flags(**(read_config(path, _FIELDS) if path else {}) | values)
+
+
+def _excused(arguments: Sequence[str]) -> set[str]:
+    """The unknown flags that --undefok names, wherever it stands."""
+    listed = ""
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if (match := _FLAG.fullmatch(word)) and match[1] == _UNDEFOK:
+            listed = following if match[2] is None else match[2]
+    unknown = set(listed.replace("-", "_").split(",")) - {*_FIELDS, _CONFIG_FILE, _UNDEFOK}
+    return unknown | {f"no{name}" for name in unknown}
 
 
 def _read_flag(name: str, value: str | None, following: collections.deque[str]) -> tuple[str, str]:
@@ -48,7 +60,7 @@ def _read_flag(name: str, value: str | None, following: collections.deque[str]) 
         if value is not None or (following and _is_boolean(following[0])):
             raise UsageError(f"--{name} takes no value; write --{negated}=0 or --{negated}=1")
         return negated, "0"
-    if name not in _FIELDS and name != _CONFIG_FILE:
+    if name not in _FIELDS and name not in (_CONFIG_FILE, _UNDEFOK):
         raise UsageError(f"unknown flag --{name}{suggestion(name, [*_FIELDS, _CONFIG_FILE])}")
     if value is not None:
         return name, value
@@ -83,10 +95,11 @@ def describe_flags() -> str:
     sections: dict[str, list[Any]] = {
         "Finding the other processes": [groups.RuntimeFlags],
         "Transfers": [groups.WorkerFlags, groups.TrafficFlags],
-        "Storage": [groups.StorageFlags, groups.PosixFlags],
+        "Storage": [groups.StorageFlags, *groups.PLUGIN_FLAGS.values()],
         "Added by xferbench": [groups.OwnFlags],
     }
     lines = [f"  --{_CONFIG_FILE}=FILE", "      Flags as flat TOML. The command line wins."]
+    lines += [f"  --{_UNDEFOK}=NAME,...", "      Unknown flags that are ignored."]
     for title, kinds in sections.items():
         lines += ["", f"{title}:"]
         for field in (field for kind in kinds for field in dataclasses.fields(kind)):

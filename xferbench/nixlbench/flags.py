@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from xferbench import backends, settings
+from xferbench.backends.options import NIXL_STORAGE_PLUGINS
 from xferbench.errors import UsageError, unknown_choice
 from xferbench.settings import Parser, Settings, setting
 from xferbench.sweep.bounds import MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
@@ -13,12 +14,8 @@ T = TypeVar("T")
 
 NIXL_PLUGINS = ("UCX", "LIBFABRIC", "UCCL")
 UNSUPPORTED_BACKENDS = {
-    "GDS": "GPUDirect Storage",
-    "GDS_MT": "GPUDirect Storage",
     "GPUNETIO": "DOCA GPUNetIO",
     "HF3FS": "the 3FS client",
-    "OBJ": "S3 object stores",
-    "AZURE_BLOB": "Azure Blob Storage",
     "GUSLI": "GUSLI block devices",
     "INFINIA": "DDN Infinia",
 }
@@ -39,7 +36,13 @@ def _spelled_as(what: str, *choices: str) -> Parser[str]:
 
 def _backend(value: Any) -> str:
     return _spelled_as(
-        "backend", *NIXL_PLUGINS, "POSIX", *UNSUPPORTED_BACKENDS, backends.AUTO, *backends.names(), "Mooncake"
+        "backend",
+        *NIXL_PLUGINS,
+        *NIXL_STORAGE_PLUGINS,
+        *UNSUPPORTED_BACKENDS,
+        backends.AUTO,
+        *backends.names(),
+        "Mooncake",
     )(value)
 
 
@@ -67,6 +70,10 @@ def _size(default_bytes: int, label: str) -> int:
 
 def _one_of(default: str, label: str, *choices: str, separator: str = ",") -> str:
     return setting(default, _spelled_as(label.lower(), *choices), f"[{separator.join(choices)}]", label)
+
+
+def _secret(label: str, hint: str) -> str:
+    return setting("", _text, hint, label, secret=True)
 
 
 def _unused(default: T) -> T:
@@ -107,6 +114,50 @@ class PosixFlags(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GdsFlags(Settings):
+    gds_batch_pool_size: int = _count(32, "GDS batch pool size")
+    gds_batch_limit: int = _count(128, "GDS batch limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GdsMtFlags(Settings):
+    gds_mt_num_threads: int = _count(1, "GDS MT Number of threads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjFlags(Settings):
+    obj_access_key: str = _secret("OBJ S3 access key", "key")
+    obj_secret_key: str = _secret("OBJ S3 secret key", "key")
+    obj_session_token: str = _secret("OBJ S3 session token", "token")
+    obj_bucket_name: str = setting("", _text, "nixlbench-bucket", "OBJ S3 bucket name")
+    obj_scheme: str = _one_of("http", "OBJ S3 scheme", "http", "https", separator=", ")
+    obj_region: str = setting("eu-central-1", _text, "region", "OBJ S3 region")
+    obj_use_virtual_addressing: bool = _switch("OBJ S3 use virtual addressing")
+    obj_endpoint_override: str = _secret("OBJ S3 endpoint override", "endpoint")
+    obj_req_checksum: str = _one_of("supported", "OBJ S3 required checksum", "supported", "required", separator=", ")
+    obj_ca_bundle: str = setting("", _text, "cert-path", "OBJ S3 CA bundle")
+    obj_crt_min_limit: int = setting(0, settings.integer(0, 1 << 63), "N bytes", "OBJ S3 CRT min limit")
+    obj_accelerated_enable: bool = setting(False, boolean, "[true|false]", "OBJ S3 Accelerated enable")
+    obj_accelerated_type: str = setting("", _text, "type", "OBJ S3 Accelerated type")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AzureBlobFlags(Settings):
+    azure_blob_account_url: str = _secret("Azure Blob Storage account URL", "url")
+    azure_blob_container_name: str = setting("", _text, "name", "Azure Blob Storage container name")
+    azure_blob_connection_string: str = _secret("Azure Blob Storage connection string", "connection-string")
+
+
+PLUGIN_FLAGS: dict[str, type[Settings]] = {
+    "POSIX": PosixFlags,
+    "GDS": GdsFlags,
+    "GDS_MT": GdsMtFlags,
+    "OBJ": ObjFlags,
+    "AZURE_BLOB": AzureBlobFlags,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
 class StorageFlags(Settings):
     filepath: str = setting("", _text, "path", "filepath")
     filenames: str = setting("", _text, "filename1,filename2,...", "filenames")
@@ -142,31 +193,12 @@ class TrafficFlags(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class UnsupportedBackendFlags(Settings):
-    """They parse, and their values, some of which are secrets, go nowhere."""
+    """They parse, and their values go nowhere."""
 
-    gds_batch_pool_size: int = _unused(32)
-    gds_batch_limit: int = _unused(128)
-    gds_mt_num_threads: int = _unused(1)
     hf3fs_iopool_size: int = _unused(64)
     infinia_config_file: str = _unused("")
     gpunetio_device_list: str = _unused("0")
     gpunetio_oob_list: str = _unused("")
-    obj_access_key: str = _unused("")
-    obj_secret_key: str = _unused("")
-    obj_session_token: str = _unused("")
-    obj_bucket_name: str = _unused("")
-    obj_scheme: str = _unused("http")
-    obj_region: str = _unused("eu-central-1")
-    obj_use_virtual_addressing: bool = _unused(False)
-    obj_endpoint_override: str = _unused("")
-    obj_req_checksum: str = _unused("supported")
-    obj_ca_bundle: str = _unused("")
-    obj_crt_min_limit: int = _unused(0)
-    obj_accelerated_enable: bool = _unused(False)
-    obj_accelerated_type: str = _unused("")
-    azure_blob_account_url: str = _unused("")
-    azure_blob_container_name: str = _unused("")
-    azure_blob_connection_string: str = _unused("")
     gusli_client_name: str = _unused("NIXLBench")
     gusli_max_simultaneous_requests: int = _unused(32)
     gusli_config_file: str = _unused("")
@@ -179,6 +211,7 @@ class UnsupportedBackendFlags(Settings):
 class OwnFlags(Settings):
     """What nixlbench does not have."""
 
+    version: bool = _switch("Print the version, and run nothing")
     dry_run: bool = _switch("Print the sweep that the flags mean, and run nothing")
     verbose: bool = _switch("Show the traceback of an error, such as a plug-in's")
     output: str = setting("", _text, "FILE", "Rank 0 also saves an xferbench result file (-o)")
@@ -193,5 +226,20 @@ class OwnFlags(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(OwnFlags, UnsupportedBackendFlags, TrafficFlags, StorageFlags, PosixFlags, WorkerFlags, RuntimeFlags):
-    pass
+class Flags(
+    OwnFlags,
+    UnsupportedBackendFlags,
+    TrafficFlags,
+    StorageFlags,
+    AzureBlobFlags,
+    ObjFlags,
+    GdsMtFlags,
+    GdsFlags,
+    PosixFlags,
+    WorkerFlags,
+    RuntimeFlags,
+):
+    def shown(self, name: str) -> object:
+        """A flag's value, unless it is a secret."""
+        value = getattr(self, name)
+        return "HIDDEN" if value and self.__dataclass_fields__[name].metadata["secret"] else value

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from xferbench.errors import UsageError
 from xferbench.nixlbench import support
-from xferbench.nixlbench.flags import NIXL_PLUGINS, Flags, TrafficFlags, WorkerFlags
+from xferbench.nixlbench.flags import Flags, TrafficFlags, WorkerFlags
+from xferbench.nixlbench.plugins import plugin_parameters
 from xferbench.sweep.options import Sweep
 from xferbench.units import MIB, round_up
 
@@ -18,7 +19,7 @@ _DEFAULT_ETCD = "http://localhost:2379"
 _SAME_IN_SWEEP = (
     "op_type", "initiator_seg_type", "target_seg_type", "scheme", "num_initiator_dev", "num_target_dev", "num_threads",
     "start_block_size", "max_block_size", "start_batch_size", "max_batch_size", "pipeline_depth", "recreate_xfer",
-    "reregister_mem", "enable_pt", "storage_enable_direct", "overwrite_files", "timeout",
+    "reregister_mem", "enable_pt", "prepared_xfer", "storage_enable_direct", "overwrite_files", "timeout",
 )  # fmt: skip
 
 
@@ -38,7 +39,7 @@ class Plan:
         self.given = given
         self.idle_flags = support.idle_flags(given)
         self.backend = support.backend_of(given)
-        self.is_storage = self.backend == support.STORAGE_BACKEND
+        self.is_storage = self.backend in support.STORAGE_BACKENDS
         self.flags = flags = self._adjusted(given)
         self.meeting_timeout_s = flags.timeout or _MEETING_TIMEOUT_S[flags.runtime_type]
         self.device_pairs = max(flags.num_initiator_dev, flags.num_target_dev)
@@ -104,16 +105,17 @@ class Plan:
 
     def _translate(self) -> Sweep:
         flags = self.flags
+        is_plugin = self.backend != flags.backend and self.backend.startswith("nixl")
         values = {name: getattr(flags, name) for name in _SAME_IN_SWEEP}
         values |= {
             "backend": self.backend,
-            "engine": _POSIX_ENGINES[flags.posix_api_type] if flags.backend == "POSIX" else flags.engine,
+            "engine": _POSIX_ENGINES[flags.posix_api_type] if support.posix_obstacle(flags) else flags.engine,
             "cache": "hot",
             "no_ceiling": not self.has_aggregate or flags.link_gbit_s > 0,
             "data_address": flags.data_address or None,
-            "nixl_backend": flags.backend if flags.backend in NIXL_PLUGINS else None,
+            "nixl_backend": flags.backend if is_plugin else None,
             "device_list": self.device_names or None,
-            "backend_param": f"num_threads={flags.progress_threads}" if flags.progress_threads else None,
+            "backend_param": plugin_parameters(flags) if is_plugin else None,
         }
         if self.is_storage:
             values |= {
@@ -162,8 +164,8 @@ class Plan:
 
     def flag_texts(self) -> dict[str, str]:
         """The flags that repeat the run."""
-        changed = self.given.changed()
-        return {name: str(value) for name, value in changed.items() if name not in (*self.idle_flags, "output")}
+        given = self.given
+        return {name: str(given.shown(name)) for name in given.changed() if name not in (*self.idle_flags, "output")}
 
     def command(self) -> list[str]:
         return ["xferbench", "nixlbench", *(f"--{name}={text}" for name, text in self.flag_texts().items())]

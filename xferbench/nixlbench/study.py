@@ -74,6 +74,7 @@ class PairStudy(Study):
             "scheme": sweep.scheme if plan.device_pairs > 1 and not plan.is_storage else None,
             "layout": sweep.layout[0],
             "cache": "hot",
+            "times_requests": True,
             "depth": sweep.pipeline_depth[0],
             "exchange": self._step,
             "seed": sweep.seed + self._pair.number * threads,  # so that another pair's data does not pass the check

@@ -7,25 +7,22 @@ from xferbench import backends
 from xferbench.errors import Unavailable, UsageError
 from xferbench.nixlbench.flags import (
     NIXL_PLUGINS,
+    PLUGIN_FLAGS,
     UNSUPPORTED_BACKENDS,
     Flags,
-    PosixFlags,
     StorageFlags,
     UnsupportedBackendFlags,
 )
 
-STORAGE_BACKEND = "file"
+STORAGE_BACKENDS = ("nixl-storage", "file")
+_FILE_FLAGS = ("filepath", "filenames", "num_files", "storage_enable_direct")
 
 
 def backend_of(flags: Flags) -> str:
     """The xferbench backend that runs the flags."""
-    return (
-        "nixl"
-        if flags.backend in NIXL_PLUGINS
-        else STORAGE_BACKEND
-        if flags.backend == "POSIX"
-        else flags.backend.lower()
-    )
+    if flags.backend in PLUGIN_FLAGS:
+        return "file" if posix_obstacle(flags) else "nixl-storage"
+    return "nixl" if flags.backend in NIXL_PLUGINS else flags.backend.lower()
 
 
 def refuse_unsupported(flags: Flags) -> None:
@@ -37,26 +34,25 @@ def _unsupported(flags: Flags) -> Iterator[tuple[str, str]]:
     if flags.worker_type == "nvshmem":
         yield "--worker_type nvshmem (NVSHMEM)", "between the GPUs of one host, use --backend cuda-ipc"
     if flags.backend in UNSUPPORTED_BACKENDS:
-        usable = ", ".join([*NIXL_PLUGINS, "POSIX", *backends.BUILT_IN])
+        usable = ", ".join([*NIXL_PLUGINS, *PLUGIN_FLAGS, *backends.BUILT_IN])
         yield f"--backend {flags.backend} ({UNSUPPORTED_BACKENDS[flags.backend]})", f"choose from {usable}"
     if flags.use_device_api:
         yield "--use_device_api (the NIXL device API)", "drop it to post transfers from the CPU"
     if flags.enable_vmm:
         yield "--enable_vmm (CUDA VMM memory)", "drop it to use ordinary VRAM"
-    if flags.prepared_xfer and (flags.recreate_xfer or flags.reregister_mem):
-        yield "--prepared_xfer with --recreate_xfer or --reregister_mem", "those prepare the lists anew too"
-    if flags.reregister_mem and (flags.num_threads, flags.pipeline_depth) != (1, 1):
-        yield "--reregister_mem with --num_threads or --pipeline_depth above 1", "transfers would lose their memory"
-    if backend_of(flags) == STORAGE_BACKEND:
+    if flags.prepared_xfer and flags.reregister_mem:
+        yield "--prepared_xfer with --reregister_mem", "nixlbench refuses that too"
+    if flags.reregister_mem and flags.pipeline_depth > 1:
+        yield "--reregister_mem with --pipeline_depth above 1", "transfers would lose their memory"
+    if backend_of(flags) in STORAGE_BACKENDS:
         yield from _unsupported_storage(flags)
 
 
 def _unsupported_storage(flags: Flags) -> Iterator[tuple[str, str]]:
-    if flags.posix_api_type == "POSIXAIO":
-        yield "--posix_api_type POSIXAIO (glibc's POSIX AIO)", "use AIO or URING"
-    for name in ("posix_ios_pool_size", "posix_kernel_queue_size"):
-        if name in flags.changed():
-            yield f"--{name}", "the queue is sized from the batch size and --pipeline_depth"
+    if obstacle := posix_obstacle(flags):
+        for name, value in flags.part(PLUGIN_FLAGS["POSIX"]).changed().items():
+            if value != "URING":
+                yield f"--{name} {value} without NIXL's POSIX plugin", obstacle
     if flags.randomize_location_mode == "bytealigned":
         yield "--randomize_location_mode bytealigned", "overlapping blocks cannot be verified; use blockaligned"
     if flags.scheme != "pairwise":
@@ -69,11 +65,14 @@ def idle_flags(flags: Flags) -> list[str]:
     """Flags that were set but belong to another backend. They have no effect in nixlbench either."""
     backend = backend_of(flags)
     idle = [*flags.part(UnsupportedBackendFlags).changed()]
-    if backend == STORAGE_BACKEND:
-        idle += ["target_seg_type", "num_target_dev"]
+    if backend in STORAGE_BACKENDS:
+        idle += ["target_seg_type", "num_target_dev", *(_FILE_FLAGS if flags.backend in ("OBJ", "AZURE_BLOB") else ())]
     else:
         idle += flags.part(StorageFlags).changed()
-    idle += ["engine"] if flags.backend == "POSIX" else flags.part(PosixFlags).changed()
+    for plugin, kind in PLUGIN_FLAGS.items():
+        idle += ["engine"] if flags.backend == plugin else flags.part(kind).changed()
+    if not backend.startswith("nixl"):
+        idle.append("prepared_xfer")
     if backend != "nixl":
         idle += ["enable_pt", "progress_threads"] + ["device_list"] * (backend != "mooncake")
     return [name for name in idle if name in flags.changed()]
@@ -84,11 +83,11 @@ def require_installed(flags: Flags) -> None:
     from xferbench.backends.support import nixl_library
     from xferbench.gpu import driver
 
-    if backend_of(flags) == "nixl":
+    if backend_of(flags).startswith("nixl"):
         try:
             nixl_library.find_library()
         except Unavailable as obstacle:
-            built_in = ", ".join(name for name in backends.BUILT_IN if name != "nixl")
+            built_in = ", ".join(name for name in backends.BUILT_IN if not name.startswith("nixl"))
             raise Unavailable(
                 f"--backend {flags.backend}: {obstacle}", f"or give --backend a built-in one: {built_in}"
             ) from None

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from xferbench.nixlbench.flags import PosixFlags, StorageFlags, TrafficFlags, WorkerFlags
+from xferbench.nixlbench.flags import PLUGIN_FLAGS, StorageFlags, TrafficFlags, WorkerFlags
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.study import Figures
 from xferbench.present.text import printable
@@ -33,10 +33,11 @@ def banner(plan: Plan) -> list[str]:
         options["ETCD Endpoint"] = "disabled (storage backend)" if plan.is_storage else flags.etcd_endpoints
     else:
         options |= {"ASIO Address (--asio_address)": flags.asio_address, "ASIO Port (--asio_port)": flags.asio_port}
-    shown = {WorkerFlags: True, PosixFlags: flags.backend == "POSIX", StorageFlags: plan.is_storage, TrafficFlags: True}
+    plugins = {kind: flags.backend == plugin for plugin, kind in PLUGIN_FLAGS.items()}
+    shown = {WorkerFlags: True, **plugins, StorageFlags: plan.is_storage, TrafficFlags: True}
     for field in (field for kind, is_shown in shown.items() if is_shown for field in dataclasses.fields(kind)):
         if field.name != "randomize_location_mode_seed" or flags.randomize_location_mode != "none":
-            value = getattr(flags, field.name)
+            value = flags.shown(field.name)
             label = f"{field.metadata['help']} (--{field.name}={field.metadata['metavar']})"
             options[label] = int(value) if isinstance(value, bool) else value
     lines = [f"{label:<{_LABEL_WIDTH}}: {printable(str(value))}" for label, value in options.items()]
