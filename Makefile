@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The torch to install: any pip requirement.
-TORCH ?= torch==2.13.0
+# CUDA 13 needs NVIDIA's driver 580. Without a driver, either will do.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
+CUDA ?= $(shell test "$(DRIVER)" -lt 580 2>/dev/null && echo 12 || echo 13)
+# The torch to install: any pip requirement. PyPI's are built for CUDA 13 from 2.11 on.
+TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+NIXL_EXTRA := $(if $(filter 12,$(CUDA)),nixl-cu12,nixl)
 # Else every process that a test starts would compile its sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 MODE := $(or $(XFERBENCH_BUILD_MODE),release)
@@ -44,6 +48,7 @@ test-long: develop
 test-system: develop
 	tests/install-programs.sh $(SYSTEM_PROGRAMS)
 	tests/fetch-guest-kernel.sh build/guest-kernel
+	tests/install-stores.sh
 	$(BIN)/pytest tests/system_tests $(ARGS)
 
 test-container: install $(VENV)/.tools
@@ -57,12 +62,13 @@ clean:
 	rm -rf $(VENV) build dist
 
 $(VENV)/.dependencies: pyproject.toml
+	@echo 'Installing $(TORCH) for CUDA $(CUDA), as the NVIDIA driver is $(or $(DRIVER),absent); set CUDA or TORCH to choose.'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' scikit-build-core --editable .
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.dependencies
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,nixl,mooncake]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev,s3,azure,$(NIXL_EXTRA),mooncake]'
 	touch $@
 
 # The core is rebuilt when the mode or the commit changes, since results record both.

@@ -25,6 +25,19 @@ def backend_of(flags: Flags) -> str:
     return "nixl" if flags.backend in NIXL_PLUGINS else flags.backend.lower()
 
 
+def posix_obstacle(flags: Flags) -> str | None:
+    """Why --backend POSIX runs on xferbench's own system calls, and not on NIXL's plugin."""
+    from xferbench.backends.support import nixl_library
+
+    if flags.backend != "POSIX":
+        return None
+    try:
+        nixl_library.find_library()
+    except Unavailable:
+        return "NIXL is not installed"
+    return "NIXL's POSIX plugin does not move VRAM" if flags.initiator_seg_type == "VRAM" else None
+
+
 def refuse_unsupported(flags: Flags) -> None:
     for feature, remedy in _unsupported(flags):
         raise UsageError(f"{feature} is not supported; {remedy}")
