@@ -134,7 +134,6 @@ def test_gflags_syntax(line, changed):
         ("--undefok=old --older=1", "unknown flag --older"),
         ("--backend POSIX --randomize_location_mode bytealigned", "bytealigned is not supported"),
         ("--use_device_api", "device API) is not supported"),
-        ("--enable_vmm", "VMM memory) is not supported"),
         ("--prepared_xfer --reregister_mem", "--prepared_xfer with"),
         ("--reregister_mem --pipeline_depth 2", "--reregister_mem with"),
         ("--config_file missing.toml", "cannot read config file missing.toml"),
@@ -261,7 +260,7 @@ def test_help_and_the_manual_cover_the_flags(nixlbench):
     named = [field.name for field in dataclasses.fields(Flags) if field.metadata["help"]]
     assert [name for name in named if f"`--{name}" not in manual] == []
     assert MEANINGS.keys() <= set(named)
-    assert "--enable_vmm=[0,1]\n      Not supported." in outcome.stdout
+    assert "--use_device_api=[0,1]\n      Not supported." in outcome.stdout
 
 
 def measured(seconds, transfers):

@@ -12,7 +12,7 @@ MEANINGS = {
     "enable_pt": "Run NIXL's progress thread",
     "progress_threads": "How many of those",
     "device_list": "The network devices to use",
-    "enable_vmm": _REFUSED,
+    "enable_vmm": "Allocate VRAM with the virtual memory calls, as --vram-allocator vmm does",
     "recreate_xfer": "Prepare anew inside every timed transfer",
     "reregister_mem": "Also register the memory anew. Needs depth 1",
     "prepared_xfer": "Make requests from prepared lists, in which NIXL merges neighbouring blocks",

@@ -111,6 +111,7 @@ class Plan:
             "backend": self.backend,
             "engine": _POSIX_ENGINES[flags.posix_api_type] if support.posix_obstacle(flags) else flags.engine,
             "cache": "hot",
+            "vram_allocator": "vmm" if flags.enable_vmm else None,
             "no_ceiling": not self.has_aggregate or flags.link_gbit_s > 0,
             "data_address": flags.data_address or None,
             "nixl_backend": flags.backend if is_plugin else None,

@@ -45,14 +45,12 @@ def refuse_unsupported(flags: Flags) -> None:
 
 def _unsupported(flags: Flags) -> Iterator[tuple[str, str]]:
     if flags.worker_type == "nvshmem":
-        yield "--worker_type nvshmem (NVSHMEM)", "between the GPUs of one host, use --backend cuda-ipc"
+        yield "--worker_type nvshmem (NVSHMEM)", "between the GPUs of one host, use --backend auto"
     if flags.backend in UNSUPPORTED_BACKENDS:
         usable = ", ".join([*NIXL_PLUGINS, *PLUGIN_FLAGS, *backends.BUILT_IN])
         yield f"--backend {flags.backend} ({UNSUPPORTED_BACKENDS[flags.backend]})", f"choose from {usable}"
     if flags.use_device_api:
         yield "--use_device_api (the NIXL device API)", "drop it to post transfers from the CPU"
-    if flags.enable_vmm:
-        yield "--enable_vmm (CUDA VMM memory)", "drop it to use ordinary VRAM"
     if flags.prepared_xfer and flags.reregister_mem:
         yield "--prepared_xfer with --reregister_mem", "nixlbench refuses that too"
     if flags.reregister_mem and flags.pipeline_depth > 1:
