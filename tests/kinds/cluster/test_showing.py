@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+
+import pytest
+from msgspec import structs
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.fixtures.fleets import make_fleet, nodes
+from xferbench.cli.main import commands
+from xferbench.cli.output import Output
+from xferbench.errors import RunError, UsageError
+from xferbench.kinds.cluster.view import VIEW
+from xferbench.present import progress
+from xferbench.results import store
+from xferbench.results.model import Suspect
+
+ODD_NAME = '=<b>"x"\\\x1b\n$y$'
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    """Runs a command in this process, on results and words. Gives its output, and its error if it fails."""
+    monkeypatch.setattr("xferbench.interrupts.release", lambda: None)
+
+    def run(*arguments):
+        words = [each if isinstance(each, str) else str(tmp_path / f"{n}.json") for n, each in enumerate(arguments)]
+        for word, each in zip(words, arguments, strict=True):
+            if word is not each:
+                store.save(each, tmp_path / word)
+        try:
+            commands.main(words, standalone_mode=False)
+        except RunError as error:
+            return f"{capsys.readouterr().out}error: {error}"
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(("slow", "status", "start"), [("node7", 1, "1 suspect;"), (None, 0, "no suspects;")])
+def test_the_suspects_come_first_and_decide_the_status(tmp_path, capsys, slow, status, start):
+    result, output = make_fleet(nodes(12), slow=slow), Output(tmp_path / "r.json")
+    output.planned(result, result.points, 1)
+    for point in result.points:
+        output.finished(point)
+    assert output.conclude(result) == status
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith(f"Verdict: {start}")
+    assert ("node7 mlx5_1" in lines[2]) == bool(slow)
+    assert len(lines) < 40
+
+
+def test_progress_says_the_time_left(monkeypatch):
+    monkeypatch.setattr(progress.time, "monotonic", iter([0, 100]).__next__)
+    bar = progress.Progress(40, io.StringIO())
+    bar.done_steps = 10
+    assert bar.words() == "10/40  100 s, about 5 min left"
+
+
+def test_each_rail_has_a_map_of_senders_by_receivers():
+    first, second = VIEW.grids(make_fleet(nodes(12), slow="node7").points)
+    assert (first.title, second.title, first.rows) == ("mlx5_0", "mlx5_1", nodes(12))
+    assert {cell for cell, gb_s in second.cells.items() if gb_s < 30} == {
+        ("node7", n) for n in nodes(12) if n != "node7"
+    }
+    assert min(first.cells.values()) > 40
+
+
+def test_a_large_fleets_map_is_small_and_still_names_the_slow_host():
+    (grid,) = VIEW.grids(make_fleet(nodes(1024), rails=1, partners=3, slow="node517").points)
+    assert len(grid.rows) == 33
+    assert {sender for (sender, _), gb_s in grid.cells.items() if gb_s < 30} == {"node517"}
+
+
+def test_exports(run):
+    result = make_fleet(nodes(4), slow="node3")
+    result.suspects += [
+        Suspect(kind="link", host="node4", peer="node1", evidence="slow"),
+        Suspect(kind="unreachable", host="rank 5", evidence="never joined"),
+    ]
+    assert run("report", result, "--format", "exclude") == "node1,node3,node4\n"
+    assert run("report", make_fleet(nodes(2)), "--format", "exclude") == "\n"
+    families = text_string_to_metric_families(run("report", result, "--format", "prometheus"))
+    samples = {family.name.removeprefix("xferbench_cluster_"): family.samples for family in families}
+    assert [each.labels["host"] for each in samples["host_suspect"] if not each.value] == ["node2"]
+    (slow,) = [each for each in samples["bandwidth_bytes_per_second"] if each.value < 40e9]
+    assert [slow.labels[name] for name in ("host", "nic", "direction")] == ["node3", "mlx5_1", "send"]
+    assert slow.value == pytest.approx(23.5e9, rel=0.02)
+    with pytest.raises(UsageError, match="prometheus"):
+        run("report", result, "--format", "prometeus")
+
+
+def test_host_names_stay_text(run):
+    result = make_fleet([ODD_NAME, "b", "c"], slow=ODD_NAME)
+    texts = {name: run("report", result, "--format", name) for name in ("table", "html", "markdown", "csv", "exclude")}
+    assert not any("\x1b" in text for text in texts.values())
+    assert "<b>" not in texts["html"] + texts["exclude"]
+    assert next(csv.DictReader(io.StringIO(texts["csv"])))["initiator_host"].startswith("'=<b>")
+    families = text_string_to_metric_families(run("report", result, "--format", "prometheus"))
+    assert ODD_NAME in {sample.labels.get("host") for family in families for sample in family.samples}
+
+
+def test_compare_finds_the_pairs_that_slowed_though_a_host_has_left(run):
+    now = structs.replace(make_fleet(nodes(7), slow="node3", share=0.85, seed=1), suspects=[])
+    text = run("compare", make_fleet(nodes(8)), now, "--format", "json")
+    comparison = json.loads(text.rpartition("error:")[0])
+    slower = [point["new_case"] for point in comparison["points"] if point["verdict"] == "slower"]
+    assert [(case["initiator_host"], case["initiator_nic"]) for case in slower] == [("node3", "mlx5_1")] * 12
+    assert all("node8" in p["base_hostnames"] for p in comparison["points"] if p["verdict"] == "missing")
+    assert comparison["routes"] == []
+    assert run("compare", make_fleet(nodes(8)), make_fleet(nodes(8), seed=1)).endswith("PASSED\n")
+
+
+def test_floors_hold_each_pair_and_a_second_look_replaces_the_first(run, tmp_path):
+    def check(result, hostname="*"):
+        floor = f'[[floor]]\nhostname = "{hostname}"\nblock_size = "64M"\nmin_limit_percent = 80\n'
+        (tmp_path / "floors.toml").write_text(floor)
+        return run("compare", result, "--floors", str(tmp_path / "floors.toml"))
+
+    result = make_fleet(nodes(4), slow="node3")
+    assert "has 1 suspect" in check(result)
+    result.suspects = []
+    assert "24 floor checks: 3 below" in check(result)
+    assert "12 floor checks: 1 below" in check(result, "node1")
+    result.points += [structs.replace(point, stage="retest") for point in make_fleet(nodes(4)).points]
+    assert check(result).endswith("24 floor checks: 24 met\nPASSED\n")

@@ -1,0 +1,169 @@
+"""`xferbench cluster` under real sshd, Slurm, Open MPI and MPICH, on three nodes."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fixtures.harness import COMMAND, ROOT, wait_until
+from tests.fixtures.parts import require_program, require_root
+from tests.fixtures.site import Site
+
+pytestmark = pytest.mark.timeout(240)
+
+# These tests are about starting, so only a gross fault may count, however busy the machine is.
+OPTIONS = ["--backend", "tcp", "--block-size", "256K", "--tolerance", "60"]
+CLUSTER = ["cluster", *OPTIONS, "-o", "fleet.json"]
+SECRET = {"XFERBENCH_TOKEN": "a secret for the test"}
+
+
+@pytest.fixture(scope="module")
+def site():
+    require_root()
+    require_program("ip")
+    with contextlib.closing(Site(nodes=3, mbit_s=200)) as made:
+        made.build()
+        yield made
+
+
+@pytest.fixture(scope="module")
+def ssh_config(site):
+    return site.start_sshd()
+
+
+@pytest.fixture(scope="module")
+def slurm(site):
+    return site.start_slurm()
+
+
+@pytest.fixture
+def slow_node2(site):
+    site.hosts["node2"].shape(site.mbit_s // 8)
+    yield
+    site.hosts["node2"].shape(site.mbit_s)
+
+
+@pytest.fixture
+def through_ssh(cli, site, ssh_config):
+    def start(hosts, *more):
+        ssh = Path(f"ssh -F {ssh_config}")  # a path is not split into words
+        return cli.start(*CLUSTER, "--hosts", hosts, "--ssh", ssh, *more, prefix=site.on("login"))
+
+    return start
+
+
+def verified_pairs(result):
+    return {(p["initiator_host"], p["target_host"]) for p in result["points"] if p["status"] == "ok" and p["verified"]}
+
+
+def check_all_pairs(site, outcome, status=0):
+    assert outcome.status == status, outcome.stdout + outcome.stderr
+    assert verified_pairs(outcome.result) == {(a, b) for a in site.nodes for b in site.nodes if a != b}
+    wait_until(lambda: not site.ours(), "all processes to end")
+
+
+def test_ssh_names_the_slow_host_and_those_that_it_cannot_log_in_to(cli, site, through_ssh, slow_node2):
+    (cli.folder / "hosts").write_text(f"node[1-3] slots=8\nlogin\n{site.hosts['node1'].ip}\n")
+    outcome = through_ssh("hosts").finish()
+    check_all_pairs(site, outcome, status=1)
+    suspects = {suspect["host"]: suspect for suspect in outcome.result["suspects"]}
+    assert suspects.pop("node2")["direction"] == "send"
+    assert "Connection refused" in suspects.pop("login")["evidence"]
+    assert "Host key verification failed" in suspects.pop(site.hosts["node1"].ip)["evidence"]  # ssh would have asked
+    assert not suspects
+    assert outcome.stdout.startswith("Verdict: 3 suspects")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left_on_any_host_not_even_what_is_frozen(site, through_ssh, number):
+    running = through_ssh("node[1-3]", "--repeats", "5")
+    wait_until(
+        lambda: running.output.exists() and verified_pairs(json.loads(running.output.read_text())), "a point", 90
+    )
+    assert not [
+        line for line in site.command_lines().values() if any(len(w) == 64 and w.isalnum() for w in line.split())
+    ]
+    for pid in sorted(site.ours("node3"))[1:]:  # the first keeps the others
+        os.kill(pid, signal.SIGSTOP)
+    running.process.send_signal(number)
+    outcome = running.finish()
+    assert outcome.status == {signal.SIGINT: 130, signal.SIGKILL: -signal.SIGKILL}[number]
+    assert verified_pairs(outcome.result)
+    wait_until(lambda: not site.ours(), "all processes to end")
+
+
+def test_a_missing_python_is_named(through_ssh):
+    outcome = through_ssh("node[1-2]", "--remote-python", Path("/no such/python")).finish()
+    assert outcome.status == 1
+    assert "/no such/python" in outcome.stdout + outcome.stderr
+    assert "--remote-python" in outcome.stdout + outcome.stderr
+
+
+def test_srun_needs_the_secret(cli, site, slurm):
+    srun = (*site.on("login"), "srun", "--nodes=3")
+    refused = cli(*CLUSTER, prefix=srun, env=slurm)
+    assert (refused.status, refused.stderr.count("need a shared secret")) == (2, 3)
+    check_all_pairs(site, cli(*CLUSTER, "--no-auth", prefix=srun, env=slurm))
+
+
+def test_the_sbatch_script_gives_a_list_that_slurm_excludes(cli, site, slurm, slow_node2):
+    env = slurm | {"XFERBENCH": str(Path(sys.executable).with_name("xferbench"))}
+    sbatch = ("sbatch", "--wait", "--nodes=3", str(ROOT / "examples/cluster.sbatch"))
+    outcome = cli(*OPTIONS, prefix=site.on("login"), program=sbatch, env=env)
+    assert outcome.status == 1, outcome.stderr
+    (page,), (bad,) = cli.folder.glob("*.html"), cli.folder.glob("*.exclude")
+    assert "node2" in page.read_text()
+    assert bad.read_text() == "node2\n"
+    rest = cli(f"--nodes=2 --exclude={bad.read_text()} hostname", prefix=site.on("login"), program=["srun"], env=slurm)
+    assert sorted(rest.stdout.split()) == ["node1", "node3"]
+
+
+def test_open_mpi(cli, site, ssh_config):
+    mpirun = [require_program("mpirun.openmpi"), "--allow-run-as-root", "--host", ",".join(site.nodes)]
+    mpirun += ["--mca", "plm_rsh_args", f"-F {ssh_config}", "--mca", "plm_rsh_no_tree_spawn", "1"]
+    mpirun += ["--bind-to", "none", "-x", "XFERBENCH_TOKEN"]
+    check_all_pairs(site, cli(*CLUSTER, "--rendezvous node1:29501", prefix=(*site.on("login"), *mpirun), env=SECRET))
+
+
+def test_mpich_inside_slurm(cli, site, slurm):
+    mpiexec = (*site.on("login"), "salloc", "--nodes=3", require_program("mpiexec.hydra"), "-n", "3", "-ppn", "1")
+    check_all_pairs(site, cli(*CLUSTER, "--rendezvous node1:29501", prefix=mpiexec, env=slurm | SECRET))
+
+
+def test_ranks_are_not_taken_for_the_slurm_task_that_started_them(cli, site, slurm):
+    code = "from xferbench.control.launchers import launched_size; print(f'size={launched_size()}')"
+    probe = [sys.executable, "-P", "-c", code]
+
+    def sizes(*command):
+        outcome = cli(prefix=site.on("login"), program=command, env=slurm)
+        return re.findall(r"size=\d+", outcome.stdout) or outcome.stdout + outcome.stderr
+
+    assert (
+        sizes("salloc", "--nodes=1", "--ntasks=2", require_program("mpiexec.hydra"), "-n", "2", *probe)
+        == ["size=2"] * 2
+    )
+    assert sizes("srun", "--nodes=2", "--mpi=pmi2", *probe) == ["size=2"] * 2
+    shell = shlex.join(["srun", "--pty", "sh", "-c", shlex.join(probe) + "; true"])
+    assert sizes(require_program("script"), "--quiet", "--command", shell, "/dev/null") == ["size=0"]
+
+
+def test_the_job_manifests_command_and_variables(cli, site):
+    import yaml
+
+    _, job = yaml.safe_load_all((ROOT / "examples/cluster-job.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    arguments = [word.replace("xferbench-0.xferbench", "node1") for word in container["args"]]
+    pods = []
+    for index, node in enumerate(site.nodes):
+        values = {"WORLD_SIZE": "3", "NODE_NAME": f"worker-{index}"} | SECRET
+        env = {each["name"]: values[each["name"]] for each in container["env"]} | {"JOB_COMPLETION_INDEX": str(index)}
+        pods.append(cli.start(*CLUSTER[1:], prefix=site.on(node), program=(*COMMAND, *arguments), env=env))
+    outcomes = [pod.finish() for pod in pods]
+    assert [outcome.status for outcome in outcomes] == [0, 0, 0], outcomes[0].stderr
+    assert {sender for sender, _ in verified_pairs(outcomes[0].result)} == {"worker-0", "worker-1", "worker-2"}
