@@ -133,8 +133,8 @@ def on_gpu() -> Iterator[Contest]:
         )
         small_pages, one_piece = Shape(4 * KIB, 1024, "hot", *route, "scattered"), Shape(4 * MIB, 1, "hot", *route)
         yield Contest("cuda-ipc", title, small_pages, ipc, (driver_copies,), 0.85, peer_shape=one_piece)
-    yield Contest("gpu-peers", "cuda-ipc / NIXL", page, ipc, nixl_at_its_best, 0.4, "latency_us")
-    yield Contest("gpu-peers", "cuda-ipc / NIXL", pages, ipc, nixl_at_its_best, 200)
+    yield Contest("gpu-peers-nixl", "cuda-ipc / NIXL", page, ipc, nixl_at_its_best, 0.4, "latency_us")
+    yield Contest("gpu-peers-nixl", "cuda-ipc / NIXL", pages, ipc, nixl_at_its_best, 200)
     for shape in (page, Shape(MIB, **VRAM)):
         yield Contest("gpu-nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
     yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))
