@@ -93,6 +93,7 @@ class Job:
     engine: str | None = None
     reply: Blocks | None = None  # ping-pong: the target answers each write by sending the same slot of these
     renew: str | None = None  # for a backend that `renews`: "prepare" or "register" anew inside every transfer
+    max_sms: int | None = None  # for kernels; a transfer that keeps to it says so in its traits
 
 
 class Resource:

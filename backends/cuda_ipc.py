@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from xferbench.backends.contract import Job, Link, Route, Setup
 from xferbench.backends.support.handoff import Handle, cannot_open, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver, engines, vmm, words
+from xferbench.gpu.draft import FarEnd
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-from xferbench.traits import Traits
 
 
 @dataclass
@@ -31,6 +33,7 @@ class _IpcLink(Link):
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
             self._gpu = own_gpu or peer_gpu or driver.device(0)
             self._route = "one GPU" if own_gpu and peer_seg == "vram" else "pinned DRAM"
+            self._is_far = {"local": own_gpu is None, "remote": own_gpu is not None and peer_gpu is not own_gpu}
             self._local = self._pin(region) if isinstance(region, DramRegion) else region
             if peer_seg != "vram":
                 shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
@@ -75,19 +78,20 @@ class _IpcLink(Link):
         return _GpuView(address, size_bytes)
 
     def engines(self, job: Job) -> list[str]:
-        return engines.candidates(self._gpu, job.blocks)
+        far = job.blocks.local if self._is_far["local"] else job.blocks.remote if self._is_far["remote"] else None
+        return engines.candidates(self._gpu, job.blocks, far, job.max_sms)
+
+    def _far_end(self, op: str) -> FarEnd | None:
+        source, destination = ("local", "remote") if op == "write" else ("remote", "local")
+        return "source" if self._is_far[source] else "destination" if self._is_far[destination] else None
 
     def prepare(self, job: Job) -> Transfer:
+        ends = (job.op, job.blocks, self._local, self._remote)
         transfer = engines.prepare(
-            job.engine or "copy", job.op, job.blocks, self._local, self._remote, self._gpu, job.depth
+            job.engine or "copy", *ends, self._gpu, job.depth, self._far_end(job.op), job.max_sms
         )
         transfer.path += f", {self._route}"
-        transfer.traits = Traits(
-            direct=True,
-            fills_link="gpu",
-            one_launch=job.engine in ("kernel", "kernel-graph"),
-            lacks_kernels=bool(self._kernel_absence),
-        )
+        transfer.traits = structs.replace(transfer.traits, lacks_kernels=bool(self._kernel_absence))
         if self._kernel_absence:
             transfer.warnings.append(self._kernel_absence)
         return transfer

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+SmUse = Literal["never", "briefly", "throughout"]
+"""How long a transfer holds a GPU's SMs, from the freest to the busiest."""
+
 
 class Traits(Struct, frozen=True, kw_only=True):
     """The defaults claim nothing, so a backend that declares none gets only the general findings."""
@@ -22,6 +25,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     local_remedy: str | None = None  # what to do if this transfer proves slow within one machine
 
     one_launch: bool = False  # a GPU kernel moves the whole batch
+    holds_sms: SmUse | None = None
+    max_sms: int | None = None  # the limit that its kernels keep to
     lacks_kernels: bool = False  # no such kernel can run here
     modes: tuple[str, ...] = ()  # what makes it another measurement of the same case, such as "direct" and "synced"
 

@@ -113,7 +113,8 @@ def _bells_of(bells: DramRegion, lane: int) -> tuple[int, int]:
 
 
 def _with_doorbell(send: Transfer, post: str, ring: int, listen: int) -> Transfer:
-    transfer = NativeTransfer(send.path, _Doorbell(send.hooks(), ring, listen), post, enter_thread=send.enter_thread)
+    bell = _Doorbell(send.hooks(), ring, listen)
+    transfer = NativeTransfer(send.path, bell, post, enter_thread=send.enter_thread, leave_thread=send.leave_thread)
     transfer.traits = send.traits
     transfer.warnings = send.warnings
     transfer.cleanup.callback(send.close)

@@ -1,25 +1,10 @@
 /* GPU copy engines between two sets of blocks that one GPU can address. */
-#include "gpu.h"
+#include "gpu_copy.h"
 
 #define KERNEL_THREADS 128
-#define KERNEL_PIECE_BYTES 2048 /* one warp's share; table_copy.cu agrees */
+#define FEW_SMS_THREADS 1024
+#define BULK_TILE_BYTES 8192 /* gpu/bulk_copy.cu agrees */
 #define MAX_GRID 0x7fffffffu
-
-typedef struct {
-    const xb_gpu *gpu;
-    void *context, *stream;
-    xb_blocks source, destination;
-    void **events; /* a ring of `depth`; unused at depth 1 */
-    uint64_t depth, posted, done;
-    /* batch engine: scratch rows of `batch` entries */
-    void **batch_to, **batch_from;
-    size_t *batch_sizes;
-    /* graph engine: a graph for each slot, or a ring of `depth` graphs with their nodes, to re-point */
-    void **graphs, **nodes;
-    /* kernel engine: the offset tables in device memory */
-    void *kernel;
-    const uint64_t *source_table, *destination_table;
-} xb_gpu_copy;
 
 static xb_gpu_span span_of(const xb_gpu_copy *copy, uint64_t slot, uint64_t index)
 {
@@ -27,7 +12,7 @@ static xb_gpu_span span_of(const xb_gpu_copy *copy, uint64_t slot, uint64_t inde
                          copy->source.block_bytes};
 }
 
-static int finish_post(xb_gpu_copy *copy, int status, const char *doing)
+int xb_gpu_finish_post(xb_gpu_copy *copy, int status, const char *doing)
 {
     if (status == 0 && copy->depth > 1)
         status = copy->gpu->event_record(copy->events[copy->posted % copy->depth], copy->stream);
@@ -56,7 +41,7 @@ XB_EXPORT int xb_gpu_post_copy(void *context, uint64_t slot)
                 return XB_FAILED;
         }
     }
-    return finish_post(copy, status, "the driver's copy");
+    return xb_gpu_finish_post(copy, status, "the driver's copy");
 }
 
 XB_EXPORT int xb_gpu_post_batch(void *context, uint64_t slot)
@@ -67,8 +52,8 @@ XB_EXPORT int xb_gpu_post_batch(void *context, uint64_t slot)
         copy->batch_to[i] = xb_block(&copy->destination, slot, i);
         copy->batch_from[i] = xb_block(&copy->source, slot, i);
     }
-    int status = copy->gpu->copy_batch(copy->batch_to, copy->batch_from, copy->batch_sizes, count, copy->stream);
-    return finish_post(copy, status, "the driver's batch copy");
+    int status = copy->gpu->copy_batch(copy->batch_to, copy->batch_from, copy->batch_sizes, count, 0, copy->stream);
+    return xb_gpu_finish_post(copy, status, "the driver's batch copy");
 }
 
 /* Adds one slot's copies to an empty graph, as a chain, and gives the driver's status. */
@@ -86,7 +71,7 @@ XB_EXPORT int xb_gpu_post_graph(void *context, uint64_t slot)
 {
     xb_gpu_copy *copy = context;
     assert(slot < copy->source.slots);
-    return finish_post(copy, copy->gpu->graph_launch(copy->graphs[slot], copy->stream), "launching the graph");
+    return xb_gpu_finish_post(copy, copy->gpu->graph_launch(copy->graphs[slot], copy->stream), "launching the graph");
 }
 
 XB_EXPORT int xb_gpu_post_repointed_graph(void *context, uint64_t slot)
@@ -100,33 +85,51 @@ XB_EXPORT int xb_gpu_post_repointed_graph(void *context, uint64_t slot)
     }
     if (status == 0)
         status = copy->gpu->graph_launch(copy->graphs[turn], copy->stream);
-    return finish_post(copy, status, "re-pointing and launching the graph");
+    return xb_gpu_finish_post(copy, status, "re-pointing and launching the graph");
+}
+
+static xb_pieces pieces_of_slot(const xb_gpu_copy *copy, uint64_t slot)
+{
+    uint64_t batch = copy->source.batch;
+    xb_pieces pieces = xb_pieces_of(copy, slot * batch, batch);
+    if (batch == 1) { /* spares the kernel a dependent load */
+        pieces.from = xb_block(&copy->source, slot, 0);
+        pieces.to = xb_block(&copy->destination, slot, 0);
+    }
+#ifndef NDEBUG
+    for (uint64_t i = 0; i < batch; i++)
+        span_of(copy, slot, i);
+#endif
+    return pieces;
+}
+
+static int launch(const xb_gpu_copy *copy, xb_pieces pieces, uint64_t grid, unsigned threads, void *stream)
+{
+    void *arguments[] = {&pieces};
+    /* The driver refuses an empty grid, which stands for one that is too large. */
+    return copy->gpu->launch(copy->kernel, grid > MAX_GRID ? 0 : (unsigned)grid, 1, 1, threads, 1, 1, 0, stream,
+                             arguments, NULL);
+}
+
+int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream)
+{
+    unsigned threads = copy->max_sms ? FEW_SMS_THREADS : KERNEL_THREADS, crews = threads / XB_CREW;
+    uint64_t grid = (pieces.count + crews - 1) / crews;
+    return launch(copy, pieces, copy->max_sms && copy->max_sms < grid ? copy->max_sms : grid, threads, stream);
 }
 
 XB_EXPORT int xb_gpu_post_kernel(void *context, uint64_t slot)
 {
     xb_gpu_copy *copy = context;
-    uint64_t batch = copy->source.batch, block_bytes = copy->source.block_bytes;
-    char *from = copy->source.base, *to = copy->destination.base;
-    const uint64_t *from_table = NULL, *to_table = NULL;
-    if (batch == 1) { /* spares the kernel a dependent load */
-        from = xb_block(&copy->source, slot, 0);
-        to = xb_block(&copy->destination, slot, 0);
-    } else {
-        from_table = copy->source_table + slot * batch;
-        to_table = copy->destination_table + slot * batch;
-#ifndef NDEBUG
-        for (uint64_t i = 0; i < batch; i++)
-            xb_block(&copy->source, slot, i), xb_block(&copy->destination, slot, i);
-#endif
-    }
-    uint64_t pieces_per_block = (block_bytes + KERNEL_PIECE_BYTES - 1) / KERNEL_PIECE_BYTES;
-    uint64_t pieces = pieces_per_block * batch, warps = KERNEL_THREADS / 32;
-    uint64_t grid = (pieces + warps - 1) / warps;
-    if (grid > MAX_GRID)
-        return xb_fail("the transfer is too large for one kernel launch");
-    void *arguments[] = {&to, &from, &to_table, &from_table, &block_bytes, &pieces_per_block, &pieces};
-    int status =
-        copy->gpu->launch(copy->kernel, (unsigned)grid, 1, 1, KERNEL_THREADS, 1, 1, 0, copy->stream, arguments, NULL);
-    return finish_post(copy, status, "launching the copy kernel");
+    int status = xb_gpu_launch_copy(copy, pieces_of_slot(copy, slot), copy->stream);
+    return xb_gpu_finish_post(copy, status, "launching the copy kernel");
+}
+
+XB_EXPORT int xb_gpu_post_bulk(void *context, uint64_t slot)
+{
+    xb_gpu_copy *copy = context;
+    xb_pieces tiles = pieces_of_slot(copy, slot);
+    tiles.per_block = (tiles.block_bytes + BULK_TILE_BYTES - 1) / BULK_TILE_BYTES;
+    tiles.count = tiles.per_block * copy->source.batch;
+    return xb_gpu_finish_post(copy, launch(copy, tiles, tiles.count, 1, copy->stream), "launching the bulk copy");
 }

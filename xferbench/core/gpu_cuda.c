@@ -24,9 +24,9 @@ static struct {
     int (*set_node)(void *executable, void *node, const copy_node *copy, void *context);
 } cuda;
 
-static int copy_batch(void **to, void **from, size_t *sizes, size_t count, void *stream)
+static int copy_batch(void **to, void **from, size_t *sizes, size_t count, int spares_sms, void *stream)
 {
-    int attributes[6] = {1}; /* CUmemcpyAttributes: read the source in stream order, no hints */
+    int attributes[6] = {1, [5] = spares_sms}; /* CUmemcpyAttributes: read in stream order; overlap with compute */
     size_t start = 0, failed;
     return cuda.copy_batch ? cuda.copy_batch(to, from, sizes, count, attributes, &start, 1, stream)
                            : cuda.copy_batch_12(to, from, sizes, count, attributes, &start, 1, &failed, stream);

@@ -19,8 +19,9 @@ static int copy(void *to, const void *from, size_t size_bytes, void *stream)
     return hip.copy(to, from, size_bytes, BY_ADDRESS, stream);
 }
 
-static int copy_batch(void **to, void **from, size_t *sizes, size_t count, void *stream)
+static int copy_batch(void **to, void **from, size_t *sizes, size_t count, int spares_sms, void *stream)
 {
+    (void)spares_sms;
     size_t start = 0, failed;
     return hip.copy_batch(to, from, sizes, count, NULL, &start, 0, &failed, stream); /* HIP 7.1 takes no attributes */
 }

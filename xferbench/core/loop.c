@@ -16,6 +16,8 @@ typedef struct {
 
 typedef struct {
     xb_transfer transfer;
+    /* Given: a GPU issues the transfers, and times each by its own clock if `total_ns` is given. */
+    int (*own_loop)(void *context, uint64_t first_slot, uint64_t count, uint64_t depth, uint64_t *total_ns);
     xb_gate *gate;
     uint64_t (*clock_ns)(void);
     uint64_t slots, first_slot, count, depth;
@@ -152,6 +154,24 @@ static int each_in_the_queue(xb_burst *burst)
     return XB_DONE;
 }
 
+static int by_own_loop(xb_burst *burst)
+{
+    uint64_t slot = (burst->first_slot + burst->done) % burst->slots;
+    if (burst->own_loop(burst->transfer.context, slot, burst->count, burst->depth, burst->total_ns) != XB_DONE)
+        return XB_FAILED;
+    for (uint64_t i = 0; burst->total_ns && i < burst->count; i++)
+        burst->post_ns[i] = 0;
+    burst->done += burst->count;
+    return XB_DONE;
+}
+
+static int run_round(xb_burst *burst)
+{
+    if (burst->own_loop)
+        return by_own_loop(burst);
+    return !burst->total_ns ? stream(burst) : burst->depth == 1 ? one_by_one(burst) : each_in_the_queue(burst);
+}
+
 static void meet(xb_gate *gate, uint64_t rounds_ended)
 {
     atomic_fetch_sub(&gate->absent, 1);
@@ -169,7 +189,7 @@ XB_EXPORT int xb_run_burst(xb_burst *burst)
         meet(burst->gate, round);
         if (round == 0)
             burst->started_ns = burst->clock_ns();
-        state = !burst->total_ns ? stream(burst) : burst->depth == 1 ? one_by_one(burst) : each_in_the_queue(burst);
+        state = run_round(burst);
         burst->round_ends_ns[round] = burst->ended_ns = burst->clock_ns();
     }
     running = NULL;

@@ -19,6 +19,7 @@ class _Gate(ctypes.Structure):
 class _NativeBurst(ctypes.Structure):
     _fields_ = (
         ("transfer", core.Hooks),
+        ("own_loop", ctypes.c_void_p),
         ("gate", ctypes.POINTER(_Gate)),
         ("clock_ns", ctypes.c_void_p),
         *((name, ctypes.c_uint64) for name in ("slots", "first_slot", "count", "depth", "rounds")),
@@ -89,7 +90,7 @@ class Loop:
     def _run_one(self, burst: Burst, state: _NativeBurst) -> Timing:
         # Ones rather than zeros: the pages must be faulted in before the clock starts.
         total_ns, post_ns = np.ones((2, burst.count if burst.time_each else 0), np.uint64)
-        state.transfer = burst.transfer.hooks()
+        state.transfer, state.own_loop = burst.transfer.hooks(), burst.transfer.own_loop
         state.gate = ctypes.pointer(self._gate)
         state.clock_ns = self._clock
         state.slots, state.first_slot = burst.slots, burst.first_slot
@@ -103,13 +104,14 @@ class Loop:
             if burst.cpu is not None:
                 os.sched_setaffinity(0, [burst.cpu])
             burst.transfer.enter_thread()
-            succeeded = _run_burst(state) == core.DONE
+            failure = None if _run_burst(state) == core.DONE else burst.transfer.failure()
             cpu = _current_cpu()
+            burst.transfer.leave_thread()
         finally:
             if allowed_cpus is not None:
                 os.sched_setaffinity(0, allowed_cpus)
-        if not succeeded:
-            raise burst.transfer.failure()
+        if failure is not None:
+            raise failure
         return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns, list(round_ends_ns))
 
 

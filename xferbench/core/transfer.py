@@ -71,6 +71,9 @@ class Transfer:
     "Done" always means that the bytes are at the destination. The same slot may be in flight more than once.
     """
 
+    own_loop = 0
+    """For a transfer that a GPU issues: the address of a C function that runs a whole burst, as in core/loop.c."""
+
     def __init__(self, path: str) -> None:
         self.path = path  # the route that the bytes really take, in a few words
         self.traits = Traits()
@@ -90,6 +93,9 @@ class Transfer:
 
     def enter_thread(self) -> None:
         """Called off the clock, on the thread that is about to post."""
+
+    def leave_thread(self) -> None:
+        """Called off the clock, on that thread, once it has ended its burst."""
 
     def request_making_ns(self) -> list[int]:
         """How long each request took to build, for a backend that times this without Python."""
@@ -137,10 +143,11 @@ class NativeTransfer(Transfer):
         post: str | int,
         poll: str | int = 0,
         enter_thread: Callable[[], None] | None = None,
+        leave_thread: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(path)
         self.context: Any = context
-        self._enter_thread = enter_thread
+        self._enter_thread, self._leave_thread = enter_thread, leave_thread
         addresses = [core.address_of(hook) if isinstance(hook, str) else hook for hook in (post, poll)]
         self._hooks = self._native = core.Hooks(None if context is None else ctypes.addressof(context), *addresses)
 
@@ -153,6 +160,10 @@ class NativeTransfer(Transfer):
     def enter_thread(self) -> None:
         if self._enter_thread is not None:
             self._enter_thread()
+
+    def leave_thread(self) -> None:
+        if self._leave_thread is not None:
+            self._leave_thread()
 
 
 def _is_done(state: int) -> bool:

@@ -3,70 +3,88 @@
 import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import c_uint64, c_void_p
-from pathlib import Path
 
 import numpy as np
 
 from xferbench import core
-from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Transfer, pointer_to
+from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Offsets, Transfer, pointer_to
 from xferbench.errors import Unavailable
-from xferbench.gpu import compiler, driver
-from xferbench.units import MIB
+from xferbench.gpu import driver, gather, lasting
+from xferbench.gpu.draft import Draft, FarEnd, GpuCopy, load_kernel
+from xferbench.traits import Traits
+from xferbench.units import KIB, MIB
 
-ENGINES = ("copy", "batch", "graph", "kernel", "kernel-graph")
+NVIDIA_ONLY = ("bulk", "resident", "device")  # their kernels hold PTX
 
 # Past these, building a graph for every slot would take seconds, so a few graphs are re-pointed instead.
 _MAX_GRAPHS = 4096
 _MAX_GRAPH_NODES = 1 << 16
-_MAX_TRIED_KERNEL_GRAPHS = 256
+_MAX_TRIED_GRAPHS = 256
 # With more small blocks than this the driver's engines are hopeless, and trying them would dominate a sweep's time.
 _MAX_DRIVER_BATCH = 256
-
-
-class _GpuCopy(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("gpu", "context", "stream")),
-        ("source", core.BlockTable),
-        ("destination", core.BlockTable),
-        ("events", c_void_p),
-        *((name, c_uint64) for name in ("depth", "posted", "done")),
-        *((name, c_void_p) for name in ("batch_to", "batch_from", "batch_sizes", "graphs", "nodes")),
-        *((name, c_void_p) for name in ("kernel", "source_table", "destination_table")),
-    )
-
+# The bulk engine asks the cache to hold on to its source, so it competes only where that cannot flatter it.
+_LEAST_BULK_CACHES = 4
+_LEAST_BULK_BLOCK_BYTES = 8 * KIB
+_BULK_ALIGNMENT = 16
+_FIRST_BULK_ARCHITECTURE = 90
 
 _fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [c_void_p, c_uint64, c_void_p, c_void_p])
 
 
-def candidates(device: driver.Device, blocks: Blocks) -> list[str]:
-    """The engines worth a trial."""
-    kernel = [] if kernel_absence(device) else ["kernel"]
-    if kernel and blocks.slots <= _MAX_TRIED_KERNEL_GRAPHS:
-        kernel.append("kernel-graph")
-    if kernel and blocks.batch > _MAX_DRIVER_BATCH and blocks.block_bytes < MIB:
-        return kernel
+def candidates(device: driver.Device, blocks: Blocks, far_offsets: Offsets | None, max_sms: int | None) -> list[str]:
+    """The engines worth a trial. `far_offsets` are those of the end that is not in this GPU's memory, if one is not."""
+    has_few_slots = blocks.slots <= _MAX_TRIED_GRAPHS
+    kernels = []
+    if not kernel_absence(device):
+        kernels = ["kernel", "kernel-graph"] if has_few_slots else ["kernel"]
+        if far_offsets is not None and gather.is_promising(far_offsets, blocks.block_bytes):
+            kernels.append("gather")
+        is_large = blocks.block_bytes * blocks.batch >= _LEAST_BULK_CACHES * device.l2_bytes
+        if far_offsets is None and is_large and blocks.block_bytes >= _LEAST_BULK_BLOCK_BYTES and _has_bulk(device):
+            kernels += [] if max_sms else ["bulk"]
+        if max_sms or (blocks.batch > _MAX_DRIVER_BATCH and blocks.block_bytes < MIB):
+            return kernels
     batch = ["batch"] if blocks.batch > 1 and driver.has_batch_copy() else []
-    graph = ["graph"] if blocks.batch <= _MAX_DRIVER_BATCH else []
-    return ["copy", *batch, *graph, *kernel]
+    # Across a link, one block's graph is no quicker than its copy, and thousands of graphs take long to build.
+    could_gain = blocks.batch > 1 or far_offsets is None or has_few_slots
+    graph = ["graph"] if could_gain and blocks.batch <= _MAX_DRIVER_BATCH else []
+    return ["copy", *batch, *kernels, *graph]
 
 
 def prepare(
-    engine: str, op: str, blocks: Blocks, local: Memory, remote: Memory, device: driver.Device, depth: int
+    engine: str,
+    op: str,
+    blocks: Blocks,
+    local: Memory,
+    remote: Memory,
+    device: driver.Device,
+    depth: int,
+    far_end: FarEnd | None = None,
+    max_sms: int | None = None,
 ) -> Transfer:
+    if engine in NVIDIA_ONLY and driver.words().vendor != "nvidia":
+        raise Unavailable(f"the {engine} engine is for NVIDIA's GPUs", "use --engine kernel")
     with contextlib.ExitStack() as cleanup:
-        copy = _GpuCopy(ctypes.addressof(driver.timed_calls()), device.context, device.create_stream())
-        cleanup.callback(device.destroy_stream, copy.stream)
+        copy = GpuCopy(ctypes.addressof(driver.timed_calls()), device.context, depth=depth)
+        offsets = (blocks.local, blocks.remote) if op == "write" else (blocks.remote, blocks.local)
+        draft = Draft(copy, device, cleanup, *offsets, far_end, max_sms)
+        copy.stream = draft.stream()
         copy.source, copy.destination = blocks.source_and_destination(op, local, remote)
-        copy.depth = depth
-        events = [device.create_event() for _ in range(depth if depth > 1 else 0)]
-        for event in events:
-            cleanup.callback(device.destroy_event, event)
-        copy.events = _pointer_to(events)
-        path, post = _SETUPS[engine](copy, device, cleanup)
+        copy.events = _pointer_to([draft.event() for _ in range(depth if depth > 1 else 0)])
+        transfer = _SETUPS[engine](draft)
         device.synchronize()
-        transfer = NativeTransfer(path, copy, post, "xb_gpu_poll", device.activate)
         transfer.is_plain_copy = True
+        transfer.traits = Traits(
+            direct=True,
+            # A kernel that is held to a part of the GPU, or a team for each transfer, says nothing of the link.
+            fills_link=None if copy.max_sms or engine == "gather" else "gpu",
+            one_launch=draft.kernel_name is not None and engine != "gather",
+            # Within one GPU, the driver copies with a kernel of its own.
+            holds_sms=draft.holds_sms if far_end else "throughout",
+            max_sms=draft.sms if draft.kernel_name and max_sms else None,
+        )
         transfer.cleanup.push(cleanup.pop_all())
         return transfer
 
@@ -75,19 +93,19 @@ def _pointer_to(values: object) -> c_void_p:
     return pointer_to(np.array(values, np.uint64))
 
 
-def _set_up_copy(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
-    return "copy", "xb_gpu_post_copy"
+def _set_up_copy(draft: Draft) -> NativeTransfer:
+    return draft.transfer("copy", "xb_gpu_post_copy")
 
 
-def _set_up_batch(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
+def _set_up_batch(draft: Draft) -> NativeTransfer:
     if not driver.has_batch_copy():
         raise Unavailable("this driver has no batch copy", "it came with CUDA 12.8 and HIP 7.1")
-    row = np.full(copy.source.batch, copy.source.block_bytes)
-    copy.batch_to, copy.batch_from, copy.batch_sizes = (_pointer_to(row) for _ in range(3))
-    return "batch", "xb_gpu_post_batch"
+    draft.make_batch_rows(draft.copy.source.batch)
+    return draft.transfer("batch", "xb_gpu_post_batch")
 
 
-def _set_up_graph(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
+def _set_up_graph(draft: Draft) -> NativeTransfer:
+    copy, device = draft.copy, draft.device
     slots, batch = copy.source.slots, copy.source.batch
     if batch > _MAX_GRAPH_NODES:
         raise Unavailable(f"a graph holds at most {_MAX_GRAPH_NODES} blocks", "use --engine kernel")
@@ -97,60 +115,79 @@ def _set_up_graph(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.Exi
     for index, row in enumerate(nodes):
         fill = functools.partial(_fill_slot, copy, index % slots, row.ctypes.data)
         graph, executable = device.create_graph(fill, copy.stream)
-        cleanup.callback(device.destroy_graph, graph, executable)
+        draft.cleanup.callback(device.destroy_graph, graph, executable)
         executables.append(executable)
     copy.graphs, copy.nodes = _pointer_to(executables), _pointer_to(nodes)
     if each_slot_has_one:
-        return "graph", "xb_gpu_post_graph"
-    return "graph, re-pointed", "xb_gpu_post_repointed_graph"
+        return draft.transfer("graph", "xb_gpu_post_graph")
+    return draft.transfer("graph, re-pointed", "xb_gpu_post_repointed_graph")
 
 
-def _fill_slot(copy: _GpuCopy, slot: int, nodes: int, graph: int) -> int:
+def _fill_slot(copy: GpuCopy, slot: int, nodes: int, graph: int) -> int:
     return int(_fill_graph(ctypes.byref(copy), slot, graph, nodes))
 
 
-def _set_up_kernel(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
-    copy.kernel = _kernel(device)
-    if copy.source.batch > 1:
-        table_bytes = 8 * copy.source.slots * copy.source.batch
-        tables = device.allocate(2 * table_bytes)
-        cleanup.callback(device.free, tables)
-        copy.source_table, copy.destination_table = tables, tables + table_bytes
-        device.copy(copy.source_table, copy.source.offsets, table_bytes)
-        device.copy(copy.destination_table, copy.destination.offsets, table_bytes)
-    return "kernel", "xb_gpu_post_kernel"
+def _set_up_kernel(draft: Draft, path: str = "kernel") -> NativeTransfer:
+    draft.sort_by(draft.destination_offsets)  # ascending stores gain 3% in VRAM
+    draft.use_table_copy()
+    return draft.transfer(path, "xb_gpu_post_kernel")
 
 
-def _set_up_kernel_graph(copy: _GpuCopy, device: driver.Device, cleanup: contextlib.ExitStack) -> tuple[str, str]:
-    path, post = _set_up_kernel(copy, device, cleanup)
+def _set_up_kernel_graph(draft: Draft) -> NativeTransfer:
+    copy, device = draft.copy, draft.device
     if copy.source.slots > _MAX_GRAPHS:
-        return f"{path}, too many slots for graphs", post
-    launch = NativeTransfer(path, copy, post)
+        return _set_up_kernel(draft, "kernel, too many slots for graphs")
+    launch = _set_up_kernel(draft)
     depth, copy.depth = copy.depth, 1  # keeps the pipeline's events out of the graphs
     executables = []
     for slot in range(copy.source.slots):
         graph, executable = device.capture_graph(functools.partial(launch.post, slot), copy.stream)
-        cleanup.callback(device.destroy_graph, graph, executable)
+        draft.cleanup.callback(device.destroy_graph, graph, executable)
         executables.append(executable)
     copy.graphs, copy.depth, copy.posted = _pointer_to(executables), depth, 0
-    return "kernel-graph", "xb_gpu_post_graph"
+    return draft.transfer("kernel-graph", "xb_gpu_post_graph")
 
 
-@functools.cache
-def _kernel(device: driver.Device) -> int:
-    return compiler.load(device, Path(__file__).with_name("table_copy.cu"), "table_copy")
+def _has_bulk(device: driver.Device) -> bool:
+    number = device.architecture.removeprefix("sm_")
+    return number.isdigit() and int(number) >= _FIRST_BULK_ARCHITECTURE
+
+
+def _set_up_bulk(draft: Draft) -> NativeTransfer:
+    copy = draft.copy
+    if not _has_bulk(draft.device):
+        raise Unavailable("bulk copy instructions came with Hopper", "use --engine kernel")
+    if draft.sms < draft.device.sm_count:
+        return _set_up_kernel(draft, "kernel, as bulk takes every SM")
+    low_bits = int(np.bitwise_or.reduce(draft.source_offsets | draft.destination_offsets, axis=None))
+    if (low_bits | copy.source.block_bytes | copy.source.base | copy.destination.base) % _BULK_ALIGNMENT:
+        return _set_up_kernel(draft, f"kernel, as bulk needs multiples of {_BULK_ALIGNMENT} bytes")
+    draft.use_kernel("bulk_copy.cu", "bulk_copy")
+    if copy.source.batch > 1:
+        draft.sort_by(draft.destination_offsets)
+        draft.upload_tables()
+    return draft.transfer("bulk", "xb_gpu_post_bulk")
 
 
 @functools.cache
 def kernel_absence(device: driver.Device) -> str | None:
     """A warning with the remedy, if the kernel engines cannot run."""
     try:
-        _kernel(device)
+        load_kernel(device, "table_copy.cu", "table_copy")
     except Unavailable as obstacle:
         return f"the kernel engines cannot run: {obstacle}"
     return None
 
 
-_SETUPS = dict(
-    zip(ENGINES, (_set_up_copy, _set_up_batch, _set_up_graph, _set_up_kernel, _set_up_kernel_graph), strict=True)
-)
+_SETUPS: dict[str, Callable[[Draft], NativeTransfer]] = {
+    "copy": _set_up_copy,
+    "batch": _set_up_batch,
+    "graph": _set_up_graph,
+    "kernel": _set_up_kernel,
+    "kernel-graph": _set_up_kernel_graph,
+    "bulk": _set_up_bulk,
+    "gather": gather.set_up,
+    "resident": lasting.set_up_resident,
+    "device": lasting.set_up_device,
+}
+ENGINES = tuple(_SETUPS)

@@ -24,6 +24,10 @@ class Chain(Transfer):
         for part in self._parts:
             part.enter_thread()
 
+    def leave_thread(self) -> None:
+        for part in self._parts:
+            part.leave_thread()
+
     def post(self, slot: int) -> bool:
         self._slots.append(slot)
         return len(self._slots) == 1 and self.poll()

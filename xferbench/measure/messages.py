@@ -56,6 +56,7 @@ class Arrange(Message):
 class Prepare(Message):
     engine: Name | None
     depth: Depth
+    max_sms: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Poison(Message):

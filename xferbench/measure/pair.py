@@ -133,10 +133,12 @@ class Pair:
         descriptors = sum(area.descriptors for lane in lanes for area in (lane.area, *lane.rest))
         self.enter("preparing", descriptors * _PREPARE_S_PER_DESCRIPTOR + self._gpu_allowance_s)
         self.use(lanes, [])
-        prepared = ask(self._peer, m.Prepare(engine, self.case.depth), m.Prepared)
+        prepared = ask(self._peer, m.Prepare(engine, self.case.depth, self.case.max_sms), m.Prepared)
         self._target_answers, self.can_run_rounds = prepared.answers, prepared.knows_rounds or not prepared.answers
         self.prepare_ns, self.target_cpus = [], set()
-        for index, (lane, job) in enumerate(zip(lanes, self.side.jobs(engine, self.case.depth), strict=True)):
+        for index, (lane, job) in enumerate(
+            zip(lanes, self.side.jobs(engine, self.case.depth, self.case.max_sms), strict=True)
+        ):
             link, job = self.links[lane.connection], replace(job, renew=renew if self.backend.renews else None)
             parts = self.side.parts(index, job)
             if renew and not job.renew:

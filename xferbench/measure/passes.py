@@ -19,6 +19,7 @@ _BANDWIDTH_POISON, _LATENCY_POISON = 0xA5, 0x5A
 
 # A network needs longer than a copy to reach its pace.
 MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
+_BESIDE_MEASURE_S = 0.5  # a window must outlast many of the GEMM's steps
 _WINDOWS = 10
 _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3
@@ -43,7 +44,8 @@ class DataError(RunError):
 
 def measure_seconds(pair: Pair) -> float:
     """The time limit of the bandwidth pass."""
-    return pair.case.schedule.measure_s or (MAPPED_MEASURE_S if _is_quick(pair) else _UNMAPPED_MEASURE_S)
+    usual_s = MAPPED_MEASURE_S if _is_quick(pair) else _UNMAPPED_MEASURE_S
+    return pair.case.schedule.measure_s or (_BESIDE_MEASURE_S if pair.case.beside_workload else usual_s)
 
 
 def _is_quick(pair: Pair) -> bool:

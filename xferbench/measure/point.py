@@ -6,10 +6,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
+from typing import get_args
 
 from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.errors import Unavailable
 from xferbench.measure import passes
+from xferbench.measure.beside import GemmContest
 from xferbench.measure.ceiling import Ceiling, Ceilings
 from xferbench.measure.limit import set_limit, settle_route
 from xferbench.measure.pace import brief_rate_gb_s
@@ -18,11 +20,13 @@ from xferbench.measure.statistics import unless_beaten
 from xferbench.measure.tally import Tally
 from xferbench.results.model import SweepPoint
 from xferbench.sweep.case import Case
+from xferbench.traits import SmUse
 
 _TRIAL_SHARE = 1 / 25
 # Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.
 _HOT_ROUNDS = 3
 _HOPELESS_RATIO = 3
+_AS_FAST_SHARE = 0.97
 
 
 class Measurement:
@@ -32,6 +36,7 @@ class Measurement:
         self._case, self._engine, self._tally = case, case.engine, Tally(case)
         self._counters: dict[str, Counter[str]] = defaultdict(Counter)  # by role
         self._ceilings: list[Ceiling] = []
+        self._contest = GemmContest(case, case.beside_workload) if case.beside_workload else None
 
     def repeat(self, pair: Pair, ceilings: Ceilings, point: SweepPoint, keep: Callable[[SweepPoint], None]) -> None:
         """Measure once more, and fill in `point` with the figures of all repeats so far.
@@ -44,11 +49,15 @@ class Measurement:
         pair.arrange(case)
         measure_s = passes.measure_seconds(pair)
         engine, plain_copies_gb_s = _try_engines(pair, self._engine, measure_s * _TRIAL_SHARE)
-        pair.prepare(engine)
         first = pair.transfers[0]
         self._engine, point.path, point.traits = engine, first.path, first.traits
         point.moves_data = pair.backend.moves_data
-        passes.measure(pair, self._tally, lambda: keep(self._so_far(point, pair)))
+        point.latency_clock = "gpu" if first.own_loop else "host"
+        (self._contest or passes).measure(pair, self._tally, lambda: keep(self._so_far(point, pair)))
+        if self._contest:
+            point.beside = self._contest.outcome(self._tally.gb_s)
+        if case.max_sms and not first.traits.max_sms and not case.renew:
+            point.warnings.append("--max-sms has no effect: this transfer runs no kernel of xferbench's")
         point.warnings += dict.fromkeys(warning for transfer in pair.transfers for warning in transfer.warnings)
         if plain_engine := engine if first.is_plain_copy else None:
             trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
@@ -88,25 +97,42 @@ class Measurement:
         if point.ceiling_gb_s:
             point.ceiling_path = self._ceilings[-1].path
             # A free choice among plain copies of one block is the very contest that gives the ceiling.
-            is_same_contest = self._case.engine is None and self._case.batch == 1
+            is_same_contest = self._case.engine is None and self._case.batch == 1 and not self._case.max_sms
             has_won = plain_engine in {each.engine for each in self._ceilings}
             point.ceiling_is_own = plain_engine is not None and (has_won or is_same_contest)
 
 
 def _try_engines(pair: Pair, chosen: str | None, burst_s: float) -> tuple[str | None, dict[str, float]]:
-    """The fastest engine, and the rates of those that ceilings are measured with. A lone candidate wins untried."""
+    """Leaves the best engine prepared, and gives it with the rates of those that ceilings are measured with.
+
+    A lone candidate wins untried.
+    """
     pair.enter("preparing")
-    candidates = [chosen] if chosen else pair.links[0].engines(pair.side.jobs(None, pair.case.depth)[0])
+    job, prepared = pair.side.jobs(None, pair.case.depth, pair.case.max_sms)[0], None
+    candidates = [chosen] if chosen else pair.links[0].engines(job)
     rates_gb_s: dict[str, float] = {}
     plain_copies_gb_s: dict[str, float] = {}
+    holds_sms: dict[str, SmUse | None] = {}
     rounds = 0 if len(candidates) < 2 else _HOT_ROUNDS if pair.case.cache == "hot" else 1
     for engine in list(candidates) * rounds:
         if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < max(rates_gb_s.values(), default=0):
             continue
         with contextlib.suppress(Unavailable):
+            prepared = None
             pair.prepare(engine)
+            prepared, holds_sms[engine] = engine, pair.transfers[0].traits.holds_sms
             pair.enter(f"trying the {engine} engine")
             rates_gb_s[engine] = max(brief_rate_gb_s(pair, burst_s), rates_gb_s.get(engine, 0.0))
             if pair.transfers[0].is_plain_copy:
                 plain_copies_gb_s[engine] = rates_gb_s[engine]
-    return max(candidates, key=lambda engine: rates_gb_s.get(engine, 0.0), default=None), plain_copies_gb_s
+    best = choose_engine(rates_gb_s, holds_sms) if rates_gb_s else next(iter(candidates), None)
+    # A GPU's graphs take long to build. Other transfers are made anew, so that the point holds nothing of the trial.
+    if prepared is None or best != prepared or holds_sms[prepared] is None or pair.case.renew:
+        pair.prepare(best)
+    return best, plain_copies_gb_s
+
+
+def choose_engine(rates_gb_s: dict[str, float], holds_sms: dict[str, SmUse | None]) -> str:
+    """Of those that are about as fast as the fastest, the one that leaves the GPU the freest."""
+    as_fast = [engine for engine, gb_s in rates_gb_s.items() if gb_s >= _AS_FAST_SHARE * max(rates_gb_s.values())]
+    return min(as_fast, key=lambda engine: (get_args(SmUse).index(holds_sms[engine] or "never"), -rates_gb_s[engine]))

@@ -38,5 +38,7 @@ class RenewingTransfer(Transfer):
         transfer, is_done = self._in_flight[0]
         if not (is_done or transfer.poll()):
             return False
-        self._in_flight.popleft()[0].close()
+        self._in_flight.popleft()
+        transfer.leave_thread()
+        transfer.close()
         return True

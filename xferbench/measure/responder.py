@@ -119,7 +119,7 @@ class Responder:
 
     def _prepare(self, request: m.Prepare) -> m.Prepared:
         self._drop_answers()
-        for index, job in enumerate(self.side.jobs(request.engine, request.depth)):
+        for index, job in enumerate(self.side.jobs(request.engine, request.depth, request.max_sms)):
             lane = self.side.lanes[index]
             if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
                 raise Unavailable(f"there is no engine {job.engine!r}")

@@ -137,9 +137,9 @@ class Side:
             filled[key] = area.end
         self._filled = filled
 
-    def jobs(self, engine: str | None, depth: int) -> list[Job]:
+    def jobs(self, engine: str | None, depth: int, max_sms: int | None = None) -> list[Job]:
         return [
-            Job(lane.op, blocks[0], depth, lane.number, engine, None if lane.reply is None else blocks[1])
+            Job(lane.op, blocks[0], depth, lane.number, engine, blocks[1] if lane.reply else None, max_sms=max_sms)
             for lane, blocks in zip(self.lanes, self._blocks, strict=True)
         ]
 

@@ -14,6 +14,9 @@ from xferbench.units import gb_per_s
 
 UNSTABLE_WARNING = "unstable: the rate changed by more than half during the pass"
 
+Span = tuple[int, int]
+"""A start and an end, in the timed loop's nanoseconds."""
+
 
 class Tally:
     def __init__(self, case: Case) -> None:
@@ -30,12 +33,17 @@ class Tally:
         self._post_ns: list[Offsets] = []
         self._wait_ns: list[Offsets] = []
         self._prepare_ns: list[int] = []
+        self.spans: list[Span] | None = None  # if it is made a list, each window joins it
         self.placement: dict[str, Placement] = {}
 
     def begin_repeat(self) -> None:
         self._repeat_bytes.append(0)
         self._repeat_seconds.append(0.0)
         self._repeat_samples.append(Sample())
+
+    @property
+    def gb_s(self) -> float:
+        return gb_per_s(sum(self._repeat_bytes), sum(self._repeat_seconds))
 
     @property
     def repeat_seconds(self) -> float:
@@ -57,6 +65,8 @@ class Tally:
         self._repeat_samples[-1].add(rate_gb_s)
         self._windows.add(Moment(seconds=ended_s, gb_s=rate_gb_s))
         self._add_finishes(timings)
+        if self.spans is not None:
+            self.spans.append((min(each.started_ns for each in timings), max(each.ended_ns for each in timings)))
 
     def _add_finishes(self, timings: list[Timing]) -> None:
         """How long after a window's start each device pair and direction was done."""
@@ -79,7 +89,7 @@ class Tally:
             turns * lane.transfers_per_turn for turns, lane in zip(self._turns, self._lanes, strict=True)
         )
         point.bytes, point.seconds = sum(self._repeat_bytes), sum(self._repeat_seconds)
-        point.bandwidth_gb_s = gb_per_s(point.bytes, point.seconds)
+        point.bandwidth_gb_s = self.gb_s
         point.repeats_gb_s = list(map(gb_per_s, self._repeat_bytes, self._repeat_seconds))
         point.pool_bytes = sum(area.pool_bytes for lane in self._lanes for area in lane.areas)
         point.placement = self.placement

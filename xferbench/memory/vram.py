@@ -3,7 +3,9 @@
 import contextlib
 from typing import Any
 
-from xferbench.gpu import driver, vmm
+from xferbench.core.pattern import Expectation, WrongByte
+from xferbench.errors import RunError
+from xferbench.gpu import driver, pattern, vmm
 from xferbench.memory.region import StagedRegion
 from xferbench.units import MIB, round_up
 
@@ -20,6 +22,8 @@ class VramRegion(StagedRegion):
         super().__init__(size_bytes, device)
         self.address = address
         self.gpu = driver.device(device)
+        # Compiled now, as later steps have no time allowed for it. Without them, the bytes go through the host.
+        self._kernels = None if address % 8 else pattern.kernels_of(self.gpu)
         self.staging_address = self.gpu.allocate_pinned(self.staging_bytes)
         self.cleanup.callback(self.gpu.free_pinned, self.staging_address)
 
@@ -47,6 +51,20 @@ class VramRegion(StagedRegion):
 
     def stage_out(self, offset: int, size_bytes: int) -> None:
         self.gpu.copy(self.address + offset, self.staging_address, size_bytes)
+
+    def fill(self, offset: int, size_bytes: int, seed: int) -> None:
+        if self._kernels is None:
+            return super().fill(offset, size_bytes, seed)
+        return self._kernels.fill(self.address, offset, size_bytes, seed)
+
+    def check(self, offset: int, size_bytes: int, expectation: Expectation) -> WrongByte | None:
+        if self._kernels is None:
+            return super().check(offset, size_bytes, expectation)
+        if (wrong_offset := self._kernels.first_wrong_offset(self.address, offset, size_bytes, expectation)) is None:
+            return None
+        if (wrong := super().check(wrong_offset, 1, expectation)) is None:
+            raise RunError(f"the GPU found a wrong byte at offset {wrong_offset}, which was right when read again")
+        return wrong
 
     def poison(self, offset: int, size_bytes: int, byte: int) -> None:
         self.gpu.set_bytes(self.address + offset, byte, size_bytes)

@@ -66,6 +66,16 @@ class Moment(Struct, kw_only=True):
     gb_s: float
 
 
+class Beside(Struct, kw_only=True):
+    """A GEMM that ran on the GPU during a point's transfers. The point's own figures are from that time."""
+
+    workload: str
+    kept_percent: float  # its speed during the timed transfers, against its speed alone
+    alone_tflop_s: float
+    transfer_kept_percent: float
+    transfer_alone_gb_s: float
+
+
 class Point(Struct, kw_only=True):
     """What every kind of point has."""
 
@@ -98,6 +108,9 @@ class SweepPoint(Point, kw_only=True):
     depth: int = 1
     traffic: str = "stream"
     renew: str | None = None  # "prepare" or "register" when that was done anew inside every timed transfer
+    max_sms: int | None = None
+    beside_workload: str | None = None
+    beside: Beside | None = None
     transfers: int = 0
     bytes: int = 0
     seconds: float = 0.0
@@ -117,6 +130,7 @@ class SweepPoint(Point, kw_only=True):
     unstable: bool = False  # the rate changed by more than half during a pass
     timeline: list[Moment] = []
     latency_us: Latency | None = None
+    latency_clock: Literal["host", "gpu"] = "host"
     round_trip_us: Latency | None = None
     prepare_us: float | None = None
     post_us: float | None = None

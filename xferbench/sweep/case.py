@@ -87,6 +87,8 @@ class Case:
     traffic: str = "stream"
     renew: str | None = None
     vram_allocator: str = "plain"
+    max_sms: int | None = None
+    beside_workload: str | None = None
     pool: Pool = Pool()
     seed: int = 0
     schedule: Schedule = Schedule()

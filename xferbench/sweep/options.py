@@ -186,7 +186,9 @@ class FlowOptions(Settings):
     """Which devices move data at once."""
 
     initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
-    target_device: int | None = setting(None, _device, "GPU", "Default: on one machine the next GPU, and on another the same.")
+    target_device: int | None = setting(
+        None, _device, "GPU", "Default: on one machine the next GPU, and on another the same."
+    )
     scheme: str = setting(
         "pairwise",
         choice("scheme", "pairwise", "onetomany", "manytoone", "tp"),
@@ -212,6 +214,22 @@ class FlowOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelOptions(Settings):
+    """How transfers share their GPU with a model."""
+
+    max_sms: tuple[int, ...] = setting(
+        (), many(integer(1, 4096)), "N,...", "The most SMs that a copy kernel may take. Default: all."
+    )
+    beside: tuple[str, ...] = setting(
+        (),
+        many(choice("workload", "prefill", "decode")),
+        "WORK,...",
+        "Run a GEMM on the GPU meanwhile, and report what both keep: prefill (compute-bound), decode (memory-bound).",
+        held_in="beside_workload",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShapeOptions(PairOptions):
     """For kinds whose user gives the transfers' sizes and direction."""
 
@@ -234,7 +252,7 @@ class ShapeOptions(PairOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(ShapeOptions, FlowOptions):
+class Sweep(ShapeOptions, FlowOptions, ModelOptions):
     """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
 
     start_block_size: int | None = setting(

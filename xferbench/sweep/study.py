@@ -12,7 +12,7 @@ from xferbench.backends.options import BackendOptions
 from xferbench.errors import Unavailable, UsageError
 from xferbench.sweep.bounds import MAX_POINTS
 from xferbench.sweep.case import Case, Flow, Pool, Schedule
-from xferbench.sweep.options import FlowOptions, PairOptions, Sweep
+from xferbench.sweep.options import FlowOptions, ModelOptions, PairOptions, Sweep
 from xferbench.sweep.routes import Hosts, candidates, routes_of
 from xferbench.system.facts import Host
 from xferbench.units import MIB
@@ -34,6 +34,7 @@ class Study(ABC):
     def __init__(self, options: PairOptions) -> None:
         self.options = options
         self._devices = options if isinstance(options, FlowOptions) else FlowOptions()
+        self._model = options if isinstance(options, ModelOptions) else ModelOptions()
 
     @abstractmethod
     def cases(self, hosts: Hosts) -> Sequence[Case]: ...
@@ -90,7 +91,9 @@ class Study(ABC):
                         shared["pool"] = replace(shared["pool"], most_blocks=most)
                     lists: dict[str, Sequence[Any]] = {
                         "op": options.op_type if traffic == "stream" else ("write",),
+                        "beside_workload": self._model.beside or (None,),
                         "engine": engines,
+                        "max_sms": self._model.max_sms or (None,),
                         "depth": (1,) if traffic == "ping-pong" else options.pipeline_depth,
                         "layout": options.layout,
                         "cache": options.cache,
@@ -127,6 +130,8 @@ class Study(ABC):
             return pairs
         # Nobody asked for the pairs that this backend is not meant for.
         pairs = [segs for segs in pairs if self._likely_backend(backend, segs, hosts)] or pairs[:1]
+        if self._model.beside or self._model.max_sms:
+            pairs = [segs for segs in pairs if "vram" in segs] or pairs
         return [max(pairs, key=lambda segs: segs.count("vram"))] if self.prefers_vram else pairs
 
     def _likely_backend(self, backend: str, segs: tuple[str, str], hosts: Hosts) -> Backend | None:

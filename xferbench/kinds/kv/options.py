@@ -10,7 +10,7 @@ from xferbench.kinds.kv.document import MAX_COUNT
 from xferbench.kinds.kv.dtypes import DTYPE_BYTES, SCALED_DTYPES, dtype_or_auto
 from xferbench.settings import choice, integer, many, option_name, setting, size, text
 from xferbench.sweep.bounds import LAYOUTS
-from xferbench.sweep.options import FlowOptions, PairOptions
+from xferbench.sweep.options import FlowOptions, ModelOptions, PairOptions
 
 CONFIG_FILE, QUANTISATION_FILE = "config.json", "hf_quant_config.json"
 _MAX_RANKS = 64
@@ -34,7 +34,7 @@ def _models(value: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvOptions(FlowOptions, PairOptions):
+class KvOptions(FlowOptions, ModelOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: tuple[str, ...] = setting(

@@ -63,7 +63,8 @@ class KvCase(Case):
 
     def reference(self) -> Case:
         total_bytes = self.handover.plan.total_bytes
-        return replace(self, block_bytes=total_bytes, batch=1, layout="contiguous", is_in_one_piece=True)
+        alone = replace(self, max_sms=None, beside_workload=None)
+        return replace(alone, block_bytes=total_bytes, batch=1, layout="contiguous", is_in_one_piece=True)
 
     def time_preparing(self, point: SweepPoint, seconds_by_connection: Callable[[], dict[int, float]]) -> None:
         assert isinstance(point, KvPoint)

@@ -37,6 +37,10 @@ def _ping_pong(point: SweepPoint) -> bool:
     return point.traffic == "ping-pong" or point.round_trip_us is not None
 
 
+def _is_beside(point: SweepPoint) -> bool:
+    return point.beside_workload is not None
+
+
 def _may_have_reference(point: SweepPoint) -> bool:
     if point.status != "ok" or point.bandwidth_gb_s is not None:
         return reference_gb_s(point) is not None
@@ -54,6 +58,12 @@ def notes(points: Sequence[SweepPoint]) -> list[str]:
     lines = [f"Limit: {'; '.join(filter(None, parts))}."] if points else []
     if any(map(reference_gb_s, points)):
         lines.append("Reference copy: the same bytes in one piece, by other code. A slow link slows it too.")
+    if any(point.beside for point in points):
+        lines.append(
+            "Keeps: the transfer's rate beside the GEMM, and the GEMM's meanwhile, each against its rate alone."
+        )
+    if any(point.latency_clock == "gpu" for point in points):
+        lines.append("The device engine's latency is by the GPU's own clock, and leaves out the kernel's launch.")
     homes: dict[str, dict[str, None]] = {}
     for point in points:
         for role, side in point.placement.items():
@@ -107,6 +117,8 @@ BATCH: Option[Any] = Option("batch", lambda p: str(p.batch), "batch {}", always_
 OPTIONS: tuple[Option[Any], ...] = (
     Option("backend", lambda p: p.backend, undecided="auto", width=len("cuda-ipc")),
     Option("engine", lambda p: p.engine or "fastest", "{} engine", usual="fastest"),
+    Option("SMs", lambda p: str(p.max_sms or "all"), "{} SMs", usual="all"),
+    Option("beside", lambda p: p.beside_workload or "nothing", "beside {}", usual="nothing"),
     MEMORY,
     Option("scheme", lambda p: p.scheme or MISSING, "{} scheme", usual=MISSING),
     Option("op", lambda p: p.op),
@@ -150,6 +162,8 @@ TRIP_COLUMNS: tuple[Column[Any], ...] = (
     Column("trip p99", lambda p: _percentile(p.round_trip_us, "p99"), when=_ping_pong),
 )
 LAST_COLUMNS: tuple[Column[Any], ...] = (
+    Column("keeps", lambda p: f"{p.beside.transfer_kept_percent:.0f}%" if p.beside else MISSING, when=_is_beside),
+    Column("GEMM keeps", lambda p: f"{p.beside.kept_percent:.0f}%" if p.beside else MISSING, when=_is_beside),
     Column("verified", lambda p: "yes" if p.verified else "no", left=True),
     Column("path", _path, left=True),
 )

@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from xferbench.present.plot.beside import draw_beside, has_beside
 from xferbench.present.plot.heat_map import draw_heat_maps
 from xferbench.present.plot.series import Chart, Series, arrange, draw_timelines, steadiness
 from xferbench.present.text import format_limit_share, format_number, printable
@@ -59,6 +60,7 @@ _STYLE = {
 }
 
 Soaks = Sequence[tuple[str, SweepPoint]]
+Drawing = Callable[[matplotlib.figure.FigureBase], float]  # gives its height in inches
 
 
 def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequence[str] = ()) -> bytes:
@@ -111,7 +113,12 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
                 _draw_lines(panel, figure, chart.axis, chart.series, styles)
         return _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
 
-    panel_inches = _with_timelines(canvas, chart.soaks, draw_panels)
+    def draw_all(area: matplotlib.figure.FigureBase) -> float:
+        if not has_beside(chart.series):
+            return draw_panels(area)
+        return _stacked(area, lambda above: draw_beside(above, chart.series, styles), draw_panels)
+
+    panel_inches = _with_timelines(canvas, chart.soaks, draw_all)
     caption = [f"Names give {', '.join(chart.part_titles)}."] if len(chart.part_titles) > 1 else []
     caption += [*chart.caption, *_timelines_left_out(chart.soaks)]
     if len(chart.series) > _MAX_NAMES:
@@ -121,19 +128,22 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
     return canvas
 
 
-def _with_timelines(
-    canvas: matplotlib.figure.Figure, soaks: Soaks, draw: Callable[[matplotlib.figure.FigureBase], float]
-) -> float:
-    """Puts the timelines, if there are any, above what `draw` draws. Both give their height in inches."""
-    if not soaks:
-        return draw(canvas)
-    rows = canvas.add_gridspec(2, 1)
-    above, below = canvas.add_subfigure(rows[0]), canvas.add_subfigure(rows[1])
-    least_steady = sorted(soaks, key=lambda soak: steadiness(soak[1]))[: len(_COLOURS)]
-    draw_timelines(above.add_subplot(), soaks if len(soaks) == len(least_steady) else least_steady, _COLOURS)
-    inches = draw(below)
-    rows.set_height_ratios([_TIMELINE_INCHES, inches])
-    return _TIMELINE_INCHES + inches
+def _stacked(area: matplotlib.figure.FigureBase, *parts: Drawing) -> float:
+    rows = area.add_gridspec(len(parts), 1)
+    inches = [draw(area.add_subfigure(rows[row])) for row, draw in enumerate(parts)]
+    rows.set_height_ratios(inches)
+    return sum(inches)
+
+
+def _with_timelines(canvas: matplotlib.figure.Figure, soaks: Soaks, draw: Drawing) -> float:
+    """Puts the timelines, if there are any, above what `draw` draws."""
+
+    def draw_soaks(area: matplotlib.figure.FigureBase) -> float:
+        least_steady = sorted(soaks, key=lambda soak: steadiness(soak[1]))[: len(_COLOURS)]
+        draw_timelines(area.add_subplot(), soaks if len(soaks) == len(least_steady) else least_steady, _COLOURS)
+        return _TIMELINE_INCHES
+
+    return _stacked(canvas, draw_soaks, draw) if soaks else draw(canvas)
 
 
 def _timelines_left_out(soaks: Soaks) -> list[str]:
@@ -241,7 +251,7 @@ def _draw_bars(panel: Axes, figure: Figure[Any], series: Sequence[Series], style
 
 def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[str, Any]]) -> list[tuple[Artist, str]]:
     entries: list[tuple[Artist, str]] = []
-    if chart.axis is not None and chart.part_titles:
+    if (chart.axis is not None or has_beside(chart.series)) and chart.part_titles:
         entries += [(Line2D([], [], **style), one.name) for one, style in zip(chart.series, styles, strict=True)]
         del entries[_MAX_NAMES:]
     cases = [(figure, point) for figure in figures for one in chart.series for point in one.points]

@@ -69,7 +69,9 @@ def is_disturbed(point: SweepPoint) -> bool:
 
 
 def _is_throttled(point: SweepPoint) -> bool:
-    return any(side.throttled for side in point.placement.values())
+    """A GEMM is meant to reach the power cap."""
+    expected = {"GPU power cap"} if point.beside else set()
+    return any(set(side.throttled) - expected for side in point.placement.values())
 
 
 def _is_starved(point: SweepPoint) -> bool:

@@ -138,6 +138,8 @@ def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Find
     could_switch = not point.traits.one_launch and not any(each.traits.lacks_kernels for each in subject.transfers)
     if uses_vram(point) and _can_run(subject, point, subject.words.ipc_backend) and could_switch:
         remedy += f"; --backend {subject.words.ipc_backend} --engine kernel moves a whole batch in one launch"
+        if "dram" in (point.initiator_seg, point.target_seg):
+            remedy += ", and with --max-sms 8 leaves most of the GPU to a model"
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
 
@@ -214,6 +216,12 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
         remedy = f"{point.traits.emulated_by} found no direct route and emulates one; {instead}"
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
+    elif point.beside:
+        remedy = "the GEMM holds the GPU; --engine gather or copy leaves the link to the copy engines"
+        if point.traits.holds_sms != "throughout" or point.initiator_seg == point.target_seg:
+            remedy = "drop --beside to see the path by itself"
+    elif point.traits.max_sms:
+        remedy = "raise --max-sms"
     elif point.block_bytes < _LARGE_BYTES and not subject.view.one_piece_gb_s(point):
         deeper = "raise --pipeline-depth, or " * can_overlap
         remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"

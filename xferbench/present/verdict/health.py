@@ -121,7 +121,7 @@ def tests_its_link(point: SweepPoint) -> bool:
         return False
     fills_link = point.traits.fills_link
     if point.limit_kind in GPU_KINDS:
-        return fills_link == "gpu" and not any(side.throttled for side in point.placement.values())
+        return fills_link == "gpu" and not point.beside and not any(side.throttled for side in point.placement.values())
     if point.limit_kind == "rdma":
         return fills_link == "rdma" and not point.traits.emulated_by
     lanes = point.threads * max(1, len(point.shares))

@@ -1,0 +1,53 @@
+/* What the GPU engines share. */
+#ifndef XFERBENCH_GPU_COPY_H
+#define XFERBENCH_GPU_COPY_H
+
+#include "gpu.h"
+
+enum { XB_PIECE_BYTES = 2048, XB_CREW = 32 }; /* gpu/pieces.cuh agrees */
+
+typedef struct {
+    const xb_gpu *gpu;
+    void *context, *stream;
+    xb_blocks source, destination;
+    void **events; /* a ring of `depth`; unused at depth 1 */
+    uint64_t depth, posted, done;
+    /* batch and gather engines: scratch rows of `batch` entries */
+    void **batch_to, **batch_from;
+    size_t *batch_sizes;
+    /* graph engine: a graph for each slot, or a ring of `depth` graphs with their nodes, to re-point */
+    void **graphs, **nodes;
+    /* engines with a kernel: the offset tables in device memory, and the SMs that it may take, or 0 for any */
+    void *kernel;
+    const uint64_t *source_table, *destination_table;
+    uint64_t max_sms;
+} xb_gpu_copy;
+
+/* A kernel's view of a transfer: Pieces in gpu/pieces.cuh. */
+typedef struct {
+    char *to;
+    const char *from;
+    const uint64_t *to_table, *from_table;
+    uint64_t block_bytes, per_block, count;
+} xb_pieces;
+
+/* `blocks` blocks, from entry `first` of the tables on. */
+static inline xb_pieces xb_pieces_of(const xb_gpu_copy *copy, uint64_t first, uint64_t blocks)
+{
+    uint64_t block_bytes = copy->source.block_bytes, per_block = (block_bytes + XB_PIECE_BYTES - 1) / XB_PIECE_BYTES;
+    return (xb_pieces){copy->destination.base,
+                       copy->source.base,
+                       copy->destination_table ? copy->destination_table + first : NULL,
+                       copy->source_table ? copy->source_table + first : NULL,
+                       block_bytes,
+                       per_block,
+                       per_block * blocks};
+}
+
+/* Launches gpu/table_copy.cu, and gives the driver's status. */
+int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream);
+XB_EXPORT int xb_gpu_poll(void *context);
+/* Ends a post whose work is on `copy->stream`. */
+int xb_gpu_finish_post(xb_gpu_copy *copy, int status, const char *doing);
+
+#endif

@@ -1,0 +1,172 @@
+/* The host's part in the resident and device engines, whose kernels are in gpu/lasting.cu. */
+#include <stdatomic.h>
+
+#include "gpu_copy.h"
+
+enum { LINE_WORDS = 8, TAG_SHIFT = 48, LEAVE = 1, MOST_CREWS = 16 };
+
+#define IDLE_NS 200000000u      /* below the shortest --timeout: a dead or frozen host frees the GPU by then */
+#define PATIENCE_NS 5000000000u /* of a thread block for the others of its team */
+#define ARRIVAL_NS 100000000u
+#define SPINS_PER_LOOK (1u << 14)
+#define LAUNCH_BYTES (1u << 30)
+
+/* A team of `members` thread blocks for each transfer in flight. */
+typedef struct {
+    uint64_t teams, members, threads;
+} grid;
+
+static uint64_t least(uint64_t one, uint64_t other)
+{
+    return one < other ? one : other;
+}
+
+static grid grid_for(const xb_gpu_copy *copy, uint64_t depth)
+{
+    uint64_t pieces = xb_pieces_of(copy, 0, copy->source.batch).count, teams = least(depth, copy->max_sms);
+    return (grid){teams, least((pieces + MOST_CREWS - 1) / MOST_CREWS, copy->max_sms / teams),
+                  least(pieces, MOST_CREWS) * XB_CREW};
+}
+
+static int launch(const xb_gpu_copy *copy, grid shape, void **arguments)
+{
+    return copy->gpu->launch(copy->kernel, (unsigned)(shape.teams * shape.members), 1, 1, (unsigned)shape.threads, 1, 1,
+                             0, copy->stream, arguments, NULL);
+}
+
+typedef struct {
+    xb_gpu_copy copy;
+    _Atomic uint64_t *ring, *marks; /* pinned: a line for each entry, and one for each thread block */
+    uint64_t ring_mask, spins;
+    grid shape;
+} xb_resident;
+
+static int launch_resident(xb_resident *resident)
+{
+    xb_gpu_copy *copy = &resident->copy;
+    xb_pieces pieces = xb_pieces_of(copy, 0, copy->source.batch);
+    uint64_t idle_ns = IDLE_NS;
+    void *arguments[] = {&pieces, &copy->source.batch, &resident->shape.members, &resident->ring,
+                         &resident->ring_mask, &resident->marks, &idle_ns};
+    return xb_gpu_check(copy->gpu, launch(copy, resident->shape, arguments), "launching the resident kernel");
+}
+
+/* Off the clock. It waits a while for the kernel, so that the first transfer does not pay for the launch. */
+XB_EXPORT int xb_resident_enter(xb_resident *resident)
+{
+    xb_gpu_copy *copy = &resident->copy;
+    resident->shape = grid_for(copy, copy->depth);
+    uint64_t blocks = resident->shape.teams * resident->shape.members;
+    for (uint64_t block = 0; block < blocks; block++)
+        resident->marks[block * LINE_WORDS + 1] = 0;
+    if (launch_resident(resident) == XB_FAILED)
+        return XB_FAILED;
+    for (uint64_t block = 0, since_ns = xb_now_ns(); block < blocks && xb_now_ns() - since_ns < ARRIVAL_NS;)
+        if (resident->marks[block * LINE_WORDS + 1])
+            block++;
+        else if (copy->gpu->stream_query(copy->stream) != XB_GPU_BUSY)
+            break;
+    return XB_DONE;
+}
+
+XB_EXPORT int xb_resident_leave(xb_resident *resident)
+{
+    for (uint64_t entry = 0; entry <= resident->ring_mask; entry++)
+        resident->ring[entry * LINE_WORDS] = LEAVE;
+    int status = resident->copy.gpu->stream_wait(resident->copy.stream);
+    for (uint64_t entry = 0; entry <= resident->ring_mask; entry++)
+        resident->ring[entry * LINE_WORDS] = 0;
+    return xb_gpu_check(resident->copy.gpu, status, "ending the resident kernel");
+}
+
+XB_EXPORT int xb_resident_post(void *context, uint64_t slot)
+{
+    xb_resident *resident = context;
+    xb_gpu_copy *copy = &resident->copy;
+    _Atomic uint64_t *entry = resident->ring + (copy->posted & resident->ring_mask) * LINE_WORDS;
+    uint64_t tag = (0x8000 | (copy->posted++ & 0x7fff)) << TAG_SHIFT;
+    /* A single block's offsets spare the kernel a dependent load. */
+    uint64_t to = copy->source_table ? slot : xb_block_offset(&copy->destination, slot, 0);
+    uint64_t from = copy->source_table ? slot : xb_block_offset(&copy->source, slot, 0);
+    atomic_store_explicit(entry + 1, tag | from, memory_order_release);
+    atomic_store_explicit(entry, tag | to, memory_order_release);
+    return XB_PENDING;
+}
+
+XB_EXPORT int xb_resident_poll(void *context)
+{
+    xb_resident *resident = context;
+    xb_gpu_copy *copy = &resident->copy;
+    uint64_t teams = resident->shape.teams, members = resident->shape.members, member = 0;
+    if (teams == 0)
+        return xb_fail("the resident kernel was not started");
+    _Atomic uint64_t *marks = resident->marks + copy->done % teams * members * LINE_WORDS;
+    while (member < members && atomic_load_explicit(marks + member * LINE_WORDS, memory_order_acquire) > copy->done / teams)
+        member++;
+    if (member == members) {
+        copy->done++, resident->spins = 0;
+        return XB_DONE;
+    }
+    if (++resident->spins % SPINS_PER_LOOK)
+        return XB_PENDING;
+    /* The kernel may have failed, or left while this thread was held up. */
+    int status = copy->gpu->stream_query(copy->stream);
+    if (status == 0)
+        return launch_resident(resident) == XB_FAILED ? XB_FAILED : XB_PENDING;
+    return status == XB_GPU_BUSY ? XB_PENDING : xb_gpu_check(copy->gpu, status, "the resident kernel");
+}
+
+typedef struct {
+    xb_gpu_copy copy;
+    uint64_t *lines, *times_ns; /* VRAM: a line for each team, and room for `launch_transfers` times */
+    uint64_t launch_transfers;
+    _Atomic uint64_t *gave_up; /* pinned */
+} xb_issuer;
+
+static int launch_issuer(xb_issuer *issuer, uint64_t first_slot, uint64_t count, uint64_t depth, uint64_t *times_ns)
+{
+    xb_gpu_copy *copy = &issuer->copy;
+    xb_pieces pieces = xb_pieces_of(copy, 0, copy->source.batch);
+    grid shape = grid_for(copy, depth);
+    uint64_t patience_ns = PATIENCE_NS;
+    void *arguments[] = {&pieces, &copy->source.batch, &shape.members, &copy->source.slots, &first_slot,
+                         &count,  &issuer->lines,      &times_ns,      &issuer->gave_up,    &patience_ns};
+    return launch(copy, shape, arguments);
+}
+
+static int check_teams(const xb_issuer *issuer, int state)
+{
+    return *issuer->gave_up ? xb_fail("the GPU did not run a transfer's thread blocks together") : state;
+}
+
+/* A launch is kept short, so that the run can be stopped and a frozen host leaves the GPU free. */
+XB_EXPORT int xb_issuer_run(void *context, uint64_t first_slot, uint64_t count, uint64_t depth, uint64_t *times_ns)
+{
+    xb_issuer *issuer = context;
+    const xb_gpu_copy *copy = &issuer->copy;
+    uint64_t turns = LAUNCH_BYTES / (copy->source.block_bytes * copy->source.batch * depth) + 1;
+    for (uint64_t done = 0, step; done < count; done += step) {
+        step = least(count - done, least(turns * depth, issuer->launch_transfers));
+        int status = launch_issuer(issuer, (first_slot + done) % copy->source.slots, step, depth,
+                                   times_ns ? issuer->times_ns : NULL);
+        if (status == 0 && times_ns)
+            status = copy->gpu->copy(times_ns + done, issuer->times_ns, step * sizeof *times_ns, copy->stream);
+        status = status ? status : copy->gpu->stream_wait(copy->stream);
+        if (check_teams(issuer, xb_gpu_check(copy->gpu, status, "the issuing kernel")) == XB_FAILED || xb_stopping())
+            return XB_FAILED;
+        xb_progress();
+    }
+    return XB_DONE;
+}
+
+/* For a caller that has work of its own between transfers, and so needs a launch for each. */
+XB_EXPORT int xb_issuer_post(void *context, uint64_t slot)
+{
+    xb_issuer *issuer = context;
+    return xb_gpu_finish_post(&issuer->copy, launch_issuer(issuer, slot, 1, 1, NULL), "launching the issuing kernel");
+}
+
+XB_EXPORT int xb_issuer_poll(void *context)
+{
+    return check_teams(context, xb_gpu_poll(context));
+}

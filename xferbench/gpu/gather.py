@@ -1,0 +1,66 @@
+"""The gather engine, which leaves the crossing of the link to the copy engines and the SMs to the model."""
+
+import ctypes
+from ctypes import c_uint64, c_void_p
+
+import numpy as np
+
+from xferbench.core.transfer import NativeTransfer, Offsets
+from xferbench.errors import Unavailable
+from xferbench.gpu import driver
+from xferbench.gpu.draft import Draft, GpuCopy
+from xferbench.units import KIB, MIB, format_size, round_up
+
+_BUFFERS = 4
+# A kernel gets its turn only when a GEMM ends, so the other buffers must keep the link busy for milliseconds.
+_CHUNK_BYTES = (8 * MIB, 64 * MIB)
+_MAX_CHUNK_BLOCKS = 1 << 16
+_PROMISING_RUN_BYTES = 128 * KIB
+
+
+class _Gather(ctypes.Structure):
+    _fields_ = (
+        ("copy", GpuCopy),
+        *((name, c_uint64) for name in ("is_outward", "has_batch_copy", "chunk_blocks", "chunks_posted")),
+        *((name, c_void_p * _BUFFERS) for name in ("buffers", "streams", "events")),
+    )
+
+
+def has_work(block_bytes: int, batch: int) -> bool:
+    """A copy engine needs no help with one block, or with large ones."""
+    return batch > 1 and block_bytes < _CHUNK_BYTES[0]
+
+
+def _run_bytes(far_offsets: Offsets, block_bytes: int) -> float:
+    """The mean length of the first slot's runs of neighbouring blocks. Each run takes a copy."""
+    row = np.sort(far_offsets[0])
+    return len(row) * block_bytes / (1 + int(np.count_nonzero(np.diff(row) != block_bytes)))
+
+
+def is_promising(far_offsets: Offsets, block_bytes: int) -> bool:
+    least_bytes = max(_PROMISING_RUN_BYTES, 2 * block_bytes)
+    return has_work(block_bytes, far_offsets.shape[1]) and _run_bytes(far_offsets, block_bytes) >= least_bytes
+
+
+def set_up(draft: Draft) -> NativeTransfer:
+    block_bytes, batch = draft.copy.source.block_bytes, draft.copy.source.batch
+    if not has_work(block_bytes, batch):
+        return draft.transfer("copy, with nothing to gather", "xb_gpu_post_copy")
+    is_outward = draft.far_end != "source"
+    far_offsets = draft.destination_offsets if is_outward else draft.source_offsets
+    draft.sort_by(far_offsets)
+    draft.use_table_copy()
+    draft.holds_sms = "briefly" if draft.far_end else "throughout"
+    chunk_bytes = min(max(block_bytes * batch // (2 * _BUFFERS), _CHUNK_BYTES[0]), _CHUNK_BYTES[1])
+    chunk_blocks = min(chunk_bytes // block_bytes, batch, _MAX_CHUNK_BLOCKS)
+    draft.make_batch_rows(chunk_blocks)
+    state = _Gather(draft.copy, is_outward, driver.has_batch_copy(), chunk_blocks)
+    buffer_bytes = round_up(chunk_blocks * block_bytes, 4 * KIB)
+    if _BUFFERS * buffer_bytes > draft.device.free_bytes():
+        raise Unavailable(f"gather needs {format_size(_BUFFERS * buffer_bytes)} more of VRAM", "use --engine kernel")
+    staging = draft.vram(_BUFFERS * buffer_bytes)
+    for index in range(_BUFFERS):
+        state.buffers[index] = staging + index * buffer_bytes
+        state.events[index], state.streams[index] = draft.event(), draft.stream()
+    run = format_size(round(min(_run_bytes(far_offsets, block_bytes), buffer_bytes)), exact=False)
+    return draft.transfer(f"gather, copies of {run}", "xb_gpu_post_gather", state=state)

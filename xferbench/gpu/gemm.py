@@ -1,0 +1,83 @@
+"""A model's matrix products, kept running on a GPU beside the transfers."""
+
+import collections
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from xferbench.errors import Unavailable
+
+_WIDTH = 8192  # Llama 3.1 70B's hidden size
+# Rows, and products in a step. Steps last about a millisecond, so that Python easily keeps the GPU fed.
+_SHAPES = {"prefill": (8192, 1), "decode": (64, 32)}
+_WEIGHTS = 4  # of 128 MiB each, so that none is found in the cache
+_QUEUED_STEPS = 16
+
+
+class Gemm:
+    def __init__(self, device_index: int, workload: str) -> None:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise Unavailable("--beside needs a torch that can use the GPU", "install torch's build for this GPU")
+        self._cuda: Any = torch.cuda
+        rows, products = _SHAPES[workload]
+        self.step_flop = 2 * rows * _WIDTH * _WIDTH * products
+        self._stream, self._graph = torch.cuda.Stream(device_index), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            random = functools.partial(torch.randn, dtype=torch.bfloat16, device=self._stream.device)
+            try:
+                self._tensors = random(2, rows, _WIDTH), random(min(_WEIGHTS, products), _WIDTH, _WIDTH)
+            except torch.cuda.OutOfMemoryError:
+                raise Unavailable("the GEMM does not fit beside the transfer's VRAM", "free 1 GiB of it") from None
+            (inputs, outputs), weights = self._tensors
+            torch.matmul(inputs, weights[0].T, out=outputs)  # the library sets itself up outside the graph
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                for product in range(products):
+                    torch.matmul(inputs, weights[product % len(weights)].T, out=outputs)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[list[int]]:
+        """Gives a list that grows by each step's end: timed by the GPU, and put on the timed loop's clock."""
+        ends_ns: list[int] = []
+        stop, errors = threading.Event(), list[Exception]()
+
+        def feed() -> None:
+            try:
+                self._feed(ends_ns, stop)
+            except Exception as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=feed, name="gemm", daemon=True)
+        thread.start()
+        try:
+            yield ends_ns
+        finally:
+            stop.set()
+            thread.join()
+        if errors:
+            raise errors[0]
+
+    def _feed(self, ends_ns: list[int], stop: threading.Event) -> None:
+        with self._cuda.stream(self._stream):
+            for _ in range(2):  # the first may have to wait for its turn on the GPU
+                previous = self._mark(blocking=False)
+                previous.synchronize()
+            ends_ns.append(time.monotonic_ns())
+            queued: collections.deque[Any] = collections.deque()
+            while not stop.is_set() or queued:
+                while not stop.is_set() and len(queued) < _QUEUED_STEPS:
+                    self._graph.replay()
+                    queued.append(self._mark(blocking=True))
+                if queued:
+                    (mark := queued.popleft()).synchronize()
+                    ends_ns.append(ends_ns[-1] + round(1e6 * previous.elapsed_time(mark)))
+                    previous = mark
+
+    def _mark(self, blocking: bool) -> Any:
+        mark = self._cuda.Event(enable_timing=True, blocking=blocking)
+        mark.record()
+        return mark

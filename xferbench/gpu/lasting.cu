@@ -1,0 +1,109 @@
+// Kernels that last for many transfers; for NVIDIA GPUs alone. Each transfer in flight has a team of `members`
+// thread blocks, and team t takes transfers t, t + teams, and so on. core/gpu_lasting.c is the host's part.
+#include "pieces.cuh"
+
+constexpr unsigned LINE_WORDS = 8, TAG_SHIFT = 48, LEAVE = 1;
+constexpr u64 OFFSET_MASK = (1ull << TAG_SHIFT) - 1;
+
+// When thread 0 returns, all that its block has stored is visible to the host and to every GPU.
+__device__ __forceinline__ void deliver()
+{
+    __syncthreads();
+    if (threadIdx.x == 0)
+        asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+// Both words of an entry carry the tag, so a torn read never passes. False if the block is to leave.
+__device__ __forceinline__ bool await_entry(const u64 *entry, u64 number, u64 idle_ns, u64 *words)
+{
+    u64 tag = 0x8000 | (number & 0x7fff), since_ns = clock_ns(), first, second;
+    do {
+        asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(entry) : "memory");
+        if (first >> TAG_SHIFT == tag && second >> TAG_SHIFT == tag) {
+            words[0] = first & OFFSET_MASK, words[1] = second & OFFSET_MASK;
+            return true;
+        }
+    } while (first != LEAVE && clock_ns() - since_ns < idle_ns);
+    return false;
+}
+
+// Takes transfers from a ring in pinned memory. A block's line in `marks` holds the turns that it has done and a
+// sign of life. So any block may leave when idle, and the next launch goes on from there.
+extern "C" __global__ void __launch_bounds__(512)
+resident(Pieces base, u64 batch, u64 members, const u64 *ring, u64 ring_mask, volatile u64 *marks, u64 idle_ns)
+{
+    __shared__ u64 words[2];
+    __shared__ bool has_work;
+    unsigned teams = gridDim.x / (unsigned)members, team = blockIdx.x / (unsigned)members;
+    unsigned member = blockIdx.x % (unsigned)members;
+    volatile u64 *mark = marks + blockIdx.x * LINE_WORDS;
+    u64 turns = 0;
+    if (threadIdx.x == 0)
+        turns = mark[0], mark[1] = 1;
+    for (;;) {
+        if (threadIdx.x == 0) {
+            u64 number = turns * teams + team;
+            has_work = await_entry(ring + (number & ring_mask) * LINE_WORDS, number, idle_ns, words);
+        }
+        __syncthreads();
+        if (!has_work)
+            return;
+        Pieces pieces = base;
+        if (base.to_table)
+            pieces.to_table += words[0] * batch, pieces.from_table += words[0] * batch;
+        else
+            pieces.to += words[0], pieces.from += words[1];
+        pieces.copy_share<true>(member, members);
+        deliver();
+        if (threadIdx.x == 0)
+            mark[0] = ++turns;
+    }
+}
+
+// `line` holds the arrivals and the meetings so far. False if the others have not come in time.
+__device__ __forceinline__ bool meet(unsigned *line, unsigned members, unsigned &meetings, u64 patience_ns)
+{
+    volatile unsigned *held = line + 1;
+    if (atomicInc(line, members - 1) == members - 1)
+        *held = meetings + 1;
+    for (u64 since_ns = clock_ns(); *held == meetings;)
+        if (clock_ns() - since_ns > patience_ns)
+            return false;
+    meetings++;
+    return true;
+}
+
+// Issues `count` transfers by itself. `times_ns`, if given, gets each one's time from its issue to its delivery.
+extern "C" __global__ void __launch_bounds__(512)
+issue(Pieces base, u64 batch, u64 members, u64 slots, u64 first_slot, u64 count, u64 *lines, u64 *times_ns,
+      volatile u64 *gave_up, u64 patience_ns)
+{
+    unsigned teams = gridDim.x / (unsigned)members, team = blockIdx.x / (unsigned)members;
+    unsigned member = blockIdx.x % (unsigned)members, *line = (unsigned *)(lines + team * LINE_WORDS);
+    unsigned meetings = ((volatile unsigned *)line)[1];
+    u64 slot = (first_slot + team) % slots, step = teams % slots;
+    for (u64 number = team; number < count; number += teams) {
+        Pieces pieces = base;
+        pieces.to_table += slot * batch, pieces.from_table += slot * batch;
+        if (batch == 1) {  // a single block's addresses are the caller's arguments, as they are for a post
+            pieces.to += *pieces.to_table, pieces.from += *pieces.from_table;
+            pieces.to_table = pieces.from_table = nullptr;
+        }
+        if (__syncthreads_or(!pieces.to || !pieces.from))  // never; it holds the clock until the addresses are here
+            return;
+        u64 issued_ns = clock_ns();
+        pieces.copy_share<true>(member, members);
+        deliver();
+        bool is_alone = false;
+        if (threadIdx.x == 0) {
+            is_alone = members > 1 && !meet(line, members, meetings, patience_ns);
+            if (is_alone)
+                *gave_up = 1;
+            else if (times_ns && member == 0)
+                times_ns[number] = clock_ns() - issued_ns;
+        }
+        if (__syncthreads_or(is_alone))
+            return;
+        slot += slot + step < slots ? step : step - slots;
+    }
+}

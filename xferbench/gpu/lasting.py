@@ -1,0 +1,77 @@
+"""The engines whose kernel lasts for many transfers, so that none of them pays for a launch."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_uint64, c_void_p
+
+from xferbench import core
+from xferbench.core.transfer import NativeTransfer
+from xferbench.gpu.draft import Draft, GpuCopy
+
+_LINE_BYTES = 64
+_LAUNCH_TRANSFERS = 1 << 15
+
+_enter, _leave = (core.function(f"xb_resident_{step}", ctypes.c_int, [c_void_p]) for step in ("enter", "leave"))
+
+
+class _Resident(ctypes.Structure):
+    _fields_ = (
+        ("copy", GpuCopy),
+        *((name, c_void_p) for name in ("ring", "marks")),
+        *((name, c_uint64) for name in ("ring_mask", "spins", "teams", "members", "threads")),
+    )
+
+
+class _Issuer(ctypes.Structure):
+    _fields_ = (
+        ("copy", GpuCopy),
+        *((name, c_void_p) for name in ("lines", "times_ns")),
+        ("launch_transfers", c_uint64),
+        ("gave_up", c_void_p),
+    )
+
+
+class _ResidentTransfer(NativeTransfer):
+    """The kernel is on the GPU only during a burst: while it is there, nothing that waits for the GPU can end."""
+
+    def __init__(self, state: _Resident, activate: Callable[[], None]) -> None:
+        super().__init__("resident", state, "xb_resident_post", "xb_resident_poll", activate)
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        self._step(_enter)
+
+    def leave_thread(self) -> None:
+        self._step(_leave)
+
+    def _step(self, function: Callable[[object], int]) -> None:
+        if function(ctypes.byref(self.context)) == core.FAILED:
+            raise core.last_error()
+
+
+def _use_kernel(draft: Draft, name: str) -> None:
+    draft.use_kernel("lasting.cu", name)
+    draft.copy.max_sms = draft.sms
+
+
+def set_up_resident(draft: Draft) -> NativeTransfer:
+    _use_kernel(draft, "resident")
+    if draft.copy.source.batch > 1:
+        draft.upload_tables()
+    entries = 1 << (draft.copy.depth - 1).bit_length()
+    ring = draft.zeroed_pinned((entries + draft.copy.max_sms) * _LINE_BYTES)
+    return _ResidentTransfer(
+        _Resident(draft.copy, ring, ring + entries * _LINE_BYTES, entries - 1), draft.device.activate
+    )
+
+
+def set_up_device(draft: Draft) -> NativeTransfer:
+    _use_kernel(draft, "issue")
+    draft.upload_tables()
+    lines_bytes = draft.copy.max_sms * _LINE_BYTES
+    lines = draft.vram(lines_bytes + 8 * _LAUNCH_TRANSFERS)
+    draft.device.set_bytes(lines, 0, lines_bytes)
+    state = _Issuer(draft.copy, lines, lines + lines_bytes, _LAUNCH_TRANSFERS, draft.zeroed_pinned(8))
+    transfer = draft.transfer("device", "xb_issuer_post", "xb_issuer_poll", state)
+    transfer.own_loop = core.address_of("xb_issuer_run")
+    return transfer

@@ -1,0 +1,77 @@
+"""--beside: what a transfer and a GEMM on its GPU leave of each other's speed."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver
+from xferbench.gpu.gemm import Gemm
+from xferbench.measure import passes
+from xferbench.measure.pair import Pair
+from xferbench.measure.tally import Span, Tally
+from xferbench.results.model import Beside
+from xferbench.sweep.case import Case
+
+_LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
+_SETTLING_S = 0.5  # a GPU starts a GEMM at a clock that its power limit soon lowers
+_ALONE_S = 0.2
+
+
+class GemmContest:
+    """One case's transfers, alone and then beside the GEMM, over all its repeats."""
+
+    def __init__(self, case: Case, workload: str) -> None:
+        self._workload, self._transfer_alone = workload, Tally(case)
+        self._gemm_alone, self._gemm_beside = np.zeros(2), np.zeros(2)  # floating-point operations, and seconds
+
+    def measure(self, pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> None:
+        """As `passes.measure`. The GEMM runs alone before and after, so that a drifting clock favours neither."""
+        pair.enter("preparing the GEMM", _LOAD_ALLOWANCE_S)
+        gemm = Gemm(_driving_gpu(pair).index, self._workload)
+        passes.measure(pair, self._transfer_alone, lambda: None)
+        pair.enter("running the GEMM")
+        tally.spans = []
+        with gemm.running() as ends_ns:
+            time.sleep(_SETTLING_S)
+            before = _pause(_ALONE_S)
+            passes.measure(pair, tally, after_soak_check)
+            pair.enter("running the GEMM")
+            time.sleep(_ALONE_S)
+            after = _pause(_ALONE_S)
+        for total, spans in ((self._gemm_alone, [before, after]), (self._gemm_beside, tally.spans)):
+            total += (gemm.step_flop * steps_within(ends_ns, spans), sum(end - start for start, end in spans) / 1e9)
+
+    def outcome(self, beside_gb_s: float) -> Beside:
+        alone_flop_s, beside_flop_s = (float(flop / seconds) for flop, seconds in (self._gemm_alone, self._gemm_beside))
+        if not alone_flop_s:
+            raise RunError("the GEMM made no progress, even alone")
+        alone_gb_s = self._transfer_alone.gb_s
+        return Beside(
+            workload=self._workload,
+            kept_percent=100 * beside_flop_s / alone_flop_s,
+            alone_tflop_s=alone_flop_s / 1e12,
+            transfer_kept_percent=100 * beside_gb_s / alone_gb_s,
+            transfer_alone_gb_s=alone_gb_s,
+        )
+
+
+def steps_within(ends_ns: Sequence[int], spans: Sequence[Span]) -> float:
+    """A step that lies partly in a span counts in proportion."""
+    steps = np.interp(np.array(spans), ends_ns, np.arange(len(ends_ns)))
+    return float((steps[:, 1] - steps[:, 0]).sum())
+
+
+def _pause(seconds: float) -> Span:
+    started_ns = time.monotonic_ns()
+    time.sleep(seconds)
+    return started_ns, time.monotonic_ns()
+
+
+def _driving_gpu(pair: Pair) -> driver.Device:
+    route = pair.routes[0]
+    gpu = route.initiator.gpu or route.target.gpu
+    if not (device := gpu and driver.device_with_uuid(gpu.uuid)):
+        raise Unavailable("--beside needs VRAM on a GPU that the initiator sees", "use --initiator-seg-type vram")
+    return device
