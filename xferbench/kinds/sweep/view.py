@@ -142,7 +142,7 @@ BANDWIDTH: Figure[Any] = Figure(
     ceiling=lambda p: p.ceiling_gb_s,
     repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
 )
-LATENCY: Figure[SweepPoint] = Figure(
+LATENCY: Figure[Any] = Figure(
     "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False
 )
 
