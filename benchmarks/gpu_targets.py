@@ -1,0 +1,145 @@
+"""The GPU engines against their targets. Each ratio is from one run, and each point in it was verified.
+
+python -m benchmarks.gpu_targets --nvbandwidth PATH --output FOLDER
+"""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+_MODEL = Path(__file__).parents[1] / "examples" / "llama-3.1-70b"
+_IN_VRAM = "--initiator-seg-type vram --target-seg-type vram"
+_OVER_PCIE = "--initiator-seg-type vram --target-seg-type dram"
+_DRIVER_ENGINES = ("copy", "graph", "kernel", "kernel-graph")
+
+Points = list[dict[str, Any]]
+
+
+@dataclass
+class Row:
+    work: str
+    ours: float
+    yardstick: float
+    unit: str
+    target: float
+    is_ceiling: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        ratio = self.ours / self.yardstick
+        return ratio <= self.target if self.is_ceiling else ratio >= self.target
+
+    def __str__(self) -> str:
+        figures = f"{self.ours:.4g} of {self.yardstick:.4g} {self.unit}"
+        target = f"{'at most' if self.is_ceiling else 'at least'} {self.target:g}"
+        verdict = "met" if self.is_met else "MISSED"
+        return f"{self.work:<62}{figures:>26}{self.ours / self.yardstick:8.3f}  {target:<14}{verdict}"
+
+
+@dataclass
+class Bench:
+    folder: Path
+    nvbandwidth: Path
+
+    def run(self, name: str, command: str, *more: str | Path) -> Points:
+        output = self.folder / f"{name}.json"
+        arguments = [sys.executable, "-m", "xferbench", *command.split(), *more, "-o", output]
+        subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
+        points: Points = json.loads(output.read_text())["points"]
+        if unverified := [point["reason"] for point in points if not point["verified"]]:
+            raise click.ClickException(f"{name}: {unverified[0]}")
+        return points
+
+
+def small(bench: Bench) -> Iterator[Row]:
+    engines = ",".join([*_DRIVER_ENGINES, "resident", "device"])
+    points = bench.run(
+        "small", f"run {_IN_VRAM} --op-type write --block-size 4K --pipeline-depth 1,16 --engine {engines}"
+    )
+    p50_us = {point["engine"]: point["latency_us"]["p50"] for point in points if point["depth"] == 1}
+    deep_gb_s = {point["engine"]: point["bandwidth_gb_s"] for point in points if point["depth"] == 16}
+    best_us, best_gb_s = min(map(p50_us.__getitem__, _DRIVER_ENGINES)), max(map(deep_gb_s.__getitem__, _DRIVER_ENGINES))
+    yield Row("4 KiB latency, resident, to the best driver route", p50_us["resident"], best_us, "us", 0.55, True)
+    yield Row("4 KiB at depth 16, resident, to the best driver route", deep_gb_s["resident"], best_gb_s, "GB/s", 5)
+    yield Row("4 KiB latency, device, to the best driver route", p50_us["device"], best_us, "us", 0.2, True)
+
+
+def cache(bench: Bench) -> Iterator[Row]:
+    command = "kv --tokens 8000 --no-ceiling"
+    for point in bench.run("kv-beside", f"{command} {_OVER_PCIE} --beside prefill,decode --model", _MODEL):
+        way = f"KV cache {'to' if point['op'] == 'write' else 'from'} DRAM beside {point['beside']['workload']}"
+        yield _against_one_piece(way, point, 0.95)
+        yield Row(f"{way}: the GEMM", point["beside"]["kept_percent"], 100, "%", 0.9)
+    (point,) = bench.run("kv-vram", f"{command} {_IN_VRAM} --op-type write --model", _MODEL)
+    yield _against_one_piece("KV cache within VRAM", point, 0.96)
+
+
+def _against_one_piece(work: str, point: dict[str, Any], target: float) -> Row:
+    """A point that clearly beats its reference does not keep it."""
+    one_piece_gb_s = point["one_piece_gb_s"] or point["bandwidth_gb_s"]
+    return Row(f"{work}, to one piece", point["bandwidth_gb_s"], one_piece_gb_s, "GB/s", target)
+
+
+def large(bench: Bench) -> Iterator[Row]:
+    (point,) = bench.run("large", f"run {_IN_VRAM} --op-type write --block-size 512M")
+    yield Row("512 MiB within VRAM, to the memory's limit", point["bandwidth_gb_s"], point["limit_gb_s"], "GB/s", 0.91)
+
+
+def both_ways(bench: Bench) -> Iterator[Row]:
+    """nvbandwidth queues 16 copies, and times each direction while the other is busy."""
+    shape = "--traffic bidirectional --block-size 512M --pipeline-depth 4 --engine copy --measure-time 1s --no-ceiling"
+    (point,) = bench.run("both-ways", f"run {_OVER_PCIE} {shape}")
+    cases = [f"{way}_bidirectional_memcpy_ce" for way in ("host_to_device", "device_to_host")]
+    text = subprocess.check_output([bench.nvbandwidth, "--bufferSize", "512", "--testcase", *cases], text=True)
+    theirs_gb_s = sum(float(line.split()[-1]) for line in text.splitlines() if line.startswith("SUM"))
+    yield Row("512 MiB over PCIe both ways, to nvbandwidth", point["bandwidth_gb_s"], theirs_gb_s, "GB/s", 1)
+
+
+def vmm(bench: Bench) -> Iterator[Row]:
+    shape = "--op-type write --block-size 64M --repeats 3 --no-ceiling"
+    plain, mapped = bench.run("vmm", f"run {_IN_VRAM} {shape} --vram-allocator plain,vmm")
+    yield Row("64 MiB of VMM memory, to plain memory", mapped["bandwidth_gb_s"], plain["bandwidth_gb_s"], "GB/s", 0.98)
+
+
+def default_sweep(bench: Bench) -> Iterator[Row]:
+    started_s = time.monotonic()
+    points = bench.run("default", "run")
+    yield Row(f"The default sweep of {len(points)} points", time.monotonic() - started_s, 15, "s", 1, True)
+
+
+def beside_plot(bench: Bench) -> Iterator[Row]:
+    shape = "--op-type write --block-size 32K --batch-size 32768 --layout scattered --no-ceiling --measure-time 0.3s"
+    bench.run("beside", f"run {_OVER_PCIE} {shape} --engine kernel,gather --max-sms 4,132 --beside prefill,decode")
+    files = [bench.folder / "beside.json", "-o", bench.folder / "beside.png"]
+    subprocess.run([sys.executable, "-m", "xferbench", "plot", *files], check=True)
+    yield from ()
+
+
+_PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    part.__name__: part for part in (small, cache, large, both_ways, vmm, default_sweep, beside_plot)
+}
+
+
+@click.command(help=__doc__)
+@click.option("--nvbandwidth", type=click.Path(exists=True, dir_okay=False, path_type=Path), required=True)
+@click.option("--output", type=click.Path(file_okay=False, path_type=Path), required=True, help="For the results.")
+@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
+def main(nvbandwidth: Path, output: Path, parts: tuple[str, ...]) -> None:
+    output.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for part in parts or _PARTS:
+        for row in _PARTS[part](Bench(output, nvbandwidth.resolve())):
+            click.echo(row)
+            rows.append(asdict(row) | {"met": row.is_met})
+        (output / "targets.json").write_text(json.dumps(rows, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
