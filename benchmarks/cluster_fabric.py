@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _SHAPER = "rate {mbit_s:g}mbit burst 64k"
+_MTU = "mtu 16000"  # each packet costs CPU time, which all hosts share
 _QUEUE = "limit 1m"  # deep enough that nothing is dropped
 
 
@@ -32,11 +33,11 @@ class Fabric:
         lines = [f"link add br-{nic} up type bridge" for nic in networks]
         for n, space in enumerate(self._spaces):
             for nic in networks:
-                lines.append(f"link add {nic}-{n} up master br-{nic} type veth peer name {nic} netns {space}")
+                lines.append(f"link add {nic}-{n} up {_MTU} master br-{nic} type veth peer name {nic} netns {space}")
         _batch("ip", self._switch, lines)
         for n, space in enumerate(self._spaces):
             lines = [f"address add {self._ip(n, nic)}/24 dev {nic}" for nic in networks]
-            _batch("ip", space, lines + [f"link set {nic} up" for nic in ("lo", *networks)])
+            _batch("ip", space, lines + [f"link set {nic} up {_MTU}" for nic in ("lo", *networks)])
             _batch("tc", space, [self._tbf(nic, 1) for nic in self.nics])
         return self
 

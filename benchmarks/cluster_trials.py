@@ -18,9 +18,10 @@ import click
 
 from benchmarks.cluster_fabric import Fabric
 
-HOSTS, RAILS, MBIT_S = 8, 2, 50
+HOSTS, RAILS, MBIT_S = 8, 2, 40
 # Slow links and short passes, so that two cores can run several trials at once without being what is measured.
-OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 64,64K --cache hot --measure-time 0.08"
+# A small transfer's latency would be that of the scheduler, so there is none.
+OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 64K --cache hot --measure-time 0.08"
 TIMEOUT_S, LONGEST_S = 8, 240
 KINDS = ("sender", "receiver", "nic", "link", "dead", "frozen")
 FIRST_SEED = 1000  # those below were used while the blaming was written
@@ -83,7 +84,7 @@ def run_trial(faults: list[Fault], options: str = f"{OPTIONS} --timeout {TIMEOUT
         fabric.start(options.split(), folder, without=[fault.host for fault in stops if not fault.moment])
         while fabric.processes[0].poll() is None and time.monotonic() < started_s + LONGEST_S:
             time.sleep(0.3)
-            done = len(_read(folder)["points"]) / (2 * _PAIRS) if stops else 0
+            done = len(_read(folder)["points"]) / _PAIRS if stops else 0
             for fault in [each for each in stops if done >= each.moment]:
                 fabric.signal(fault.host, signal.SIGKILL if fault.kind == "dead" else signal.SIGSTOP)
                 stops.remove(fault)
