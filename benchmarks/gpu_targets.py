@@ -104,7 +104,9 @@ def both_ways(bench: Bench) -> Iterator[Row]:
 
 def vmm(bench: Bench) -> Iterator[Row]:
     shape = "--op-type write --block-size 64M --repeats 3 --no-ceiling"
-    plain, mapped = bench.run("vmm", f"run {_IN_VRAM} {shape} --vram-allocator plain,vmm")
+    (plain,), (mapped,) = (
+        bench.run(f"allocator-{each}", f"run {_IN_VRAM} {shape} --vram-allocator {each}") for each in ("plain", "vmm")
+    )
     yield Row("64 MiB of VMM memory, to plain memory", mapped["bandwidth_gb_s"], plain["bandwidth_gb_s"], "GB/s", 0.98)
 
 
