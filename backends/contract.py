@@ -145,6 +145,9 @@ class Backend(abc.ABC):
     ping_pong = False
     moves_data = True
 
+    tidying_s = 0.0
+    """How long a run that fails or is interrupted waits for it to remove what would outlast the process."""
+
     renews = False
     """Whether its transfers honour `Job.renew`, each lane for itself. For the rest, Python calls `prepare` anew."""
 

@@ -114,6 +114,7 @@ class NixlStorage(Backend):
     options = NixlStorageOptions
     own_target_seg = "file"
     renews = True
+    tidying_s = 10.0
 
     def __init__(self) -> None:
         self._exposed: dict[int, Region] = {}  # both ends live in this process

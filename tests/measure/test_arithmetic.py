@@ -65,7 +65,8 @@ def measure(lane_times_ns, count=100, flows=1, **shape):
     loop, tally, point = Loop(clock.address), Tally(case), SweepPoint(**case.point_fields())
     tally.begin_repeat()
     tally.add_window([count] * len(lanes), loop.run([Burst(each, 1, 0, count) for each in transfers]))
-    tally.add_latencies(loop.run([Burst(each, 1, 0, count, time_each=True) for each in transfers]), [5000])
+    timed = loop.run([Burst(each, 1, 0, count, time_each=True) for each in transfers])
+    tally.add_latencies(timed, timed, [5000])
     tally.fill_in(point)
     return point
 
@@ -74,6 +75,13 @@ def test_a_billion_bytes_in_a_second_is_one_gb_s():
     point = measure([(10 * MS,)], block_bytes=2_500_000, batch=4)
     assert (point.transfers, point.bytes, point.seconds, point.bandwidth_gb_s) == (100, 10**9, 1.0, 1.0)
     assert (point.latency_us.p50, point.prepare_us) == (10_000, 5)
+
+
+def test_a_queued_transfers_time_includes_its_wait_behind_the_others():
+    clock = FakeClock()
+    transfer = FakeTransfer(clock, post_ns=1, wait_ns=10)
+    (timing,) = Loop(clock.address).run([Burst(transfer, 1, 0, 4, depth=2, time_each=True)])
+    assert (timing.post_ns.tolist(), timing.total_ns.tolist()) == ([1, 1, 1, 1], [12, 22, 22, 21])
 
 
 def test_four_threads_keep_the_latency_and_quadruple_the_bandwidth():

@@ -101,6 +101,7 @@ class _Supervisor:
         self._address, self._token, self._local_target = address, token, local_target
         self._watchdog = Watchdog(study.options.timeout)
         self._case_loop = CaseLoop(recorder, self._watchdog)
+        self._tidying_s = 0.0
         self._member: Member[messages.Reply] | None = None
 
     def run(self) -> None:
@@ -121,7 +122,7 @@ class _Supervisor:
             watchdog.stop()
             if self._member is not None:
                 self._member.close(None if result.status == "ok" else result.error or "it was stopped")
-            thread.join(_UNWIND_S)
+            thread.join(_UNWIND_S + self._tidying_s)
 
     def _watch(self) -> None:
         try:
@@ -178,6 +179,7 @@ class _Supervisor:
         study, recorder, (near, far) = self._study, self._recorder, hosts
         groups = group_cases(study.cases(hosts), hosts, study.options.part(BackendOptions))
         runnable = [group for group in groups if group.candidates]
+        self._tidying_s = max((group.candidates[0].tidying_s for group in runnable), default=0.0)
         in_containers = near.limits.memory_bytes or far.limits.memory_bytes
         share_dram = bool(self._local_target) or (near.machine == far.machine and not in_containers)
         for group in runnable:
