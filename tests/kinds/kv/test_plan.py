@@ -129,6 +129,7 @@ def test_a_window_on_unknown_layers_is_refused_once_it_matters(plan):
         (LLAMA | {"architectures": ["BertForMaskedLM"]}, {}, "keeps no KV cache"),
         ({"text_config": sized("new", 1, 64, 1)}, {}, "num_key_value_heads is missing"),
         (LLAMA | {"num_hidden_layers": None}, {}, "num_hidden_layers is missing"),
+        (LLAMA | {"num_hidden_layers": None, "layer_types": ALTERNATING}, {}, "num_hidden_layers is missing"),
         (LLAMA | {"num_hidden_layers": 0}, {}, "num_hidden_layers: must be from 1 to 4096"),
         (LLAMA | {"num_hidden_layers": True}, {}, "is not a whole number"),
         (LLAMA | {"num_key_value_heads": [8, 4]}, {}, "must be a single value"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from xferbench import files
 from xferbench.errors import UsageError
-from xferbench.settings import Parser, T, integer
+from xferbench.settings import Parser, T, flag, integer
 from xferbench.units import MIB
 
 MAX_JSON_BYTES = 64 * MIB  # quantised models list every module
@@ -86,7 +86,15 @@ class Document:
 
 def whole(lowest: int, highest: int) -> Parser[int]:
     """Also takes 80.0, which some tools write for 80."""
-    return lambda value: integer(lowest, highest)(re.sub(r"\.0{1,2}$", "", str(value)))
+    return lambda value: integer(lowest, highest)(_without_point(value))
+
+
+def switch(value: Any) -> bool:
+    return flag(_without_point(value))
+
+
+def _without_point(value: Any) -> str:
+    return re.sub(r"\.0{1,2}$", "", str(value))
 
 
 count, count_or_zero = whole(1, MAX_COUNT), whole(0, MAX_COUNT)

@@ -116,7 +116,8 @@ def _refuse_unsupported(configs: list[Document]) -> None:
 
 
 def _layer_count(config: Document) -> int:
-    if not config.find(*_LAYERS) and (key := config.find(*layer_kinds.LIST_KEYS)):
+    # Other families' lists may go on with draft layers, and so do not tell the count.
+    if config.family == "nemotron_h" and not config.find(*_LAYERS) and (key := config.find(*layer_kinds.LIST_KEYS)):
         config = config.changed({_LAYERS[0]: len(config.entries(str, key))})
     return config.need(whole(1, MAX_LAYERS), *_LAYERS)
 

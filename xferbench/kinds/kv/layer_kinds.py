@@ -4,7 +4,7 @@ import reprlib
 from typing import Literal
 
 from xferbench.kinds.kv import families
-from xferbench.kinds.kv.document import MAX_COUNT, Document, count, count_or_zero, whole
+from xferbench.kinds.kv.document import MAX_COUNT, Document, count, count_or_zero, switch, whole
 from xferbench.kinds.kv.paged_cache import Reach
 from xferbench.settings import Parser, T, flag
 
@@ -59,13 +59,13 @@ def _block_kind(attention: Document) -> LayerKind:
 def _reaches(config: Document, layers: int) -> list[Reach]:
     if config.find("hybrid_layer_pattern"):
         sliding = Reach("sliding", config.need(count, *WINDOW_KEYS))
-        return [sliding if each else Reach() for each in per_layer(config, "hybrid_layer_pattern", layers, flag)]
+        return [sliding if each else Reach() for each in per_layer(config, "hybrid_layer_pattern", layers, switch)]
     if config.family in families.MIMO:
         raise config.error("hybrid_layer_pattern is missing (and so is layer_types)")
     if chunk := config.get(count, "attention_chunk_size"):  # Llama 4, whose list holds 1 for a layer *with* RoPE
         period = config.get(count, "no_rope_layer_interval") or 4
         is_listed = config.values.get("no_rope_layers")
-        chunked = per_layer(config, "no_rope_layers", layers, flag) if is_listed else _all_but_each(period, layers)
+        chunked = per_layer(config, "no_rope_layers", layers, switch) if is_listed else _all_but_each(period, layers)
         return [Reach("chunked", chunk) if each else Reach() for each in chunked]
     if config.get(flag, "use_sliding_window") is False:
         return [Reach()] * layers

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xferbench.kinds.kv import families, states
-from xferbench.kinds.kv.document import Document, count, count_or_zero
+from xferbench.kinds.kv.document import Document, count, count_or_zero, switch
 from xferbench.kinds.kv.dtypes import value_bytes, vector_bytes
 from xferbench.kinds.kv.layer_kinds import STATE, kinds_of, per_layer
 from xferbench.kinds.kv.paged_cache import Groups, Reach, Store
@@ -142,7 +142,7 @@ def _indexes(config: Document, layers: int) -> Sequence[Store | None]:
     index = Store(name="index", head_bytes=2 * size, head_text=f"{size} values x 2 B")
     are_sparse = per_layer(sparse, "sparse_attention_freq", layers, count_or_zero)
     key = "sparse_disable_index_value"
-    if sparse.find(key) and (1, False) in zip(are_sparse, per_layer(sparse, key, layers, flag), strict=True):
+    if sparse.find(key) and (1, False) in zip(are_sparse, per_layer(sparse, key, layers, switch), strict=True):
         raise sparse.error(f"an index that keeps values ({key}) is not understood; give --bytes-per-token")
     return [index if each else None for each in are_sparse]
 

@@ -50,7 +50,19 @@ def _notes(points: Sequence[KvPoint]) -> list[str]:
     lines = list(sweep.notes(points))
     if any(point.request_prepare_ms and not point.renew for point in points):
         lines.append("Prepare: building one transfer's descriptors. Latency leaves it out; a new request pays both.")
+    if any(point.kv_layout == "nhd" and point.prefill_tp != point.decode_tp for point in points):
+        lines.append("nhd: a slice of heads is one block a token, whatever the page size. hnd makes it one a page.")
     return lines
+
+
+def _details(point: KvPoint) -> list[str]:
+    if not point.decode_tp:
+        return sweep.details(point)
+    rates = sorted(share.active_gb_s or share.bandwidth_gb_s for share in point.shares)
+    pairs = (
+        f"{len(rates)} rank pairs, each at {' to '.join(map(format_number, rates[:1] + rates[-1:]))} GB/s until done"
+    )
+    return ([pairs] if rates else []) + sweep.soak_details(point)
 
 
 def _ranks(point: KvPoint) -> str:
@@ -90,7 +102,7 @@ VIEW: View[KvPoint] = View(
         *sweep.LAST_COLUMNS,
     ),
     figures=(sweep.BANDWIDTH, _TIME, Figure("Paged against one piece", "%", _percent_of_one_piece)),
-    details=sweep.details,
+    details=_details,
     notes=_notes,
     derived_fields=("block_bytes", "batch", "traffic"),
     headlines=_headlines,
