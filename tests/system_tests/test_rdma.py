@@ -43,7 +43,8 @@ def doctor(guest, preparation):
 
 
 @pytest.mark.parametrize(
-    ("options", "backend"), [("--backend auto", "nixl"), ("--backend mooncake --pipeline-depth 2", "mooncake")]
+    ("options", "backend"),
+    [("--backend nixl --device-list rxe0", "nixl"), ("--backend mooncake --pipeline-depth 2", "mooncake")],
 )
 def test_writes_and_reads_verify_and_cross_the_devices(guest, options, backend):
     before = packets(guest)
@@ -61,13 +62,15 @@ def test_writes_and_reads_verify_and_cross_the_devices(guest, options, backend):
     assert "RDMA was expected" not in outcome.stdout
 
 
-def test_lost_packets_show_in_the_counters(guest):
+def test_auto_takes_rdma_and_lost_packets_show_in_the_counters(guest):
     guest.shell("tc qdisc add dev eth0 root netem loss 3%")
     try:
-        outcome = sweep(guest, "--backend nixl --op-type write --block-size 512K")
+        outcome = sweep(guest, "--op-type write --block-size 512K")
     finally:
         guest.shell("tc qdisc delete dev eth0 root")
     (point,) = outcome.verified_points()
+    assert (point["backend"], point["traits"]["over_rdma"]) == ("nixl", True)
+    assert ("went over TCP, at least in part" in outcome.stdout) == point["traits"]["over_sockets"]
     assert point["placement"]["target"]["counters"]["rxe1:1 out_of_seq_request"] > 0
     assert "rxe1:1 out_of_seq_request" in outcome.stdout
 

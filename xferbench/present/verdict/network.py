@@ -51,7 +51,8 @@ def find_rdma_unused(subject: Subject) -> Iterator[Finding]:
         if not any(port.kind == "rdma" and port.is_usable for port in host.ports)
         for finding in unusable_rdma_ports(host, f"the {host.role}")
     ]
-    evidence = [f"{subject.extent(points)} went over TCP", *(cause.evidence for cause in causes)]
+    mixed = ", at least in part" * any(point.traits.over_rdma for point in points)  # UCX stripes over both
+    evidence = [f"{subject.extent(points)} went over TCP{mixed}", *(cause.evidence for cause in causes)]
     evidence += [f"the {host.role} has no RDMA device" for host in hosts if not host.rdma_devices]
     remedy = "; ".join(dict.fromkeys(cause.remedy for cause in causes)) or (
         "check with `ib_write_bw` that the two sides reach each other over RDMA, and name their devices with "
@@ -64,7 +65,7 @@ def _missed_rdma(subject: Subject, point: SweepPoint) -> bool:
     """RDMA is expected if it was asked for, or between two machines that have it, unless TCP was asked for."""
     hosts, options = subject.result.hosts, subject.result.options
     was_named = point.backend in options.get("backend", ())
-    if not (hosts and point.traits.over_sockets) or point.traits.over_rdma:
+    if not (hosts and point.traits.over_sockets):
         return False
     if was_named and point.traits.fills_link != "rdma":
         return False
