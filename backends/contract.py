@@ -80,6 +80,7 @@ class Setup:
     key: bytes  # random for each connection, and known to the two sides alone
     timeout_s: float
     options: BackendOptions  # this side's own: a peer cannot set them
+    vram_allocator: str = "plain"  # or "vmm"
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class Backend(abc.ABC):
 
     def allocate(self, setup: Setup, size_bytes: int) -> Region:
         if setup.seg == "vram":
-            return VramRegion.allocate(size_bytes, setup.device)
+            return VramRegion.allocate(size_bytes, setup.device, setup.vram_allocator)
         return DramRegion.allocate(size_bytes)
 
     @abc.abstractmethod

@@ -10,6 +10,7 @@ from xferbench.backends.support.handoff import Handle, cannot_open, find_peer_gp
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.backends.support.tensors import BlockViews
 from xferbench.core.transfer import Transfer
+from xferbench.errors import Unavailable
 from xferbench.gpu import driver
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
@@ -180,6 +181,9 @@ class TorchCopy(OneSided):
 
     def allocate(self, setup: Setup, size_bytes: int) -> Region:
         if setup.role == "target" and setup.seg == "vram":
+            if setup.vram_allocator == "vmm":
+                remedy = f"drop --vram-allocator vmm, or use {driver.words().ipc_backend}"
+                raise Unavailable("torch shares only VRAM from its own allocator", remedy)
             return torch_ipc.SharedVram(round_up(size_bytes, HUGE_PAGE_BYTES), setup.device)
         return super().allocate(setup, size_bytes)
 

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from xferbench import backends
-from xferbench.gpu import driver, words
+from xferbench.gpu import driver, engines, words
 from xferbench.testing import BackendContract
 
 VRAM_ONLY = {"cuda-ipc", "hip-ipc"}
@@ -40,6 +40,11 @@ class TestEveryBackend(BackendContract):
             self.pairs = self.pairs[1:] if backends.get(name).own_target_seg else self.pairs
         self.env = request.getfixturevalue(place) if place.startswith("fake") else None
         self.prefix = request.getfixturevalue("two_hosts")[0].prefix if backends.get(name).hazard else ()
+
+    def _engines(self):
+        return tuple(
+            each for each in super()._engines() if self.backend != "hip-ipc" or each not in engines.NVIDIA_ONLY
+        )
 
     def run_command(self, arguments, folder):
         outcome = self.cli(*arguments, env=self.env, prefix=self.prefix)

@@ -9,7 +9,7 @@ import pytest
 from tests.fixtures.harness import SMALL
 from tests.fixtures.stand_in_hip import build_hip
 from xferbench.doctor.advice import advise
-from xferbench.gpu import amdsmi, driver, management, words
+from xferbench.gpu import amdsmi, driver, engines, management, words
 from xferbench.results.model import SweepPoint
 from xferbench.results.wires import set_limit, streams_of
 from xferbench.system.facts import Host
@@ -27,6 +27,12 @@ def test_a_run_finds_hip_names_its_backend_and_says_that_it_is_untried(cli, fake
     assert outcome.result["warnings"] == [words.AMD.caveat]
     host = outcome.result["hosts"][0]
     assert (host["gpu_driver"], [gpu["vendor"] for gpu in host["gpus"]]) == ("unknown (HIP 7.1)", ["amd"] * 2)
+
+
+def test_engines_that_need_nvidias_instructions_are_skipped_by_name(cli, fake_hip):
+    first, *rest = cli(f"run --engine kernel,{','.join(engines.NVIDIA_ONLY)}", VRAM, *SMALL, env=fake_hip).points
+    assert first["verified"] and len(rest) == len(engines.NVIDIA_ONLY)
+    assert all(point["status"] == "skipped" and f"the {point['engine']} engine" in point["reason"] for point in rest)
 
 
 @pytest.mark.long

@@ -178,7 +178,11 @@ def test_every_symbol_is_in_the_real_libraries_or_optional(rocm):
     assert python(program, "hipGetLastError", *symbols, env=rocm).split() == [hip.BATCH_COPY]
 
 
-@pytest.mark.parametrize("path", sorted(SOURCE.rglob("*.cu")), ids=lambda path: path.name)
+NVIDIA_ONLY = {"bulk_copy.cu", "lasting.cu"}  # the kernels of the engines that HIP skips by name
+KERNEL_FILES = sorted(path for path in SOURCE.rglob("*.cu") if path.name not in NVIDIA_ONLY)
+
+
+@pytest.mark.parametrize("path", KERNEL_FILES, ids=lambda path: path.name)
 def test_hiprtc_compiles_every_kernel_for_gfx942(rocm, path, tmp_path):
     program = """if True:
         import sys, pathlib

@@ -12,7 +12,7 @@ import msgspec
 
 from xferbench import files
 from xferbench.errors import Unavailable
-from xferbench.gpu import driver, engines
+from xferbench.gpu import driver, engines, words
 from xferbench.results import store
 
 _LIMIT_S = 600
@@ -31,9 +31,11 @@ class Check(msgspec.Struct):
 
 def commands() -> list[str]:
     ipc = driver.words().ipc_backend
+    lacking: tuple[str, ...] = () if driver.words() is words.NVIDIA else engines.NVIDIA_ONLY
+    lacking += () if driver.has_batch_copy() else ("batch",)
     return [
         "doctor",
-        *(f"run --backend {ipc} --engine {engine} {_SHAPES}" for engine in engines.ENGINES),
+        *(f"run --backend {ipc} --engine {engine} {_SHAPES}" for engine in engines.ENGINES if engine not in lacking),
         f"run --backend {ipc} --vram-allocator vmm {_SHAPES}",
         f"run --backend {ipc} --traffic ping-pong,bidirectional --block-size 4K {_BRIEF}",
         "run --block-size 4K,1M,64M",
@@ -60,14 +62,15 @@ def run_checks(output: Path, tell: Callable[[str], None]) -> bool:
 
 def _run(command: str) -> Check:
     """In a process of its own, whose children end with it."""
-    words = [sys.executable, "-m", "xferbench", *command.split(), "--format", "json"]
+    program = [sys.executable, "-m", "xferbench", *command.split(), "--format", "json"]
     started_s = time.monotonic()
     with tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as log:
         try:
-            status = subprocess.run(words, stdout=data, stderr=log, timeout=_LIMIT_S, check=False).returncode
+            status = subprocess.run(program, stdout=data, stderr=log, timeout=_LIMIT_S, check=False).returncode
         except subprocess.TimeoutExpired:
             status = None
-        data.seek(0), log.seek(0)
+        data.seek(0)
+        log.seek(0)
         printed, messages = data.read(), log.read()
     try:
         result = msgspec.json.decode(printed)

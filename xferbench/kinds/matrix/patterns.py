@@ -15,7 +15,7 @@ class PatternCase(Case):
     pattern: str = "pairs"
 
     def blank_point(self) -> MatrixPoint:
-        return MatrixPoint(**self.point_fields() | {"pattern": self.pattern})
+        return MatrixPoint(**self.point_fields(), pattern=self.pattern)
 
 
 def options_for(pattern: str, options: MatrixOptions) -> MatrixOptions:
