@@ -24,7 +24,7 @@ def _widen_e4m3(bits):
 
 
 @triton.jit(do_not_specialize=["rank", "max_tokens"])
-def _multiply(
+def _apply_experts(
     tokens, metadata, counts, outputs, rank, max_tokens,
     EXPERTS: tl.constexpr, LOCAL_EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr,
     WIDTH: tl.constexpr, SCALES: tl.constexpr, BLOCK: tl.constexpr,
@@ -58,4 +58,4 @@ def stand_in_experts(shape: Shape, rank: int, heap: Heap) -> Step:
         shape.hidden, shape.scales, _ELEMENTS,
     )  # fmt: skip
     grid = (shape.tokens * triton.cdiv(shape.hidden, _ELEMENTS), shape.ranks)
-    return lambda: _multiply[grid](*arguments)
+    return lambda: _apply_experts[grid](*arguments)
