@@ -7,11 +7,15 @@
 
 #include "xferbench.h"
 
+#define WAKE_NS 2000000u /* a sleep ends this long before its time, as the scheduler may be late */
+#define NAP_NS 20000000u
+
 /* Shared by the threads of one burst. */
 typedef struct {
     atomic_int stop;
     atomic_int absent; /* threads that have not reached the start line; below 0, minus the rounds that they have ended */
     int threads;
+    _Atomic uint64_t opened_ns; /* when the first thread left the start line */
 } xb_gate;
 
 typedef struct {
@@ -25,6 +29,7 @@ typedef struct {
     uint64_t *round_ends_ns; /* one for each */
     uint64_t *total_ns; /* given: time each transfer by itself */
     uint64_t *post_ns;  /* with total_ns: the part of it spent in post */
+    const uint64_t *due_ns; /* with total_ns: when each transfer may start, from the gate's opening. Its time runs from then */
     uint64_t started_ns, ended_ns, done;
     volatile uint64_t progress;
 } xb_burst;
@@ -127,17 +132,37 @@ static int one_by_one(xb_burst *burst)
     return XB_DONE;
 }
 
+/* Whether the next transfer is due. With none in flight, a moment passes first if it is not. */
+static int is_due(xb_burst *burst, uint64_t next)
+{
+    const uint64_t now_ns = burst->clock_ns(), due_ns = burst->started_ns + burst->due_ns[next];
+    if (now_ns >= due_ns || next > burst->done)
+        return now_ns >= due_ns;
+    const uint64_t sleep_ns = due_ns - now_ns > WAKE_NS ? due_ns - now_ns - WAKE_NS : 0;
+    if (sleep_ns)
+        nanosleep(&(struct timespec){0, (long)(sleep_ns < NAP_NS ? sleep_ns : NAP_NS)}, NULL);
+    else
+        sched_yield();
+    burst->progress++; /* waiting for an arrival is no stall */
+    return 0;
+}
+
 /* As one_by_one, but with `depth` in flight, so that a transfer's time includes its wait behind the others. */
 static int each_in_the_queue(xb_burst *burst)
 {
     const xb_transfer transfer = burst->transfer;
 
     for (uint64_t posted = 0; burst->done < burst->count;) {
-        const int posts = posted < burst->count && posted - burst->done < burst->depth;
-        if (posts)
-            burst->total_ns[posted] = burst->clock_ns(); /* its start, until it is done */
-        int state = posts ? transfer.post(transfer.context, (burst->first_slot + posted) % burst->slots)
-                          : transfer.poll(transfer.context);
+        const int has_room = posted < burst->count && posted - burst->done < burst->depth;
+        const int posts = has_room && (!burst->due_ns || is_due(burst, posted));
+        int state = XB_PENDING;
+        if (posts) {
+            /* Its start, until it is done. */
+            burst->total_ns[posted] = burst->due_ns ? burst->started_ns + burst->due_ns[posted] : burst->clock_ns();
+            state = transfer.post(transfer.context, (burst->first_slot + posted) % burst->slots);
+        } else if (posted > burst->done) {
+            state = transfer.poll(transfer.context);
+        }
         if (state == XB_FAILED || stopped(burst->gate))
             return XB_FAILED;
         if (!posts && state == XB_PENDING)
@@ -149,7 +174,7 @@ static int each_in_the_queue(xb_burst *burst)
         }
         for (uint64_t end = posts ? posted : burst->done + 1; state == XB_DONE && burst->done < end; burst->done++)
             burst->total_ns[burst->done] = now_ns - burst->total_ns[burst->done];
-        burst->progress = burst->done;
+        burst->progress++;
     }
     return XB_DONE;
 }
@@ -169,7 +194,9 @@ static int run_round(xb_burst *burst)
 {
     if (burst->own_loop)
         return by_own_loop(burst);
-    return !burst->total_ns ? stream(burst) : burst->depth == 1 ? one_by_one(burst) : each_in_the_queue(burst);
+    if (!burst->total_ns)
+        return stream(burst);
+    return burst->depth == 1 && !burst->due_ns ? one_by_one(burst) : each_in_the_queue(burst);
 }
 
 static void meet(xb_gate *gate, uint64_t rounds_ended)
@@ -177,6 +204,13 @@ static void meet(xb_gate *gate, uint64_t rounds_ended)
     atomic_fetch_sub(&gate->absent, 1);
     while (atomic_load(&gate->absent) > -gate->threads * (int)rounds_ended && !stopped(gate))
         sched_yield();
+}
+
+/* A request's parts on all lanes are due at the same moment. */
+static uint64_t shared_start_ns(const xb_burst *burst)
+{
+    uint64_t opened_ns = 0, now_ns = burst->clock_ns();
+    return atomic_compare_exchange_strong(&burst->gate->opened_ns, &opened_ns, now_ns) ? now_ns : opened_ns;
 }
 
 XB_EXPORT int xb_run_burst(xb_burst *burst)
@@ -188,7 +222,7 @@ XB_EXPORT int xb_run_burst(xb_burst *burst)
     for (uint64_t round = 0; round < burst->rounds && state == XB_DONE; round++) {
         meet(burst->gate, round);
         if (round == 0)
-            burst->started_ns = burst->clock_ns();
+            burst->started_ns = burst->due_ns ? shared_start_ns(burst) : burst->clock_ns();
         state = run_round(burst);
         burst->round_ends_ns[round] = burst->ended_ns = burst->clock_ns();
     }

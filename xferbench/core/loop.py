@@ -13,7 +13,7 @@ from xferbench.threads import side_by_side
 
 
 class _Gate(ctypes.Structure):
-    _fields_ = (("stop", ctypes.c_int), ("absent", ctypes.c_int), ("threads", ctypes.c_int))
+    _fields_ = (*((name, ctypes.c_int) for name in ("stop", "absent", "threads")), ("opened_ns", ctypes.c_uint64))
 
 
 class _NativeBurst(ctypes.Structure):
@@ -26,6 +26,7 @@ class _NativeBurst(ctypes.Structure):
         ("round_ends_ns", ctypes.c_void_p),
         ("total_ns", ctypes.c_void_p),
         ("post_ns", ctypes.c_void_p),
+        ("due_ns", ctypes.c_void_p),
         *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "progress")),
         ("padding", ctypes.c_char * 128),  # keeps two lanes' progress counters off one cache line
     )
@@ -48,6 +49,7 @@ class Burst:
     cpu: int | None = None
     time_each: bool = False
     rounds: int = 1  # of `count` transfers each; the lanes wait for each other in between, and for nothing else
+    due_ns: Offsets | None = None  # with `time_each`: when each may start. Its time runs from then
 
 
 @dataclass
@@ -81,6 +83,7 @@ class Loop:
     def run(self, bursts: Sequence[Burst], when_ready: Callable[[], None] = lambda: None) -> list[Timing]:
         """Start all bursts together and wait for them. The first failure stops the others."""
         self._gate.absent = self._gate.threads = len(bursts)
+        self._gate.opened_ns = 0
         self._running = [_NativeBurst() for _ in bursts]
         self._bursts_run += 1
         return side_by_side(
@@ -99,6 +102,7 @@ class Loop:
         state.rounds, state.round_ends_ns = burst.rounds, ctypes.addressof(round_ends_ns)
         if burst.time_each:
             state.total_ns, state.post_ns = total_ns.ctypes.data, post_ns.ctypes.data
+            state.due_ns = None if burst.due_ns is None else burst.due_ns.ctypes.data
         allowed_cpus = os.sched_getaffinity(0) if burst.cpu is not None else None
         try:
             if burst.cpu is not None:

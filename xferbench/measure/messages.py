@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from xferbench.control.messages import Bye, Failure, Message, Name
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
+from xferbench.sweep.arrivals import Count, Draws
 from xferbench.sweep.bounds import MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.sweep.case import ConnectionId, Lane
 from xferbench.system.facts import Host
@@ -72,6 +73,13 @@ class Answer(Message):
     rounds: Annotated[int, Meta(ge=1, le=1000)] = 1  # how often each window's count is moved
 
 
+class Serve(Message):
+    """As Answer, for a stream of requests that each have blocks of their own."""
+
+    due_ms: list[Count]
+    draws: list[list[Draws]]  # for each lane and area
+
+
 class Check(Message):
     """`windows` were written since the last Poison."""
 
@@ -112,6 +120,7 @@ class Exposed(Message):
 class Prepared(Message):
     answers: bool
     knows_rounds: bool = False  # an older target does not
+    knows_requests: bool = False
 
 
 class Started(Message):
@@ -129,6 +138,6 @@ class Checked(Message):
     warnings: list[str] = field(default_factory=list)
 
 
-Work = Load | Allocate | Expose | Arrange | Prepare | Poison | Answer | Check | Close
+Work = Load | Allocate | Expose | Arrange | Prepare | Poison | Answer | Serve | Check | Close
 Request = Hello | Bye | Work
 Reply = Welcome | Done | Loaded | Exposed | Prepared | Started | Answered | Checked | Failure

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
 from msgspec import structs
 
 from xferbench.backends.contract import Backend, Link, Route
 from xferbench.control.messages import Message
-from xferbench.core.loop import Timing
+from xferbench.core.loop import Burst, Timing
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver
@@ -25,6 +26,7 @@ from xferbench.measure.watchdog import Watchdog
 from xferbench.results.host import loaded_libraries
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
+from xferbench.sweep.arrivals import Counts, draws_of
 from xferbench.sweep.case import Case, Lane
 from xferbench.sweep.routes import Hosts, routes_of
 from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
@@ -59,7 +61,7 @@ class Pair:
         self.prepare_ns: list[int] = []
         self.target_cpus: set[int] = set()
         self.can_run_rounds = True
-        self._target_answers = False
+        self._target_answers = self._target_knows_requests = False
         self._next_slots: list[int] = []
 
     def enter(self, phase: str, allowance_s: float | None = None) -> None:
@@ -135,6 +137,7 @@ class Pair:
         self.use(lanes, [])
         prepared = ask(self._peer, m.Prepare(engine, self.case.depth, self.case.max_sms), m.Prepared)
         self._target_answers, self.can_run_rounds = prepared.answers, prepared.knows_rounds or not prepared.answers
+        self._target_knows_requests = prepared.knows_requests
         self.prepare_ns, self.target_cpus = [], set()
         for index, (lane, job) in enumerate(
             zip(lanes, self.side.jobs(engine, self.case.depth, self.case.max_sms), strict=True)
@@ -191,16 +194,30 @@ class Pair:
         """The timed loop, on all lanes at once. Transfers that are timed each go one at a time, unless `queued`."""
         windows, depth = self.windows(counts), 1 if time_each and not queued else self.case.depth
         bursts = self.side.bursts(self.transfers, windows, depth, rounds, time_each)
+        timings = self._run_bursts(bursts, m.Answer(windows, depth, rounds))
+        self._next_slots = [(burst.first_slot + burst.count * rounds) % burst.slots for burst in bursts]
+        self._pool_position = self._next_slots[0] / bursts[0].slots
+        return timings
+
+    def serve(self, due_ns: Counts, batches: Counts, engine: str | None, first_blocks: Counts) -> list[Timing]:
+        """A stream of requests, after `prepare`. `batches` has a row for each, and both have a column for each area."""
+        if self._target_answers and not self._target_knows_requests:
+            raise Unavailable("the target knows no streams of requests", "upgrade xferbench on the target")
+        draws = draws_of(self.lanes, batches, first_blocks)
+        prepare = [self.links[lane.connection].prepare for lane in self.lanes]
+        jobs = self.side.jobs(engine, 1, self.case.max_sms)
+        bursts = self.side.request_bursts(prepare, jobs, draws, due_ns.astype(np.uint64), self.case.depth)
+        return self._run_bursts(bursts, m.Serve((due_ns // 1_000_000).tolist(), draws))
+
+    def _run_bursts(self, bursts: list[Burst], targets_part: m.Answer | m.Serve) -> list[Timing]:
         if self._target_answers:
-            ask(self._peer, m.Answer(windows, depth, rounds), m.Started)
+            ask(self._peer, targets_part, m.Started)
         timings = self._watchdog.loop.run(bursts)
         if self._target_answers:
             answered = expect(self._peer, m.Answered)
             if answered.counts != (counted := [timing.done for timing in timings]):
                 raise RunError(f"the target counted {answered.counts} transfers, not {counted}")
             self.target_cpus.update(answered.cpus)
-        self._next_slots = [(burst.first_slot + burst.count * rounds) % burst.slots for burst in bursts]
-        self._pool_position = self._next_slots[0] / bursts[0].slots
         return timings
 
     def poison(self, windows: list[Window], byte: int) -> None:

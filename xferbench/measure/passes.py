@@ -180,7 +180,7 @@ def _bandwidth_pass(pair: Pair, tally: Tally, counts: list[int], max_windows: in
     yield windows
     pair.case.after_timing()
     written = [Window(each.first_slot, count * len(windows)) for each, count in zip(poisoned, counts, strict=True)]
-    tally.placement = placement = _verify(pair, written, "bandwidth pass")
+    tally.placement = placement = verify(pair, written, "bandwidth pass")
     placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
     if "target" in placement:
         placement["target"].cpus = sorted(pair.target_cpus)
@@ -192,11 +192,11 @@ def _latency_pass(pair: Pair, count: int, queued: bool) -> list[Timing]:
     pair.poison(windows, _LATENCY_POISON)
     pair.enter("latency pass", allowance_s=0)
     timings = pair.run(counts, time_each=True, queued=queued)
-    _verify(pair, windows, "latency pass")
+    verify(pair, windows, "latency pass")
     return timings
 
 
-def _verify(pair: Pair, written: list[Window], pass_name: str) -> dict[str, Placement]:
+def verify(pair: Pair, written: list[Window], pass_name: str) -> dict[str, Placement]:
     if not pair.backend.moves_data:
         written = [Window(window.first_slot, 0) for window in written]
     mismatch, placement = pair.check(written)

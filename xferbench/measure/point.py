@@ -10,7 +10,7 @@ from typing import get_args
 
 from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.errors import Unavailable
-from xferbench.measure import passes
+from xferbench.measure import passes, serving
 from xferbench.measure.beside import GemmContest
 from xferbench.measure.ceiling import Ceiling, Ceilings
 from xferbench.measure.limit import set_limit, settle_route
@@ -36,6 +36,7 @@ class Measurement:
         self._case, self._engine, self._tally = case, case.engine, Tally(case)
         self._counters: dict[str, Counter[str]] = defaultdict(Counter)  # by role
         self._ceilings: list[Ceiling] = []
+        self._stream_tally = serving.StreamTally(case.depth)
         self._contest = GemmContest(case, case.beside_workload) if case.beside_workload else None
 
     def repeat(self, pair: Pair, ceilings: Ceilings, point: SweepPoint, keep: Callable[[SweepPoint], None]) -> None:
@@ -65,6 +66,9 @@ class Measurement:
         pair.release()
         case.time_preparing(point, lambda: pair.time_preparing(engine))
         self._fill_in(point, pair)
+        if (arrivals := case.arrivals()) is not None:
+            serving.measure(pair, arrivals, engine, self._stream_tally)
+            case.add_stream(point, self._stream_tally.stream())
         for role, placement in point.placement.items():
             self._counters[role].update(placement.counters)
             placement.counters = dict(self._counters[role])

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from xferbench import backends
 from xferbench.backends.contract import Backend, Exposure
-from xferbench.core.loop import Loop
+from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.measure import messages as m
@@ -35,7 +37,7 @@ class Responder:
         self._endpoints: dict[int, m.Endpoint] = {}
         self._exposures: dict[int, Exposure] = {}
         self._answers: list[Transfer] = []
-        self._depth = 0
+        self._prepared = m.Prepare(None, 0)
 
     def handle(self, request: m.Work) -> m.Reply:
         match request:
@@ -54,6 +56,8 @@ class Responder:
                 self.side.poison(windows, byte)
             case m.Answer():
                 return self._answer(request)
+            case m.Serve():
+                return self._serve(request)
             case m.Check(windows):
                 return self.side.check(windows)
             case m.Close():
@@ -125,14 +129,34 @@ class Responder:
                 raise Unavailable(f"there is no engine {job.engine!r}")
             if answers := list(filter(None, map(self._exposures[lane.connection].answer, self.side.parts(index, job)))):
                 self._answers.append(chained(answers))
-        self._depth = request.depth
-        return m.Prepared(answers=bool(self._answers), knows_rounds=True)
+        self._prepared = request
+        return m.Prepared(answers=bool(self._answers), knows_rounds=True, knows_requests=True)
 
     def _answer(self, request: m.Answer) -> m.Answered:
         self.side.check_windows(request.windows)
-        if len(self._answers) != len(request.windows) or request.depth > self._depth:
+        if len(self._answers) != len(request.windows) or request.depth > self._prepared.depth:
             raise RunError("no such answer was prepared")
         bursts = self.side.bursts(self._answers, request.windows, request.depth, request.rounds)
+        return self._run(bursts)
+
+    def _serve(self, request: m.Serve) -> m.Answered:
+        """Each request is awaited from a little before it is due, so that a long pause does not pass for silence."""
+        lanes, count = self.side.lanes, len(request.due_ms)
+        is_whole = [len(each) for each in request.draws] == [len(lane.areas) for lane in lanes]
+        if not (self._answers and count and is_whole):
+            raise RunError("no such answer was prepared")
+        for lane, draws in zip(lanes, request.draws, strict=True):
+            if any(
+                len(each.batches) != count or max(each.batches) > 2 * area.descriptors
+                for each, area in zip(draws, lane.areas, strict=True)
+            ):
+                raise RunError("the requests do not match the lanes")
+        early_ns = (np.maximum(np.array(request.due_ms) - 500 * self.side.timeout_s, 0) * 1e6).astype(np.uint64)
+        answers = [self._exposures[lane.connection].answer for lane in lanes]
+        jobs = self.side.jobs(self._prepared.engine, 1, self._prepared.max_sms)
+        return self._run(self.side.request_bursts(answers, jobs, request.draws, early_ns, depth=1))
+
+    def _run(self, bursts: list[Burst]) -> m.Answered:
         timings = Loop().run(bursts, when_ready=lambda: self.notify(m.Started()))
         return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
 

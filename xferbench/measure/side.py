@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,11 +16,14 @@ from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import management
 from xferbench.measure.affinity import Affinity, home_of
+from xferbench.measure.chain import chained
 from xferbench.measure.messages import Capacity, Checked, Endpoint
+from xferbench.measure.renewing import OneOffTransfers
 from xferbench.memory.region import Region
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area, Window
+from xferbench.sweep.arrivals import Draws, jobs_by_request
 from xferbench.sweep.case import Lane, burst_bytes
 from xferbench.system import limits
 from xferbench.system.counters import CounterSource, CounterWatch
@@ -28,6 +31,8 @@ from xferbench.system.facts import Host
 from xferbench.system.traffic import Traffic
 
 _LOOPBACK = "127.0.0.1"
+
+Prepare = Callable[[Job], Transfer | None]
 
 
 def measure_capacity(limit_bytes: int | None = None) -> Capacity:
@@ -158,6 +163,23 @@ class Side:
             for n, (transfer, lane, each) in enumerate(zip(transfers, self.lanes, windows, strict=True))
         ]
 
+    def request_bursts(
+        self, prepare: Sequence[Prepare], jobs: list[Job], draws: list[list[Draws]], due_ns: Offsets, depth: int
+    ) -> list[Burst]:
+        """For each lane, a stream of requests whose transfers are prepared once they are due."""
+        transfers = [
+            OneOffTransfers(
+                "", functools.partial(_prepare_request, make, jobs_by_request(self.parts(index, job), each))
+            )
+            for index, (make, job, each) in enumerate(zip(prepare, jobs, draws, strict=True))
+        ]
+        bursts = self.bursts(transfers, [Window(0, len(due_ns))] * len(transfers), depth, 1, time_each=True)
+        # The parts of two chains would mingle on one socket.
+        return [
+            replace(burst, slots=burst.count, due_ns=due_ns, depth=1 if lane.rest else depth)
+            for burst, lane in zip(bursts, self.lanes, strict=True)
+        ]
+
     def check_windows(self, windows: list[Window]) -> None:
         if not self.lanes or len(windows) != len(self.lanes):
             raise RunError("the windows do not match the lanes")
@@ -225,6 +247,11 @@ class Side:
         self.arrange([])
         while self.regions:
             self.regions.popitem()[1].close()
+
+
+def _prepare_request(prepare: Prepare, jobs_of: Callable[[int], list[Job]], request: int) -> Transfer | None:
+    jobs = jobs_of(request)
+    return chained(filter(None, map(prepare, jobs))) if jobs else None
 
 
 def _locate(wrong: WrongByte, destinations: Offsets, slots: list[int], area: Area) -> Mismatch:

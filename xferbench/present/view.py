@@ -68,6 +68,7 @@ class Figure(Generic[P]):
     reference_title: str = "reference copy"
     ceiling: Callable[[P], float | None] = lambda _: None  # as measured, for floors and the gate
     repeat_ceilings: Callable[[P], Sequence[float]] = lambda _: ()
+    is_plotted: Callable[[P], bool] = lambda _: True  # it gets a panel if this is true of some point
 
     def range_text(self, point: P) -> str:
         repeats = self.repeats(point)

@@ -8,7 +8,9 @@ from msgspec import Meta, Struct, structs
 
 from xferbench.errors import UsageError
 from xferbench.results.model import SweepPoint
+from xferbench.results.stream import Stream
 from xferbench.sweep.area import MAX_DESCRIPTORS, Area
+from xferbench.sweep.arrivals import Arrivals
 from xferbench.sweep.bounds import MAX_CONNECTIONS, MAX_LANES
 from xferbench.units import format_size, round_up
 
@@ -152,6 +154,12 @@ class Case:
 
     def after_timing(self) -> None:
         """Called right after the bandwidth pass, before its check."""
+
+    def arrivals(self) -> Arrivals | None:
+        """Requests to serve after the usual passes, in the same areas."""
+
+    def add_stream(self, point: SweepPoint, stream: Stream) -> None:
+        """Take what the arrivals gave."""
 
     def complete(self, point: SweepPoint) -> None:
         """Add figures of the kind's own to a measured point."""

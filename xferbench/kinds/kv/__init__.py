@@ -8,11 +8,12 @@ KIND = Kind(
     help="""Time a model's KV cache on its way from prefill to decode.
 
     One rank's pages move, scattered on both sides, beside the same bytes in one piece. Lists sweep.
+    With --rate or --trace, a stream of requests shows what the transfer adds to the time to first token.
     """,
     options=KvOptions,
     point=KvPoint,
-    view=f"{__name__}.view:VIEW",
-    run=f"{__name__}.study:run",
+    view=f"{__name__}.load_view:VIEW",
+    run=f"{__name__}.load:run",
     plan=f"{__name__}.plan_output:describe_plans",
     takes_target=True,
 )

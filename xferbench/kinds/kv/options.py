@@ -8,6 +8,7 @@ from typing import Any
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.document import MAX_COUNT
 from xferbench.kinds.kv.dtypes import DTYPE_BYTES, SCALED_DTYPES, dtype_or_auto
+from xferbench.kinds.kv.load_options import LoadOptions
 from xferbench.settings import choice, integer, many, option_name, setting, size, text
 from xferbench.sweep.bounds import LAYOUTS
 from xferbench.sweep.options import FlowOptions, ModelOptions, PairOptions
@@ -34,7 +35,7 @@ def _models(value: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvOptions(FlowOptions, ModelOptions, PairOptions):
+class KvOptions(LoadOptions, FlowOptions, ModelOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
 
     model: tuple[str, ...] = setting(
@@ -96,4 +97,4 @@ class KvOptions(FlowOptions, ModelOptions, PairOptions):
 
     def input_paths(self) -> list[str]:
         inside = [f"{model}/{name}" for model in self.model for name in (CONFIG_FILE, QUANTISATION_FILE)]
-        return list(filter(None, [*self.model, *inside, self.model_config]))
+        return list(filter(None, [*self.model, *inside, self.model_config, self.trace]))

@@ -1,6 +1,7 @@
 """The point of `xferbench kv`."""
 
 from xferbench.results.model import SweepPoint
+from xferbench.results.stream import Stream
 
 
 class KvPoint(SweepPoint, kw_only=True):
@@ -24,3 +25,6 @@ class KvPoint(SweepPoint, kw_only=True):
     request_prepare_ms: float | None = None  # building one transfer's descriptors, on the busiest rank
     one_piece_gb_s: float | None = None  # `total_bytes` as a single block, through the same backend
     one_piece_path: str | None = None
+    arrivals: str | None = None  # set for a stream of requests; the figures above are then those of its longest
+    rate: float | None = None  # requests a second, as asked for
+    stream: Stream | None = None

@@ -10,12 +10,10 @@ from msgspec import structs
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import RankPair
-from xferbench.kinds.kv.planner import Handover, read_handovers
+from xferbench.kinds.kv.planner import Handover
 from xferbench.kinds.kv.point import KvPoint
-from xferbench.measure.initiator import run_study
 from xferbench.measure.statistics import unless_beaten
-from xferbench.results.kinds import Invocation
-from xferbench.results.model import Result, SweepPoint
+from xferbench.results.model import SweepPoint
 from xferbench.settings import T
 from xferbench.sweep.area import Area
 from xferbench.sweep.case import Case, Flow
@@ -139,7 +137,3 @@ class KvStudy(Study):
 
 def _shape(handover: Handover) -> dict[str, Any]:
     return {"handover": handover, "block_bytes": handover.plan.block_bytes, "batch": handover.plan.batch}
-
-
-def run(options: KvOptions, invocation: Invocation) -> Result[Any]:
-    return run_study(KvStudy(options, read_handovers(options, invocation.observer.warn)), invocation)

@@ -97,7 +97,11 @@ def _render(draw: Callable[[], matplotlib.figure.Figure], file_format: str) -> b
 
 def _draw(chart: Chart) -> matplotlib.figure.Figure:
     points = [point for series in chart.series for point in series.points]
-    figures = [figure for figure in chart.view.figures if any(_positive(figure.value(point)) for point in points)]
+    figures = [
+        figure
+        for figure in chart.view.figures
+        if any(figure.is_plotted(point) and _positive(figure.value(point)) for point in points)
+    ]
     canvas = matplotlib.figure.Figure(layout="constrained")
     styles = _styles(chart.series)
 

@@ -1,0 +1,81 @@
+import tracemalloc
+
+import pytest
+
+from xferbench.errors import UsageError
+from xferbench.kinds.kv.load import traced_demand
+from xferbench.kinds.kv.options import KvOptions
+from xferbench.kinds.kv.trace import read_trace
+
+MOONCAKE = (
+    '{"timestamp": 1000, "input_length": 40, "output_length": 5, "hash_ids": [0]}\n'
+    '{"timestamp": 1250, "input_length": 700, "output_length": 9, "hash_ids": [0, 1]}\n'
+    '{"timestamp": 3000, "input_length": 16, "output_length": 1, "hash_ids": []}\n'
+)
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    "2030-01-31 23:59:59.5000000,40,5\n2030-01-31 23:59:59.7500000,700,9\n2030-02-01 00:00:01.5000000,16,1\n"
+)
+
+
+def read(folder, content):
+    (path := folder / "trace").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_trace(str(path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MOONCAKE,
+        MOONCAKE.replace("\n", "\r\n\r\n").encode("utf-16"),
+        "".join(reversed(MOONCAKE.splitlines(keepends=True))),
+        "timestamp,input_length\n1000,40\n1250,700.0\n2000,0\n3000,16",
+        AZURE,
+        AZURE.replace("0000,", "0+00:00,"),
+        AZURE.lower().encode("utf-8-sig"),
+        "Our requests;;\n\n" + AZURE.replace(",", ";").replace(".", ",") + ";;\n",
+        AZURE.replace(",", "\t"),
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
+    trace = read(tmp_path, content)
+    assert (trace.seconds.tolist(), trace.tokens.tolist()) == ([0, 0.25, 2], [40, 700, 16])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "holds no requests"),
+        ("when,size\n1,2\n", "expected Mooncake's JSON Lines"),
+        (MOONCAKE[:-9], "line 3: each line must be one object"),
+        (MOONCAKE.replace("700", "-7"), "line 2: a prompt has from 0"),
+        (MOONCAKE.replace("input_length", "prompt"), "missing required field `input_length`"),
+        (MOONCAKE.splitlines()[0], "all its requests come at the same time"),
+        (AZURE.replace("2030-01-31 23:59:59.7500000", "59:59.8"), "line 3: '59:59.8' is no time"),
+        (AZURE.replace(",700,", ",7.000,"), "'7.000' is no count of tokens"),
+        (AZURE.replace(",700,", ",7,000,"), "line 3: it has 4 cells"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path, content)
+
+
+def test_a_trace_is_replayed_in_its_own_time_or_stretched_to_a_rate(tmp_path):
+    trace = read(tmp_path, MOONCAKE)
+    start = traced_demand(trace, None, KvOptions(model="any", duration=1, tokens=100))
+    assert (start.due_s.tolist(), start.tokens.tolist(), start.per_s) == ([0, 0.25], [40, 100], 1)
+    faster = traced_demand(trace, 10, KvOptions(model="any"))
+    assert (faster.due_s.tolist(), faster.per_s) == (pytest.approx([0, 0.025, 0.2]), 10)
+
+
+@pytest.mark.long
+def test_a_million_requests_take_memory_in_proportion_to_the_file(tmp_path, monkeypatch):
+    content = "".join(f'{{"timestamp": {n}, "input_length": {1 + n % 9000}}}\n' for n in range(1_000_000)).encode()
+    monkeypatch.setattr("xferbench.kinds.kv.trace.MAX_TRACE_BYTES", len(content))
+    tracemalloc.start()
+    trace = read(tmp_path, content)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(trace.tokens), trace.per_s) == (1_000_000, pytest.approx(1000))
+    assert peak_bytes < 5 * len(content)

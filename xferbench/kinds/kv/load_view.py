@@ -1,0 +1,127 @@
+"""What a stream of requests adds to the view of `xferbench kv`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from xferbench.kinds.kv import view as lone_view
+from xferbench.kinds.kv.point import KvPoint
+from xferbench.kinds.sweep import view as sweep
+from xferbench.present.text import MISSING, format_number
+from xferbench.present.verdict.subject import Subject
+from xferbench.present.view import Column, Figure, Option, Rows, View
+from xferbench.results.model import Latency
+from xferbench.results.stream import Stream
+
+_ARRIVALS: Option[KvPoint] = Option("arrivals", lambda p: p.arrivals or MISSING, usual=MISSING)
+_RATE: Option[KvPoint] = Option(
+    "offered/s",
+    lambda p: f"{p.rate:g}" if p.rate else MISSING,
+    "{} requests/s",
+    usual=MISSING,
+    number=lambda p: p.rate or 0,
+    is_load=True,
+)
+_MEANING = (
+    "Latency is what the transfer adds to the time to first token: from when a request was due until its cache had "
+    "arrived, with queueing and descriptors."
+)
+_OVERLOAD = "Where the queue grows, latency rises for as long as the run lasts."
+
+
+def _has_load(point: KvPoint) -> bool:
+    return point.arrivals is not None
+
+
+def _is_lone(point: KvPoint) -> bool:
+    return point.arrivals is None
+
+
+def _column(title: str, text: Callable[[Stream], str], width: int = 0) -> Column[KvPoint]:
+    return Column(title, lambda p: text(p.stream) if p.stream else MISSING, width, when=_has_load)
+
+
+def _figure(title: str, unit: str, value: Callable[[Stream], float | None]) -> Figure[KvPoint]:
+    return Figure(title, unit, lambda p: value(p.stream) if p.stream else None, higher_is_better=unit != "ms")
+
+
+_COLUMNS = (
+    replace(_column("offered/s", lambda s: format_number(s.offered_per_s)), when=lambda p: _has_load(p) and not p.rate),
+    _column("done/s", lambda s: format_number(s.completed_per_s)),
+    _column("count", lambda s: str(s.requests)),
+    _column("p50 ms", lambda s: format_number(s.latency_ms.p50)),
+    _column("p99 ms", lambda s: format_number(s.latency_ms.p99)),
+    _column("max ms", lambda s: format_number(s.latency_ms.max)),
+    _column("load", lambda s: f"{s.load_percent:.0f}%", 5),
+    _column("queue", lambda s: "GROWS" if s.saturated else "steady", 6),
+)
+_FIGURES = (
+    _figure("Added to time to first token, p50", "ms", lambda s: s.latency_ms.p50),
+    _figure("Added to time to first token, p99", "ms", lambda s: s.latency_ms.p99),
+    replace(
+        _figure("Completed", "requests/s", lambda s: s.completed_per_s),
+        reference=lambda p: p.stream.capacity_per_s if p.stream else None,
+        reference_title="the rate at which the queue starts to grow",
+    ),
+)
+
+
+def _for_lone_points(column: Column[KvPoint]) -> Column[KvPoint]:
+    return replace(column, when=lambda p: _is_lone(p) and (column.when is None or column.when(p)))
+
+
+def _as_longest(tokens: Option[KvPoint]) -> Option[KvPoint]:
+    return replace(tokens, text=lambda p: "up to " * _has_load(p) + tokens.text(p))
+
+
+def _in_microseconds(latency_ms: Latency) -> Latency:
+    values = structs.asdict(latency_ms)
+    return Latency(samples=values.pop("samples"), **{name: value and 1000 * value for name, value in values.items()})
+
+
+def _with_load(lone: View[KvPoint]) -> View[KvPoint]:
+    """`lone` is the view of requests that each have the system to themselves."""
+    options = (_ARRIVALS, _RATE, *(_as_longest(each) if each.title == "tokens" else each for each in lone.options))
+
+    def capacities(points: Sequence[KvPoint]) -> dict[str, float]:
+        groups = view.groups([point for point in points if point.stream], [_RATE])
+        rates = {name: sorted(p.stream.capacity_per_s for p in group if p.stream) for name, group in groups.items()}
+        return {name: each[len(each) // 2] for name, each in rates.items()}
+
+    def summary(points: Sequence[KvPoint]) -> Sequence[str]:
+        lines = [
+            f"{f'{name}: the' if name else 'The'} queue starts to grow at about {format_number(per_s)} requests/s."
+            for name, per_s in capacities(points).items()
+        ]
+        return lines or lone.summary(points)
+
+    def notes(points: Sequence[KvPoint]) -> Sequence[str]:
+        streams = [point.stream for point in points if point.stream]
+        return [_MEANING, *[_OVERLOAD] * any(each.saturated for each in streams)] if streams else lone.notes(points)
+
+    def headlines(subject: Subject) -> Rows:
+        rates = capacities(subject.measured)
+        rows = [{"case": name, "queue grows from": f"{format_number(each)} requests/s"} for name, each in rates.items()]
+        return rows or (lone.headlines(subject) if lone.headlines else [])
+
+    def latencies(point: KvPoint) -> Mapping[str, Latency | None]:
+        return {"": _in_microseconds(point.stream.latency_ms)} if point.stream else lone.latencies(point)
+
+    own_columns = [_for_lone_points(column) for column in lone.columns if column not in sweep.LAST_COLUMNS]
+    view = replace(
+        lone,
+        options=options,
+        columns=(*own_columns, *_COLUMNS, *sweep.LAST_COLUMNS),
+        figures=(*(replace(figure, is_plotted=_is_lone) for figure in lone.figures), *_FIGURES),
+        details=lambda point: lone.details(point) if _is_lone(point) else (),
+        summary=summary,
+        notes=notes,
+        headlines=headlines,
+        derived_fields=(*lone.derived_fields, "arrivals"),
+        latencies=latencies,
+    )
+    return view
+
+
+VIEW = _with_load(lone_view.VIEW)

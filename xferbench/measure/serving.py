@@ -1,0 +1,100 @@
+"""The pass of a case that has arrivals: first its requests back to back, and then each when it is due."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xferbench.core.loop import Timing, wall_seconds
+from xferbench.measure import passes
+from xferbench.measure.pair import Pair
+from xferbench.measure.statistics import latency_of
+from xferbench.results.stream import Stream
+from xferbench.sweep.area import Window
+from xferbench.sweep.arrivals import Arrivals, Counts, by_lane
+from xferbench.sweep.case import Lane
+
+_POISON = 0x3C
+_ENOUGH_REQUESTS, _ENOUGH_S, _LONGEST_PILOT_S = 32, 0.2, 2.0
+_OVERRUN = 1.5  # an overloaded point gets this many times as long as its arrivals last
+_FEWEST_REQUESTS, _SHORTEST_STREAM_S = 3, 1.0
+
+
+@dataclass
+class StreamTally:
+    """Over all repeats."""
+
+    depth: int
+    offered_per_s: float = 0.0
+    latencies_ns: list[Counts] = field(default_factory=list)
+    capacities_per_s: list[float] = field(default_factory=list)
+    busy_s: float = 0.0
+    wall_s: float = 0.0
+
+    def add(self, due_ns: Counts, timings: list[Timing], offered_per_s: float, capacity_per_s: float) -> None:
+        """A request is done when its last lane is."""
+        latencies_ns = np.max([timing.total_ns for timing in timings], axis=0).astype(np.int64)
+        ends_ns = due_ns + latencies_ns
+        self.busy_s += int((ends_ns - np.maximum(due_ns, np.append(0, ends_ns[:-1]))).sum()) / 1e9
+        self.offered_per_s = offered_per_s
+        self.latencies_ns.append(latencies_ns)
+        self.capacities_per_s.append(capacity_per_s)
+        self.wall_s += max(wall_seconds(timings), len(due_ns) / self.offered_per_s)
+
+    def stream(self) -> Stream:
+        latencies_ns = np.concatenate(self.latencies_ns)
+        busy = self.busy_s * self.offered_per_s / len(latencies_ns)
+        capacity_per_s = float(np.mean(self.capacities_per_s))
+        return Stream(
+            offered_per_s=self.offered_per_s,
+            completed_per_s=len(latencies_ns) / self.wall_s,
+            capacity_per_s=capacity_per_s,
+            requests=len(latencies_ns),
+            load_percent=100 * busy,
+            # With several in flight, a lane that never rests may still have room.
+            saturated=busy >= 1 and (self.depth == 1 or self.offered_per_s > capacity_per_s),
+            latency_ms=latency_of(latencies_ns / 1000),
+        )
+
+
+def measure(pair: Pair, arrivals: Arrivals, engine: str | None, tally: StreamTally) -> None:
+    pair.enter("serving requests back to back")
+    capacity_per_s = _capacity_per_s(pair, arrivals.batches, engine)
+    # A target that takes part must know the count, so an overload is cut short beforehand.
+    arriving_s = max(len(arrivals.due_ns) / arrivals.offered_per_s, _SHORTEST_STREAM_S)
+    count = max(_FEWEST_REQUESTS, int(capacity_per_s * _OVERRUN * arriving_s))
+    due_ns, batches = arrivals.due_ns[:count], arrivals.batches[:count]
+
+    pair.poison([Window(0, lane.area.slots) for lane in pair.lanes], _POISON)
+    pair.enter("serving requests", allowance_s=0)
+    tally.add(
+        due_ns, pair.serve(due_ns, batches, engine, np.zeros_like(batches[0])), arrivals.offered_per_s, capacity_per_s
+    )
+    # The check knows whole slots, so the rest of the last one follows, off the clock.
+    moved = batches.sum(axis=0)
+    written, rest = _whole_slots(pair.lanes, moved)
+    pair.serve(np.zeros(1, np.int64), rest[None, :], engine, moved)
+    passes.verify(pair, written, "stream of requests")
+
+
+def _whole_slots(lanes: list[Lane], moved: Counts) -> tuple[list[Window], Counts]:
+    """The slots that hold the `moved` blocks of each area, and the blocks that are missing from them."""
+    windows, rest = [], []
+    for lane, lane_moved in zip(lanes, by_lane(lanes, moved), strict=True):
+        slot_blocks = np.array([area.batch for area in lane.areas])
+        windows.append(Window(0, min(int((-(-lane_moved // slot_blocks)).max()), lane.area.slots)))
+        rest.append(np.maximum(windows[-1].count * slot_blocks - lane_moved, 0))
+    return windows, np.concatenate(rest)
+
+
+def _capacity_per_s(pair: Pair, batches: Counts, engine: str | None) -> float:
+    """From ever larger samples, each of which spreads evenly from the shortest request to the longest."""
+    by_size, count, moved = batches[batches.sum(axis=1).argsort()], 2, np.zeros_like(batches[0])
+    generator = np.random.default_rng(pair.case.seed)
+    while True:
+        sample = by_size[generator.permutation((2 * np.arange(count) + 1) * len(by_size) // (2 * count))]
+        seconds = wall_seconds(pair.serve(np.zeros(count, np.int64), sample, engine, moved))
+        moved += sample.sum(axis=0)  # so that the next sample starts on cold pages
+        is_enough = count >= _ENOUGH_REQUESTS and (seconds >= _ENOUGH_S or 2 * count > len(by_size))
+        if is_enough or seconds >= _LONGEST_PILOT_S:
+            return count / seconds
+        count *= 2
