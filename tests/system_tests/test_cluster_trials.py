@@ -46,7 +46,8 @@ def test_an_incast_shares_one_port_and_a_bisection_adds_up(tmp_path):
 def test_a_missing_nic_is_a_suspect(tmp_path):
     with Fabric(3, 2, MBIT_S) as fabric:
         fabric.run_on(2, "ip", "link", "delete", "eth1")
-        fabric.start(OPTIONS.split(), tmp_path)
+        # Small transfers too: the control channel, on another NIC, moves as many bytes and is not their route.
+        fabric.start([*OPTIONS.split(), "--block-size", "64,64K", "--tolerance", "99"], tmp_path)
         assert fabric.processes[0].wait(100) == 1
     assert [(each["kind"], each["host"], each["nic"]) for each in result_in(tmp_path)["suspects"]] == [
         ("nic", "node2", "eth1")

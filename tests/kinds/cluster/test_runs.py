@@ -15,12 +15,14 @@ from xferbench.sweep.study import SweepStudy
 QUICK = "--tolerance 99 --block-size 64K --total-buffer-size 1M --num-iter 4 --warmup-iter 1 -o result.json"
 
 
-def start(cli, size, *options, ranks=None, env=None):
+def start(cli, size, *options, last="", env=None):
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = f"--rendezvous 127.0.0.1:{free.getsockname()[1]}"
     return [
-        cli.start("cluster", place, QUICK, *options, env={"RANK": str(rank), "WORLD_SIZE": str(size)} | (env or {}))
-        for rank in ranks or range(size)
+        cli.start(
+            "cluster", place, QUICK, *options, own, env={"RANK": str(rank), "WORLD_SIZE": str(size)} | (env or {})
+        )
+        for rank, own in enumerate([""] * (size - 1) + [last])
     ]
 
 
@@ -33,6 +35,14 @@ def test_three_hosts_measure_their_gpus_and_each_other(cli, fake_gpu):
     assert (len(pairs), {pair[2:] for pair in pairs}) == (6, {("tcp", "vram")})
     assert [other.finish().status for other in others] == [0, 0]
     assert not cli.survivors()
+
+
+@pytest.mark.long
+def test_a_host_with_other_options_is_refused_and_named(cli):
+    coordinator, _, odd = start(cli, 3, last="--batch-size 2")
+    assert "need the same --batch-size" in odd.finish().error
+    (suspect,) = coordinator.finish().result["suspects"]
+    assert suspect["kind"] == "unreachable" and "need the same --batch-size" in suspect["evidence"]
 
 
 @pytest.mark.long

@@ -65,6 +65,7 @@ class Coordinator:
         self._hub: Hub[m.Report] = Hub(listen(muster.listen_address), muster.token, m.Report)
         self._hub.ping_interval_s = m.ping_interval_s(options.timeout)
         self._joined: dict[int, tuple[Caller, str]] = {}  # by rank
+        self._absent: dict[int, str] = {}  # by rank, why it will not join
         self._names: dict[Caller, str] = {}
         self._callers: dict[str, Caller] = {}
         self._public_ip: str | None = None
@@ -74,7 +75,8 @@ class Coordinator:
         muster, limit_s = self._muster, self._options.timeout + member.JOIN_ALLOWANCE_S
         muster.start(member.__name__, self._hub.address.port)
         joined_s, causes = time.monotonic(), dict[Caller, str]()
-        while len(self._joined.keys() | muster.losses().keys()) < muster.size and time.monotonic() < joined_s + limit_s:
+        while len(self._joined.keys() | self._absent.keys()) < muster.size and time.monotonic() < joined_s + limit_s:
+            self._absent = muster.losses() | self._absent
             for caller, event in self._events():
                 if isinstance(event, m.Enlist) and self._admit(caller, event):
                     joined_s = time.monotonic()
@@ -85,7 +87,7 @@ class Coordinator:
         for rank, given in enumerate(names):
             name = given if counts[given] == 1 else f"{given}#{rank}"
             if rank not in self._joined:
-                self.lost[name] = f"never joined ({muster.losses().get(rank, f'not within {limit_s:g} s')})"
+                self.lost[name] = f"never joined ({self._absent.get(rank, f'not within {limit_s:g} s')})"
             elif (caller := self._joined[rank][0]) in causes:
                 self.lost[name] = causes[caller]
             else:
@@ -132,6 +134,8 @@ class Coordinator:
         own = self._options.shared_texts()
         if differing := [name for name in own | request.settings if own.get(name) != request.settings.get(name)]:
             refusal = f"{request.name} and the coordinator need the same {', '.join(differing)}"
+            if 0 <= request.rank < self._muster.size:
+                self._absent[request.rank] = refusal
         elif request.rank in self._joined or request.size != self._muster.size or not 0 <= request.rank < request.size:
             refusal = f"another job holds {self._hub.address}; give each its own --rendezvous"
         elif self._callers or self.lost:

@@ -32,6 +32,7 @@ class Inventory:
             raise UsageError("--device-list all: the hosts share no NIC that is up; name some, or drop the option")
         self.rails: Sequence[str | None] = nics or [None]
         self._hardware = {(name, nic): self._describe(name, nic) for name in stocks for nic in (None, *nics)}
+        self._gpus = {name: self._share_out_gpus(name) for name in stocks}
 
     def has(self, host: str, nic: str | None) -> bool:
         return nic is None or nic in self._usable[host]
@@ -41,15 +42,7 @@ class Inventory:
         return self._hardware[host, nic]
 
     def gpu_for(self, host: str, nic: str | None) -> int:
-        """NICs that are equally near to several GPUs share them out in order. So by default, rail k has GPU k."""
-        stock = self._stocks[host]
-
-        def nearest(rail: str | None) -> list[int]:
-            port = self._port(host, rail)
-            return stock.nearest_gpus.get(port.name if port else "") or list(range(len(stock.host.gpus))) or [0]
-
-        gpus = nearest(nic)
-        return gpus[[rail for rail in self.rails if nearest(rail) == gpus].index(nic) % len(gpus)]
+        return self._gpus[host][nic]
 
     def lacking(self) -> Iterator[Suspect]:
         for names in self._alike(with_gpus=True):
@@ -68,6 +61,16 @@ class Inventory:
                 if (count := len(self.hosts[name].gpus)) < usual:
                     evidence = f"{name} has {count} GPU(s), where {holders} host(s) with its CPU have {usual}"
                     yield Suspect(kind="gpu", host=name, evidence=evidence)
+
+    def _share_out_gpus(self, host: str) -> dict[str | None, int]:
+        """NICs that are equally near to several GPUs take them in order. So by default, rail k has GPU k."""
+        stock, taken, gpus = self._stocks[host], Counter[tuple[int, ...]](), {}
+        for rail in self.rails:
+            port = self._port(host, rail)
+            nearest = tuple(stock.nearest_gpus.get(port.name if port else "") or range(len(stock.host.gpus) or 1))
+            gpus[rail] = nearest[taken[nearest] % len(nearest)]
+            taken[nearest] += 1
+        return gpus
 
     def _alike(self, with_gpus: bool) -> list[list[str]]:
         groups = defaultdict(list)
