@@ -84,7 +84,6 @@ def test_every_struct_value_and_signature_agrees_with_the_headers(headers, tmp_p
         "memory_bus_bits": "MemoryBusWidth",
         "memory_clock_khz": "MemoryClockRate",
         "sm_count": "MultiprocessorCount",
-        "lanes": "WarpSize",
     }
     members = {
         "hipDeviceProp_t": (hip.Properties, {"gcnArchName": "gcnArchName"}),
@@ -178,7 +177,7 @@ def test_every_symbol_is_in_the_real_libraries_or_optional(rocm):
     assert python(program, "hipGetLastError", *symbols, env=rocm).split() == [hip.BATCH_COPY]
 
 
-NVIDIA_ONLY = {"bulk_copy.cu", "lasting.cu"}  # the kernels of the engines that HIP skips by name
+NVIDIA_ONLY = {"bulk_copy.cu"}  # HIP skips its engine by name
 KERNEL_FILES = sorted(path for path in SOURCE.rglob("*.cu") if path.name not in NVIDIA_ONLY)
 
 

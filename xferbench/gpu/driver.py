@@ -124,7 +124,6 @@ class Device:
         self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
         self.l2_bytes = self._attribute("l2_bytes")
         self.sm_count = self._attribute("sm_count")
-        self.lanes = self._attribute("lanes")  # of a warp or a wavefront
         self.memory_clock_khz = self._attribute("memory_clock_khz")  # the peak, whatever it runs at now
         self.memory_bus_bits = self._attribute("memory_bus_bits")
         self.architecture = vendor().architecture(self._handle)  # such as "sm_90" or "gfx942:sramecc+:xnack-"

@@ -16,7 +16,7 @@ from xferbench.gpu.draft import Draft, FarEnd, GpuCopy, load_kernel
 from xferbench.traits import Traits
 from xferbench.units import KIB, MIB
 
-NVIDIA_ONLY = ("bulk", "resident", "device")  # their kernels hold PTX
+NVIDIA_ONLY = ("bulk",)  # it is made of Hopper's own instructions
 
 # Past these, building a graph for every slot would take seconds, so a few graphs are re-pointed instead.
 _MAX_GRAPHS = 4096

@@ -1,4 +1,4 @@
-// Kernels that last for many transfers; for NVIDIA GPUs alone. Each transfer in flight has a team of `members`
+// Kernels that last for many transfers. Each transfer in flight has a team of `members`
 // thread blocks, and team t takes transfers t, t + teams, and so on. core/gpu_lasting.c is the host's part.
 #include "pieces.cuh"
 
@@ -10,7 +10,11 @@ __device__ __forceinline__ void deliver()
 {
     __syncthreads();
     if (threadIdx.x == 0)
+#ifdef __HIPCC_RTC__
+        __threadfence_system();
+#else
         asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
 }
 
 // Both words of an entry carry the tag, so a torn read never passes. False if the block is to leave.
@@ -18,7 +22,11 @@ __device__ __forceinline__ bool await_entry(const u64 *entry, u64 number, u64 id
 {
     u64 tag = 0x8000 | (number & 0x7fff), since_ns = clock_ns(), first, second;
     do {
+#ifdef __HIPCC_RTC__
+        first = ((const volatile u64 *)entry)[0], second = ((const volatile u64 *)entry)[1];
+#else
         asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(entry) : "memory");
+#endif
         if (first >> TAG_SHIFT == tag && second >> TAG_SHIFT == tag) {
             words[0] = first & OFFSET_MASK, words[1] = second & OFFSET_MASK;
             return true;

@@ -65,6 +65,10 @@ struct Pieces {
     template <bool ANEW>
     __device__ __forceinline__ void copy_share(unsigned member, unsigned members) const
     {
+#ifdef __HIPCC_RTC__
+        if (ANEW)  // drops what the caches hold of others' memory
+            __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+#endif
         u64 crews = blockDim.x / CREW;
         for (u64 piece = member * crews + threadIdx.x / CREW; piece < count; piece += members * crews)
             copy<ANEW>(piece);

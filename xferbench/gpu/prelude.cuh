@@ -2,11 +2,6 @@
 typedef unsigned long long u64;
 
 #ifdef __HIPCC_RTC__
-#ifdef __GFX9__
-constexpr unsigned LANES = 64;
-#else
-constexpr unsigned LANES = 32;
-#endif
 #if defined(__gfx908__) || defined(__gfx90a__)
 constexpr u64 CLOCK_TICK_NS = 40;
 #else
@@ -15,9 +10,7 @@ constexpr u64 CLOCK_TICK_NS = 10;
 __device__ __forceinline__ u64 clock_ns() { return wall_clock64() * CLOCK_TICK_NS; }
 #define __ldcs(from) (*(from))
 #define __stcs(to, value) (*(to) = (value))
-#define __nanosleep(ns) __builtin_amdgcn_s_sleep(1)
 #else
-constexpr unsigned LANES = 32;
 __device__ __forceinline__ u64 clock_ns()
 {
     u64 now;
