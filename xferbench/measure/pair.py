@@ -80,6 +80,7 @@ class Pair:
                 case.target_seg,  # type: ignore[arg-type]
                 case.lanes_per_flow,
                 case.traffic,  # type: ignore[arg-type]
+                case.vram_allocator,  # type: ignore[arg-type]
             )
             far = structs.replace(near, seg=near.peer_seg, device=route.target.device, peer_seg=near.seg)
             near_gpu, far_gpu = (end.gpu.uuid if end.gpu else None for end in (route.initiator, route.target))
@@ -92,6 +93,8 @@ class Pair:
         self.enter("loading the backend", _LOAD_ALLOWANCE_S)
         versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
         self.libraries = [loaded_libraries() | versions, loaded.libraries]
+        if (far.seg, far.vram_allocator) == ("vram", "vmm") and not loaded.knows_vmm:
+            raise Unavailable("the target's xferbench has no --vram-allocator vmm", "upgrade the target")
         self._target_knows_cuts = loaded.knows_cuts
 
         def allocate() -> None:

@@ -92,6 +92,7 @@ class Side:
             key,
             self.timeout_s,
             self.options,
+            endpoint.vram_allocator,
         )
 
     def move_home(self, connection: int, endpoint: Endpoint, peer_gpu: str | None) -> None:
