@@ -133,7 +133,7 @@ VIEW: View[ClusterPoint] = View(
         *sweep.RATE_COLUMNS,
         Column("of fleet", lambda p: format_share(p.of_fleet, 1)),
         *(replace(column, when=lambda p: p.latency_us is not None) for column in sweep.LATENCY_COLUMNS[:1]),
-        sweep.LAST_COLUMNS[0],
+        *(column for column in sweep.LAST_COLUMNS if column.title == "verified"),
     ),
     figures=(sweep.BANDWIDTH, sweep.LATENCY),
     notes=_notes,
