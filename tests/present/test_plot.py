@@ -7,7 +7,7 @@ from xferbench.errors import UsageError
 from xferbench.present.plot.draw import render_plot
 from xferbench.present.plot.series import arrange
 from xferbench.results import store
-from xferbench.results.model import Moment
+from xferbench.results.model import Beside, Moment
 
 
 @pytest.fixture
@@ -119,3 +119,15 @@ def test_nothing_to_plot_says_why(tmp_path):
     with pytest.raises(UsageError, match=r"nothing to plot: .*r\.json has no measured point \(no GPU\)"):
         run_plot(source, "-o", tmp_path / "p.png")
     assert not (tmp_path / "p.png").exists()
+
+
+def test_what_a_transfer_keeps_is_plotted_against_what_the_gemm_keeps(canvas_of):
+    def point(engine, kept_percent, gb_s):
+        alone = {"alone_tflop_s": 600.0, "transfer_alone_gb_s": 50.0}
+        beside = Beside(workload="decode", kept_percent=kept_percent, transfer_kept_percent=2 * gb_s, **alone)
+        return make_point(engine=engine, beside_workload="decode", beside=beside, bandwidth_gb_s=gb_s)
+
+    canvas = canvas_of(make_result([point("kernel", 20.0, 50.0), point("gather", 95.0, 48.0)]))
+    (panel,) = [each for each in canvas.axes if each.get_title("left").startswith("What the transfer keeps")]
+    assert [line.get_xydata().tolist() for line in panel.lines] == [[[20, 100]], [[95, 96]]]
+    assert [text.get_text() for text in canvas.legends[0].get_texts()][:2] == ["kernel engine", "gather engine"]

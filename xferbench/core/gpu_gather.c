@@ -8,11 +8,11 @@ typedef struct {
     xb_gpu_copy copy; /* each slot's blocks ascend on the far side */
     uint64_t is_outward, has_batch_copy, chunk_blocks, chunks_posted;
     char *buffers[BUFFERS];
-    void *streams[BUFFERS], *events[BUFFERS];
+    void *streams[BUFFERS], *events[BUFFERS], *crossed;
 } xb_gather;
 
 /* One copy for each run of blocks that are neighbours on the far side. Only a batch leaves no gap between them. */
-static int cross(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_t end, char *buffer, void *stream)
+static int copy_runs(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_t end, char *buffer, void *stream)
 {
     const xb_gpu_copy *copy = &gather->copy;
     const xb_blocks *far = gather->is_outward ? &copy->destination : &copy->source;
@@ -33,6 +33,15 @@ static int cross(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_
     for (size_t i = 0; i < runs && status == 0; i++)
         status = copy->gpu->copy(copy->batch_to[i], copy->batch_from[i], copy->batch_sizes[i], stream);
     return status;
+}
+
+/* Chunks that shared the link would end together, and all wait for their kernels while it stood idle. */
+static int cross(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_t end, char *buffer, void *stream)
+{
+    const xb_gpu *gpu = gather->copy.gpu;
+    int status = gather->chunks_posted > 1 ? gpu->stream_follow(stream, gather->crossed, 0) : 0;
+    status = status ? status : copy_runs(gather, slot, first, end, buffer, stream);
+    return status ? status : gpu->event_record(gather->crossed, stream);
 }
 
 static int post_chunk(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_t end, uint64_t turn)

@@ -8,6 +8,7 @@ from xferbench.sweep.case import burst_bytes
 from xferbench.units import gb_per_s
 
 _TRIAL_BURSTS = 3
+_BALANCING_BURSTS = 2
 _MAX_COUNT = 1 << 32  # only a stopped clock gets here
 
 
@@ -43,7 +44,17 @@ def calibrate(pair: Pair, burst_s: float, warm_up_s: float = 0.0) -> Pace:
         else:
             count, long_enough = 2 * count, []
     quickest = min(long_enough, key=wall_seconds)
-    return Pace([seconds / count for seconds in _direction_seconds(pair, quickest)], pair.case.depth)
+    pace = _pace_of(pair, [count] * len(pair.lanes), quickest)
+    # The slower direction has ended alone, and so seems quicker than it is beside the other.
+    for _ in range(_BALANCING_BURSTS if warm_up_s and pair.case.traffic == "bidirectional" else 0):
+        counts = pace.counts(burst_s)
+        pace = _pace_of(pair, counts, pair.run(counts))
+    return pace
+
+
+def _pace_of(pair: Pair, counts: list[int], timings: list[Timing]) -> Pace:
+    spans = zip(_direction_seconds(pair, timings), counts, strict=True)
+    return Pace([seconds / count for seconds, count in spans], pair.case.depth)
 
 
 def _direction_seconds(pair: Pair, timings: list[Timing]) -> list[float]:

@@ -26,7 +26,7 @@ _TRIAL_SHARE = 1 / 25
 # Hot engines differ by whole factors, and a neighbour on the core can halve one for milliseconds.
 _HOT_ROUNDS = 3
 _HOPELESS_RATIO = 3
-_AS_FAST_SHARE = 0.97
+_AS_FAST_SHARE, _AS_FAST_BESIDE_SHARE = 0.97, 0.85
 
 
 class Measurement:
@@ -129,14 +129,16 @@ def _try_engines(pair: Pair, chosen: str | None, burst_s: float) -> tuple[str | 
             rates_gb_s[engine] = max(brief_rate_gb_s(pair, burst_s), rates_gb_s.get(engine, 0.0))
             if pair.transfers[0].is_plain_copy:
                 plain_copies_gb_s[engine] = rates_gb_s[engine]
-    best = choose_engine(rates_gb_s, holds_sms) if rates_gb_s else next(iter(candidates), None)
+    is_beside = pair.case.beside_workload is not None
+    best = choose_engine(rates_gb_s, holds_sms, is_beside) if rates_gb_s else next(iter(candidates), None)
     # A GPU's graphs take long to build. Other transfers are made anew, so that the point holds nothing of the trial.
     if prepared is None or best != prepared or holds_sms[prepared] is None or pair.case.renew:
         pair.prepare(best)
     return best, plain_copies_gb_s
 
 
-def choose_engine(rates_gb_s: dict[str, float], holds_sms: dict[str, SmUse | None]) -> str:
+def choose_engine(rates_gb_s: dict[str, float], holds_sms: dict[str, SmUse | None], is_beside: bool = False) -> str:
     """Of those that are about as fast as the fastest, the one that leaves the GPU the freest."""
-    as_fast = [engine for engine, gb_s in rates_gb_s.items() if gb_s >= _AS_FAST_SHARE * max(rates_gb_s.values())]
+    least_gb_s = (_AS_FAST_BESIDE_SHARE if is_beside else _AS_FAST_SHARE) * max(rates_gb_s.values())
+    as_fast = [engine for engine, gb_s in rates_gb_s.items() if gb_s >= least_gb_s]
     return min(as_fast, key=lambda engine: (get_args(SmUse).index(holds_sms[engine] or "never"), -rates_gb_s[engine]))

@@ -142,9 +142,7 @@ BANDWIDTH: Figure[Any] = Figure(
     ceiling=lambda p: p.ceiling_gb_s,
     repeat_ceilings=lambda p: p.repeats_ceiling_gb_s,
 )
-LATENCY: Figure[Any] = Figure(
-    "Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False
-)
+LATENCY: Figure[Any] = Figure("Latency of one transfer, p50 or else mean", "µs", _typical_us, higher_is_better=False)
 
 RATE_COLUMNS: tuple[Column[Any], ...] = (
     Column("GB/s", lambda p: format_number(p.bandwidth_gb_s), 6),
