@@ -22,7 +22,7 @@ from xferbench.measure.chain import chained
 from xferbench.measure.peer import InProcessPeer, Peer, R, ask, expect
 from xferbench.measure.renewing import RenewingTransfer
 from xferbench.measure.side import Side
-from xferbench.measure.watchdog import Watchdog
+from xferbench.measure.watchdog import Stopped, Watchdog
 from xferbench.results.host import loaded_libraries
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
@@ -258,7 +258,9 @@ class Pair:
             self.links.pop().close()
         try:
             if tell_target:
-                self.enter("closing", self._memory_allowance_s + self._gpu_allowance_s)
+                # A far end in this process is closed even after a stop, or its objects would stay in their store.
+                with contextlib.suppress(*[Stopped] * isinstance(self._peer, InProcessPeer)):
+                    self.enter("closing", self._memory_allowance_s + self._gpu_allowance_s)
                 ask(self._peer, m.Close(), m.Done)
         finally:
             self.side.close()
