@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.fixtures.findings import VRAM, line, on_server, retyped
+from tests.fixtures.fleets import make_fleet
 from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.cli.report import report
 from xferbench.errors import RunError, UsageError
@@ -77,6 +78,7 @@ def every_kind():
         "matrix": [retyped(make_point(**VRAM, target_device=far), KINDS["matrix"].point) for far in range(2)],
         "alltoall": [KINDS["alltoall"].point(method="graph", dispatch=phase, combine=phase, total_us=18, **moe)],
         "gemm-scatter": gemm(600).points,
+        "cluster": make_fleet(["a", "b"]).points,
     }
     return [make_result(points[kind], kind=kind) for kind in KINDS]
 
@@ -115,7 +117,7 @@ def test_any_mix_of_kinds_and_runs_that_measured_nothing(show, name):
         assert {row["run.kind"] for row in csv.DictReader(io.StringIO(text))} == set(KINDS)
     else:
         assert all(fact in text for fact in ("10.0 GB/s", "4.25 ms", "77.0 GB/s", "600 TFLOPS", "no target answered"))
-        assert text.count("Verdict: ") == 6 and "each pair by itself" in text
+        assert text.count("Verdict: ") == len(KINDS) + 1 and "each pair by itself" in text
 
 
 def test_markup_and_formulas_stay_text(show):
