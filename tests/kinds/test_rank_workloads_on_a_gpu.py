@@ -53,9 +53,10 @@ def start_captured_layer(cli, ranks, arguments):
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(400)  # each barrier lasts a time slice of every process on the GPU, other tests' too
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_step_in_a_users_graph_replays_with_changed_tokens_and_routing(cli, ranks):
-    for outcome in [running.finish() for running in start_captured_layer(cli, ranks, "verify 60")]:
+    for outcome in [running.finish(390) for running in start_captured_layer(cli, ranks, "verify 60")]:
         assert (outcome.status, outcome.stdout) == (0, "100 replays agree\n"), outcome.stderr
 
 

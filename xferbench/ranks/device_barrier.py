@@ -83,7 +83,7 @@ class DeviceBarrier:
                 self._meeting.check()
                 time.sleep(_POLL_S)
         except BaseException:
-            with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            with torch.cuda.stream(torch.cuda.Stream()):
                 self.error.copy_(torch.tensor([self._meeting.rank + 1], dtype=torch.int32))  # frees the GPU at once
             raise
         if word := int(self.error):
