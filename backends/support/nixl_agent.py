@@ -76,7 +76,7 @@ def load_plugin(plugin: str, setup: Setup) -> set[str]:
     nixl_library.lend_system_verbs(devices_for(setup))
     if setup.seg == "vram":
         nixl_library.require_cuda_fit()
-    types, defaults, count, found = c_void_p(), c_void_p(), c_size_t(), set()
+    types, defaults, count, found = c_void_p(), c_void_p(), c_size_t(), set[str]()
     with environment.defaults(nixl_library.variables()), contextlib.ExitStack() as cleanup:
         cleanup.callback(function("destroy_agent"), agent := _create("xb-probe", _Configuration()))
         if function("get_plugin_params")(agent, plugin.encode(), byref(types), byref(defaults)):

@@ -102,7 +102,7 @@ def _library() -> ctypes.CDLL:
 def function(name: str) -> Any:
     """One of the C API's, without its prefix. It gives 0 for success."""
     try:
-        bound = _library()[f"nixl_capi_{name}"]
+        bound: Any = _library()[f"nixl_capi_{name}"]
     except AttributeError:
         raise Unavailable(f"this NIXL lacks nixl_capi_{name}", "install NIXL 1.4 or later") from None
     bound.argtypes = _NUMBER_ARGUMENTS.get(name)
@@ -150,9 +150,9 @@ def why_not_loaded(plugin: str) -> Unavailable:
 def versions(plugin: str) -> dict[str, str]:
     """Once the plugin has loaded. The digest tells apart two builds of one version."""
     digest = hashlib.sha256()
-    for path in [*ucx_log.mapped_libraries("libnixl"), _plugin_file(plugin)]:
+    for path in [*map(Path, ucx_log.mapped_libraries("libnixl")), _plugin_file(plugin)]:
         with contextlib.suppress(FileNotFoundError):  # a plugin may be built in
-            digest.update(Path(path).read_bytes())
+            digest.update(path.read_bytes())
     package = None if os.environ.get(LIBRARY_VARIABLE) else find_package()
     found = {
         "nixl": metadata.version(package) if package else "own build",

@@ -33,8 +33,8 @@ def banner(plan: Plan) -> list[str]:
         options["ETCD Endpoint"] = "disabled (storage backend)" if plan.is_storage else flags.etcd_endpoints
     else:
         options |= {"ASIO Address (--asio_address)": flags.asio_address, "ASIO Port (--asio_port)": flags.asio_port}
-    plugins = {kind: flags.backend == plugin for plugin, kind in PLUGIN_FLAGS.items()}
-    shown = {WorkerFlags: True, **plugins, StorageFlags: plan.is_storage, TrafficFlags: True}
+    plugins: dict[type, bool] = {kind: flags.backend == plugin for plugin, kind in PLUGIN_FLAGS.items()}
+    shown: dict[type, bool] = {WorkerFlags: True, **plugins, StorageFlags: plan.is_storage, TrafficFlags: True}
     for field in (field for kind, is_shown in shown.items() if is_shown for field in dataclasses.fields(kind)):
         if field.name != "randomize_location_mode_seed" or flags.randomize_location_mode != "none":
             value = flags.shown(field.name)

@@ -86,7 +86,7 @@ class Study(ABC):
                 flows, engines = self._flows(segs, hosts), self._engines(backend, segs, hosts)
                 route = {"backend": backend, "flows": flows, "scheme": self._devices.scheme if len(flows) > 1 else None}
                 for traffic, threads in itertools.product(traffics, options.num_threads):
-                    shared = route | self.shared_fields(segs, threads, hosts) | {"traffic": traffic}
+                    shared: CaseFields = route | self.shared_fields(segs, threads, hosts) | {"traffic": traffic}
                     if backend != backends.AUTO and (most := backends.get(backend).most_blocks(options)):
                         shared["pool"] = replace(shared["pool"], most_blocks=most)
                     lists: dict[str, Sequence[Any]] = {
