@@ -25,7 +25,7 @@ def places():
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"hip-ipc"}:
             yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu")
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"cuda-ipc"}:
-            yield pytest.param(name, "fake_hip", id=f"{name}-fake-hip", marks=[pytest.mark.long] * (name != "hip-ipc"))
+            yield pytest.param(name, "fake_hip", id=f"{name}-fake-hip", marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(("name", "place"), list(places()))

@@ -28,7 +28,8 @@ def test_every_gpu_reads_or_writes_the_host_at_once(cli, fake_gpu):
     assert outcome.stdout.count("each pair beside the others") == 2
 
 
-@pytest.mark.parametrize("op", ["write", pytest.param("read", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("op", ["write", "read"])
 def test_each_gpu_in_turn_meets_all_the_others_at_once(cli, fake_gpu, op):
     outcome = cli("matrix --pattern all-to-one,one-to-all --op-type", op, TINY, env=fake_gpu | {"FAKE_GPUS": "8"})
     inward = [[(other, one) for other in GPUS if other != one] for one in GPUS]
