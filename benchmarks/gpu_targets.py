@@ -4,6 +4,7 @@ python -m benchmarks.gpu_targets --nvbandwidth PATH --output FOLDER
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from typing import Any
 
 import click
 
-_MODEL = Path(__file__).parents[1] / "examples" / "llama-3.1-70b"
+_MODEL = os.path.relpath(Path(__file__).parents[1] / "examples" / "llama-3.1-70b")  # as results will record it
 _IN_VRAM = "--initiator-seg-type vram --target-seg-type vram"
 _OVER_PCIE = "--initiator-seg-type vram --target-seg-type dram"
 _DRIVER_ENGINES = ("copy", "graph", "kernel", "kernel-graph")
