@@ -1,6 +1,5 @@
 /* Transfers through NIXL's C API. Python loads the library, and hands over the functions that are called here. */
 #include <stdbool.h>
-#include <stdlib.h>
 
 #include "xferbench.h"
 
@@ -71,10 +70,8 @@ static int make_from_prepared(nixl_transfer *self, void *near, void *far, void *
         status = api->make_xfer_req(self->agent, self->op, ours, self->rows, count, theirs, self->rows, count, request,
                                     NULL);
         api->release_xfer_dlist_handle(self->agent, theirs);
-        free(theirs); /* the C API leaves its wrapper behind, and has no call that frees it */
     }
     api->release_xfer_dlist_handle(self->agent, ours);
-    free(ours);
     return status;
 }
 
