@@ -18,7 +18,7 @@ import click
 from xferbench.cli.report import report
 from xferbench.kinds.cluster.campaign import Campaign, Task
 from xferbench.kinds.cluster.inventory import Stock
-from xferbench.kinds.cluster.messages import Measured
+from xferbench.kinds.cluster.messages import OrderDone
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.point import ClusterPoint
 from xferbench.results.kinds import Invocation
@@ -47,9 +47,9 @@ class SimulatedFleet:
         self.lost: dict[str, str] = {}
         self._spoil, self._chance = spoil, random.Random(seed)
 
-    def measure(self, tasks: Sequence[Task]) -> list[Measured | None]:
+    def measure(self, tasks: Sequence[Task]) -> list[OrderDone | None]:
         each_task = ([self._point(task, size_bytes) for size_bytes in task.order.sizes] for task in tasks)
-        return [Measured(points, next((p.reason for p in points if p.reason), None)) for points in each_task]
+        return [OrderDone(points, next((p.reason for p in points if p.reason), None)) for points in each_task]
 
     def _point(self, task: Task, size_bytes: int) -> ClusterPoint:
         order, noise = task.order, self._chance.gauss(1, _NOISE)

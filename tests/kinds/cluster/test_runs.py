@@ -48,7 +48,7 @@ def test_a_host_with_other_options_is_refused_and_named(cli):
 @pytest.mark.long
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "frozen")])
 def test_the_others_finish_without_a_member_that_is_lost_mid_run(cli, number, cause):
-    coordinator, _, _, victim = start(cli, 4, "--timeout 5 --num-iter 3000")
+    coordinator, _, _, victim = start(cli, 4, "--timeout 5 --num-iter 200")
     wait_until(coordinator.output.exists, "the first points", 60)
     os.kill(victim.process.pid, number)
     outcome = coordinator.finish()

@@ -6,7 +6,7 @@ from benchmarks.cluster_simulation import stocks_of
 from xferbench.errors import UsageError
 from xferbench.kinds.cluster import schedule
 from xferbench.kinds.cluster.inventory import Inventory
-from xferbench.kinds.cluster.schedule import Job
+from xferbench.kinds.cluster.schedule import Leg
 from xferbench.system.facts import Port
 
 
@@ -22,16 +22,16 @@ def test_all_pairs_meet_once_and_no_host_twice_in_a_round(count):
 
 
 def test_a_few_suspects_run_alone_and_many_share_rounds():
-    few = schedule.retest_rounds([Job("a", "b"), Job("b", "a"), Job("c", "d")])
-    assert few == [[[Job("a", "b")], [Job("b", "a")]], [[Job("c", "d")]]]
-    many = schedule.retest_rounds(Job(f"s{n}", f"r{n % 50}") for n in range(500))
+    few = schedule.retest_rounds([Leg("a", "b"), Leg("b", "a"), Leg("c", "d")])
+    assert few == [[[Leg("a", "b")], [Leg("b", "a")]], [[Leg("c", "d")]]]
+    many = schedule.retest_rounds(Leg(f"s{n}", f"r{n % 50}") for n in range(500))
     assert len(many) == 16
-    assert all(len({job.receiver for job in step}) == len(step) for steps in many for step in steps)
+    assert all(len({leg.receiver for leg in step}) == len(step) for steps in many for step in steps)
 
 
 def test_an_incast_is_split_where_one_receiver_would_have_too_many_senders():
     step = schedule.load_steps("incast", [f"n{n}" for n in range(100)], None, is_quick=True)[0]
-    assert (len(step), len({job.receiver for job in step})) == (96, 4)
+    assert (len(step), len({leg.receiver for leg in step})) == (96, 4)
 
 
 def test_each_rail_takes_its_nearest_gpu_and_equally_near_ones_are_shared_out():

@@ -1,4 +1,4 @@
-"""From the points so far to the suspects, and to the jobs that must run before more can be named."""
+"""From the points so far to the suspects, and to the legs that must run before more can be named."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from xferbench.kinds.cluster.blame_gpus import blame_gpus
 from xferbench.kinds.cluster.blame_network import NetworkBlame
 from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.point import ClusterPoint
-from xferbench.kinds.cluster.schedule import Job
-from xferbench.kinds.cluster.standards import RETESTS, History, Standards, gpus_of, job_of, share_of_limit
+from xferbench.kinds.cluster.schedule import Leg
+from xferbench.kinds.cluster.standards import RETESTS, LegHistory, Standards, gpus_of, leg_of, share_of_limit
 from xferbench.present.verdict.health import is_under_its_limit
 from xferbench.results.model import Suspect
 
@@ -16,35 +16,35 @@ from xferbench.results.model import Suspect
 @dataclass(frozen=True)
 class Blame:
     suspects: list[Suspect]
-    retests: list[Job]
-    forgiven: int  # jobs that were bad at first, and passed alone
+    retests: list[Leg]
+    forgiven: int  # legs that were bad at first, and passed alone
 
 
 def blame(points: Sequence[ClusterPoint], inventory: Inventory, standards: Standards, lost: Collection[str]) -> Blame:
     """What a `lost` host did badly is left out, as it cannot be measured again."""
     histories = {
-        job: history
-        for job, history in standards.histories(points).items()
-        if not (history.fault and (job.sender in lost or job.receiver in lost))
+        leg: history
+        for leg, history in standards.histories(points).items()
+        if not (history.fault and (leg.sender in lost or leg.receiver in lost))
     }
-    suspects, retests = blame_gpus({job: each for job, each in histories.items() if job.gpus}, inventory, standards)
+    suspects, retests = blame_gpus({leg: each for leg, each in histories.items() if leg.gpus}, inventory, standards)
     # A GPU's slow way to its host explains whatever is slow through it.
     slow_gpus = {
-        (job.sender, gpu)
-        for job, history in histories.items()
-        if job.gpus and None in job.gpus and history.fault
-        for gpu in job.gpus
+        (leg.sender, gpu)
+        for leg, history in histories.items()
+        if leg.gpus and None in leg.gpus and history.fault
+        for gpu in leg.gpus
         if gpu is not None
     }
     between = {
-        job: history
-        for job, history in histories.items()
-        if not job.gpus and not (history.fault and slow_gpus.intersection(_gpu_ends(history.fault)))
+        leg: history
+        for leg, history in histories.items()
+        if not leg.gpus and not (history.fault and slow_gpus.intersection(_gpu_ends(history.fault)))
     }
     working = {point.initiator_nic for point in points if point.status == "ok" and point.sender != point.receiver}
     suspects += _dead_rails(between, working)
     network = NetworkBlame(
-        {job: each for job, each in between.items() if job.nic in working}, inventory, standards, lost
+        {leg: each for leg, each in between.items() if leg.nic in working}, inventory, standards, lost
     )
     suspects += network.suspects
     retests += network.retests
@@ -61,8 +61,8 @@ def _gpu_ends(point: ClusterPoint) -> Iterator[tuple[str, int | None]]:
     return zip((point.initiator_host, point.target_host), gpus_of(point), strict=True)
 
 
-def _dead_rails(histories: dict[Job, History], working: Collection[str | None]) -> list[Suspect]:
-    reasons = {job.nic: each.fault.reason for job, each in histories.items() if job.nic not in working and each.fault}
+def _dead_rails(histories: dict[Leg, LegHistory], working: Collection[str | None]) -> list[Suspect]:
+    reasons = {leg.nic: each.fault.reason for leg, each in histories.items() if leg.nic not in working and each.fault}
     return [
         Suspect(kind="link", nic=nic, evidence=f"no pair works{_on(nic)}, so no host can be singled out ({reason})")
         for nic, reason in reasons.items()
@@ -71,7 +71,7 @@ def _dead_rails(histories: dict[Job, History], working: Collection[str | None]) 
 
 def _under_the_limit(
     points: Sequence[ClusterPoint], standards: Standards, lost: Collection[str]
-) -> Iterator[Suspect | Job]:
+) -> Iterator[Suspect | Leg]:
     """Hosts that are all slow agree with each other. Their median pair runs alone, as a thin fabric is no fault."""
     retested = [point for point in points if point.stage == "retest"]
     named = set()
@@ -80,22 +80,22 @@ def _under_the_limit(
         if not (usual := [point for point in alike if not standards.is_bad(point)]):
             continue
         typical = sorted(usual, key=lambda point: point.bandwidth_gb_s or 0)[len(usual) // 2]
-        job = job_of(typical)
+        leg = leg_of(typical)
         if not is_under_its_limit(typical):
             continue
-        again = [point for point in retested if job_of(point) == job and standards.class_of(point) == key]
+        again = [point for point in retested if leg_of(point) == leg and standards.class_of(point) == key]
         if not all(map(is_under_its_limit, again)):
             continue
-        in_all = set(job[:2]).intersection(*({point.sender, point.receiver} for point in alike))
+        in_all = set(leg[:2]).intersection(*({point.sender, point.receiver} for point in alike))
         host = in_all.pop() if len(in_all) == 1 else None
         if len(again) < RETESTS:
-            yield job
-        elif (host, job.nic) not in named:
-            named.add((host, job.nic))
+            yield leg
+        elif (host, leg.nic) not in named:
+            named.add((host, leg.nic))
             who = f"{host}, which is like no other host," if host else "the whole fleet"
-            evidence = f"{who} runs at {share_of_limit(typical)}{_on(job.nic)}, and so does a pair alone"
-            kind = "link" if host is None else "nic" if job.nic else "host"
-            yield Suspect(kind=kind, host=host, nic=job.nic, evidence=evidence)  # type: ignore[arg-type]
+            evidence = f"{who} runs at {share_of_limit(typical)}{_on(leg.nic)}, and so does a pair alone"
+            kind = "link" if host is None else "nic" if leg.nic else "host"
+            yield Suspect(kind=kind, host=host, nic=leg.nic, evidence=evidence)  # type: ignore[arg-type]
 
 
 def _on(nic: str | None) -> str:

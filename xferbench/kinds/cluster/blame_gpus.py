@@ -5,24 +5,24 @@ from collections.abc import Iterator, Mapping
 
 from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.point import ClusterPoint
-from xferbench.kinds.cluster.schedule import Job
-from xferbench.kinds.cluster.standards import History, Standards, risen_counters
+from xferbench.kinds.cluster.schedule import Leg
+from xferbench.kinds.cluster.standards import LegHistory, Standards, risen_counters
 from xferbench.results.model import Suspect
 
 Faults = dict[tuple[int | None, int | None], ClusterPoint]  # from and to; None is DRAM
 
 
 def blame_gpus(
-    histories: Mapping[Job, History], inventory: Inventory, standards: Standards
-) -> tuple[list[Suspect], list[Job]]:
-    """The suspects, and the jobs to run again."""
+    histories: Mapping[Leg, LegHistory], inventory: Inventory, standards: Standards
+) -> tuple[list[Suspect], list[Leg]]:
+    """The suspects, and the legs to run again."""
     by_host: dict[str, Faults] = defaultdict(dict)
     retests = []
-    for job, history in histories.items():
-        if job.gpus and history.fault and history.is_confirmed:
-            by_host[job.sender][job.gpus] = history.fault
+    for leg, history in histories.items():
+        if leg.gpus and history.fault and history.is_confirmed:
+            by_host[leg.sender][leg.gpus] = history.fault
         elif history.fault:
-            retests.append(job)
+            retests.append(leg)
     each_host = (_causes(host, len(inventory.hosts[host].gpus), faults, standards) for host, faults in by_host.items())
     return [suspect for causes in each_host for suspect in causes], retests
 

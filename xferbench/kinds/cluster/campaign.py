@@ -12,10 +12,10 @@ from xferbench.errors import RunError, UsageError
 from xferbench.kinds.cluster import schedule
 from xferbench.kinds.cluster.blame import Blame, blame
 from xferbench.kinds.cluster.inventory import Inventory, Stock
-from xferbench.kinds.cluster.messages import Measured, Order
+from xferbench.kinds.cluster.messages import Order, OrderDone
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.point import ClusterPoint, Stage
-from xferbench.kinds.cluster.schedule import Job, Round, Step
+from xferbench.kinds.cluster.schedule import Leg, Round, Step
 from xferbench.kinds.cluster.standards import Standards
 from xferbench.results.model import Suspect
 from xferbench.results.recorder import Recorder
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 class Fleet(Protocol):
     lost: dict[str, str]  # by host, why
 
-    def measure(self, tasks: Sequence[Task]) -> list[Measured | None]: ...
+    def measure(self, tasks: Sequence[Task]) -> list[OrderDone | None]: ...
 
 
 class Campaign:
@@ -65,10 +65,10 @@ class Campaign:
         self._choose_the_way(stocks)
         is_large = len(stocks) > schedule.MAX_HOSTS_FOR_ALL or options.pattern != "pairs"
         is_quick = options.pairs == "quick" or (options.pairs == "auto" and is_large)
-        own = schedule.side_by_side(schedule.own_jobs(name, len(stock.host.gpus)) for name, stock in stocks.items())
+        own = schedule.side_by_side(schedule.own_legs(name, len(stock.host.gpus)) for name, stock in stocks.items())
         survey = [schedule.round_of(each, self.inventory.rails) for each in schedule.pair_rounds([*stocks], is_quick)]
-        jobs = [job for steps in (own, *survey) for step in steps for job in step]
-        recorder.plan([self._blank_point(self._task(job, options.op_type[0]), "survey") for job in jobs], 1)
+        legs = [leg for steps in (own, *survey) for step in steps for leg in step]
+        recorder.plan([self._blank_point(self._task(leg, options.op_type[0]), "survey") for leg in legs], 1)
         recorder.show()
         self._run_round(own, "own")
         for steps in survey:
@@ -94,7 +94,7 @@ class Campaign:
                 point.of_fleet = None if point.stage == "load" else standards.share(point)
             if found.forgiven:
                 self._warn(f"{found.forgiven} measurement(s) were bad at first and passed alone, so nothing is blamed")
-            if hosts := sorted({host for job in found.retests for host in job[:2]}):
+            if hosts := sorted({host for leg in found.retests for host in leg[:2]}):
                 shown = ", ".join(hosts[:8]) + " and others" * (len(hosts) > 8)
                 self._warn(f"some pairs were bad, but the run ended before a cause was confirmed: look at {shown}")
         if not self._points and not interrupted:
@@ -139,8 +139,8 @@ class Campaign:
     def _probe(self) -> tuple[list[float], str | None]:
         """A brief transfer in each of one round's pairs: the rates, and why some have none."""
         rails, meetings = self.inventory.rails, schedule.pair_rounds([*self.inventory.hosts], is_quick=True)[0]
-        jobs = [Job(*pair, rails[number % len(rails)]) for number, pair in enumerate(meetings)]
-        tasks = [self._task(job, self._options.op_type[0]) for job in jobs if self._can_run(job)]
+        legs = [Leg(*pair, rails[number % len(rails)]) for number, pair in enumerate(meetings)]
+        tasks = [self._task(leg, self._options.op_type[0]) for leg in legs if self._can_run(leg)]
         for task in tasks:
             task.order.sizes, task.order.count = (_LARGE_BYTES[0],), _PROBE_TRANSFERS
         self.rounds += 1
@@ -151,33 +151,33 @@ class Campaign:
     def _run_round(self, steps: Round, stage: Stage) -> None:
         self.rounds += bool(steps)
         for step in steps:
-            jobs = [job for job in step if self._can_run(job) and not (stage == "survey" and self._sits_out(job))]
+            legs = [leg for leg in step if self._can_run(leg) and not (stage == "survey" and self._sits_out(leg))]
             for op in self._options.op_type:
-                self._record(self._measure([self._task(job, op) for job in jobs], stage))
-                jobs = [job for job in jobs if not job.gpus]  # which are always writes
+                self._record(self._measure([self._task(leg, op) for leg in legs], stage))
+                legs = [leg for leg in legs if not leg.gpus]  # which are always writes
             for _ in step if stage != "retest" else ():
                 self._recorder.advance()
 
-    def _can_run(self, job: Job) -> bool:
-        return all(host not in self._fleet.lost and self.inventory.has(host, job.nic) for host in job[:2])
+    def _can_run(self, leg: Leg) -> bool:
+        return all(host not in self._fleet.lost and self.inventory.has(host, leg.nic) for host in leg[:2])
 
-    def _sits_out(self, job: Job) -> bool:
-        return any(self._failures[host, job.nic] >= 2 * _MOST_FAILURES for host in job[:2])  # in both directions
+    def _sits_out(self, leg: Leg) -> bool:
+        return any(self._failures[host, leg.nic] >= 2 * _MOST_FAILURES for host in leg[:2])  # in both directions
 
-    def _task(self, job: Job, op: Any) -> Task:
-        if job.gpus is not None:
-            segs: Any = tuple("dram" if gpu is None else "vram" for gpu in job.gpus)
-            gpus = job.gpus[0] or 0, job.gpus[1] or 0
+    def _task(self, leg: Leg, op: Any) -> Task:
+        if leg.gpus is not None:
+            segs: Any = tuple("dram" if gpu is None else "vram" for gpu in leg.gpus)
+            gpus = leg.gpus[0] or 0, leg.gpus[1] or 0
             sizes = (min(_OWN_BYTES, self._options.total_buffer_size or _OWN_BYTES),)
             order = Order(backends=(backends.AUTO,), op="write", segs=segs, gpus=gpus, sizes=sizes, is_own=True)
-            return Task(job.sender, job.receiver, order)
-        near, far = job[:2] if op == "write" else job[1::-1]
+            return Task(leg.sender, leg.receiver, order)
+        near, far = leg[:2] if op == "write" else leg[1::-1]
         named = self._options.initiator_device, self._options.target_device
         near_gpu, far_gpu = (
-            self.inventory.gpu_for(host, job.nic) if gpu is None else gpu
+            self.inventory.gpu_for(host, leg.nic) if gpu is None else gpu
             for host, gpu in zip((near, far), named, strict=True)
         )
-        return Task(near, far, structs.replace(self._order, op=op, nic=job.nic, gpus=(near_gpu, far_gpu)))
+        return Task(near, far, structs.replace(self._order, op=op, nic=leg.nic, gpus=(near_gpu, far_gpu)))
 
     def _measure(self, tasks: Sequence[Task], stage: Stage) -> list[ClusterPoint]:
         points = []
@@ -227,15 +227,15 @@ class Campaign:
             if turns_s and len(able) > 1:
                 hosts = [host for host in self.inventory.hosts if host in able]
                 for step in schedule.load_steps(pattern, hosts, rail, is_quick):
-                    self._load_once([job for job in step if self._can_run(job)], size_bytes, median(turns_s))
+                    self._load_once([leg for leg in step if self._can_run(leg)], size_bytes, median(turns_s))
 
     def _load_once(self, step: Step, size_bytes: int, turn_s: float) -> None:
         """All flows move the same bytes from the same moment, and none goes on to other work until all are done."""
-        options, fan_in = self._options, max(Counter(job.receiver for job in step).values(), default=1)
+        options, fan_in = self._options, max(Counter(leg.receiver for leg in step).values(), default=1)
         count = options.num_iter or max(
             2, round((options.duration or options.measure_time or _LOAD_S) / turn_s / fan_in)
         )
-        tasks = [self._task(job, "write") for job in step]  # a host is the initiator of one flow at most
+        tasks = [self._task(leg, "write") for leg in step]  # a host is the initiator of one flow at most
         for task in tasks:
             task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
         self.rounds += 1

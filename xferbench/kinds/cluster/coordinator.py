@@ -29,7 +29,7 @@ from xferbench.system.address import is_loopback, listen
 _DESCRIBING_S = 60.0  # a driver takes many seconds to wake eight GPUs
 
 
-class _Interrupted(Exception):
+class _CtrlC(Exception):
     pass
 
 
@@ -45,7 +45,7 @@ def run(options: ClusterOptions, invocation: Invocation) -> Result[Any] | int:
             campaign = Campaign(options, fleet, recorder)
             try:
                 campaign.run(fleet.gather())
-            except _Interrupted:
+            except _CtrlC:
                 # A launcher passes Ctrl-C on to every rank, and some hear of it before this one.
                 fleet.lost = {name: cause for name, cause in fleet.lost.items() if cause != m.INTERRUPTED}
                 campaign.conclude(interrupted=True)
@@ -93,18 +93,18 @@ class Coordinator:
             else:
                 self._names[caller], self._callers[name] = name, caller
         self._public_ip = next((caller.hub_ip for caller in self._names if not is_loopback(caller.ip)), None)
-        replies = self._ask(dict.fromkeys(self._callers, m.Describe()), self._options.timeout + _DESCRIBING_S)
+        replies = self._ask(dict.fromkeys(self._callers, m.TakeStock()), self._options.timeout + _DESCRIBING_S)
         for name, reply in replies.items():
-            if not isinstance(reply, m.Described):
+            if not isinstance(reply, m.StockTaken):
                 self._lose(name, f"could not describe itself ({getattr(reply, 'error', None)})")
-        return {name: each.stock for name in self._callers if isinstance(each := replies.get(name), m.Described)}
+        return {name: each.stock for name in self._callers if isinstance(each := replies.get(name), m.StockTaken)}
 
-    def measure(self, tasks: Sequence[Task]) -> list[m.Measured | None]:
+    def measure(self, tasks: Sequence[Task]) -> list[m.OrderDone | None]:
         """All at once. No host is the initiator of two. A task gives None if one of its hosts is lost."""
         guests = defaultdict(list)
         for task in tasks:
             guests[task.target].append(task)
-        serve = {name: m.Serve(each[0].order.nic, len(each), self._public_ip) for name, each in guests.items()}
+        serve = {name: m.BeTarget(each[0].order.nic, len(each), self._public_ip) for name, each in guests.items()}
         results: dict[str, Message] = {}
         orders: dict[str, Message] = {}
         for name, reply in self._ask(serve, self._options.timeout).items():
@@ -112,14 +112,16 @@ class Coordinator:
                 if isinstance(reply, m.Serving):
                     orders[task.initiator] = structs.replace(task.order, target=reply.addresses[number])
                 elif isinstance(reply, Failure):
-                    results[task.initiator] = m.Measured([], str(reply.error()))
+                    results[task.initiator] = m.OrderDone([], str(reply.error()))
         while orders:
             results |= (replies := self._ask(orders))
             orders = {name: m.Go() for name, reply in replies.items() if isinstance(reply, m.Waiting)}
-        measured = [each if isinstance(each := results.get(task.initiator), m.Measured) else None for task in tasks]
+        measured = [each if isinstance(each := results.get(task.initiator), m.OrderDone) else None for task in tasks]
         # A pair notices a dead or frozen host before the hub does. That is no fault of the pair's.
         failed = [task for task, each in zip(tasks, measured, strict=True) if each and each.error]
-        self._ask({task.target: m.Serve(task.order.nic, 1, self._public_ip) for task in failed}, self._options.timeout)
+        self._ask(
+            {task.target: m.BeTarget(task.order.nic, 1, self._public_ip) for task in failed}, self._options.timeout
+        )
         return [
             None if each and each.error and task.target in self.lost else each
             for task, each in zip(tasks, measured, strict=True)
@@ -175,7 +177,7 @@ class Coordinator:
         self._while_waiting()
         self._hub.wait()
         if interrupts.take():
-            raise _Interrupted
+            raise _CtrlC
         return list(self._hub.events())
 
     def _lose(self, name: str, cause: str) -> None:

@@ -97,12 +97,12 @@ def main(member: Pipe) -> None:
         options, token = member.receive(tuple)
         while True:
             if not isinstance(order := member.receive(Message), m.Order):
-                member.send(m.Described(_take_stock()))
+                member.send(m.StockTaken(_take_stock()))
                 continue
             try:
                 result = run_study(
                     _OrderStudy(options, order, keep_in_step), Invocation(target=order.target, token=token)
                 )
-                member.send(m.Measured(result.points, result.error, tuple(result.warnings)))
+                member.send(m.OrderDone(result.points, result.error, tuple(result.warnings)))
             except Exception as error:
-                member.send(m.Measured([], describe(error)))
+                member.send(m.OrderDone([], describe(error)))

@@ -64,7 +64,7 @@ class _Crew:
         self._lifeline: tuple[int, ...] = ()
         self._nic: str | None = None
 
-    def serve(self, ip: str, request: m.Serve) -> m.Serving:
+    def serve(self, ip: str, request: m.BeTarget) -> m.Serving:
         self._stop_serving()
         self._change_rail(request.nic)
         while len(self._workers) > request.count:
@@ -98,8 +98,8 @@ class _Crew:
         except OSError as error:
             child.end(PING_INTERVAL_S)
             cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
-            reply = m.Measured([], f"the initiator's process {cause}")
-        if isinstance(reply, m.Measured) and reply.error and not _is_all_skipped(reply):
+            reply = m.OrderDone([], f"the initiator's process {cause}")
+        if isinstance(reply, m.OrderDone) and reply.error and not _is_all_skipped(reply):
             self._replace_initiator()
         return reply
 
@@ -135,7 +135,7 @@ class _Crew:
         self._lifeline = ()
 
 
-def _is_all_skipped(reply: m.Measured) -> bool:
+def _is_all_skipped(reply: m.OrderDone) -> bool:
     return bool(reply.points) and all(point.status == "skipped" for point in reply.points)
 
 
@@ -166,7 +166,7 @@ def attend(summons: Summons, lifeline: Pipe | None = None) -> int:
 
 
 def _answer(command: m.Command, line: _Line, crew: _Crew) -> Message:
-    if not isinstance(command, m.Serve):
+    if not isinstance(command, m.BeTarget):
         return crew.ask(command, line)
     ip = command.public_ip if command.public_ip and is_loopback(line.local_address) else line.local_address
     try:

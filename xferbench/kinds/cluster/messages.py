@@ -26,15 +26,15 @@ class Enlist(Message):
     settings: dict[Name, str]  # must be the same for all
 
 
-class Describe(Message):
+class TakeStock(Message):
     pass
 
 
-class Described(Message):
+class StockTaken(Message):
     stock: Stock
 
 
-class Serve(Message):
+class BeTarget(Message):
     """Be the target of this many initiators."""
 
     nic: Name | None
@@ -69,7 +69,7 @@ class Go(Message):
     pass
 
 
-class Measured(Message):
+class OrderDone(Message):
     points: list[ClusterPoint]
     error: str | None = None
     warnings: tuple[str, ...] = ()
@@ -79,5 +79,5 @@ class Dismiss(Message):
     refusal: str | None = None
 
 
-Report = Enlist | Described | Serving | Waiting | Measured | Failure | Bye
-Command = Describe | Serve | Order | Go | Dismiss
+Report = Enlist | StockTaken | Serving | Waiting | OrderDone | Failure | Bye
+Command = TakeStock | BeTarget | Order | Go | Dismiss

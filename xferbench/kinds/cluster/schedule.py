@@ -1,4 +1,4 @@
-"""Who meets whom, and when. A round is a list of steps, and a step a list of jobs that run at once."""
+"""Who meets whom, and when. A round is a list of steps, and a step a list of legs that run at once."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _MOST_ALONE = 16
 Meeting = tuple[str, str]
 
 
-class Job(NamedTuple):
+class Leg(NamedTuple):
     """One direction of one rail between two hosts, or one link within a host."""
 
     sender: str
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     gpus: tuple[int | None, int | None] | None = None  # within a host, from and to; None is its DRAM
 
 
-Step = list[Job]
+Step = list[Leg]
 Round = list[Step]
 
 
@@ -38,24 +38,24 @@ def pair_rounds(hosts: Sequence[str], is_quick: bool) -> list[list[Meeting]]:
 
 def round_of(meetings: Sequence[Meeting], rails: Sequence[str | None]) -> Round:
     """A host does one thing at a time, so that its NICs and directions do not compete."""
-    return [[Job(pair[way], pair[1 - way], rail) for pair in meetings] for rail in rails for way in (0, 1)]
+    return [[Leg(pair[way], pair[1 - way], rail) for pair in meetings] for rail in rails for way in (0, 1)]
 
 
-def own_jobs(host: str, gpus: int) -> list[Job]:
-    return [Job(host, host, gpus=ends) for ends in itertools.permutations([None, *range(gpus)], 2)]
+def own_legs(host: str, gpus: int) -> list[Leg]:
+    return [Leg(host, host, gpus=ends) for ends in itertools.permutations([None, *range(gpus)], 2)]
 
 
-def side_by_side(queues: Iterable[Sequence[Job]]) -> Round:
-    return [[job for job in step if job] for step in itertools.zip_longest(*queues)]
+def side_by_side(queues: Iterable[Sequence[Leg]]) -> Round:
+    return [[leg for leg in step if leg] for step in itertools.zip_longest(*queues)]
 
 
-def retest_rounds(jobs: Iterable[Job]) -> list[Round]:
+def retest_rounds(legs: Iterable[Leg]) -> list[Round]:
     """Each pair of hosts has the network to itself, unless there are so many that this would take all night."""
-    queues: dict[frozenset[str], list[Job]] = {}
-    for job in dict.fromkeys(jobs):
-        queues.setdefault(frozenset(job[:2]), []).append(job)
+    queues: dict[frozenset[str], list[Leg]] = {}
+    for leg in dict.fromkeys(legs):
+        queues.setdefault(frozenset(leg[:2]), []).append(leg)
     at_once = -(-len(queues) // _MOST_ALONE)
-    rounds: list[list[list[Job]]] = []
+    rounds: list[list[list[Leg]]] = []
     busy: list[set[str]] = []
     for hosts, queue in queues.items():
         free = (n for n, each in enumerate(rounds) if len(each) < at_once and busy[n].isdisjoint(hosts))
@@ -75,6 +75,6 @@ def load_steps(pattern: str, hosts: Sequence[str], rail: str | None, is_quick: b
     groups = [hosts[number::count] for number in range(count)]
     turns = min([*map(len, groups), _QUICK_ROUNDS if is_quick else len(hosts)])
     return [
-        [Job(sender, group[turn], rail) for group in groups for sender in group if sender != group[turn]]
+        [Leg(sender, group[turn], rail) for group in groups for sender in group if sender != group[turn]]
         for turn in range(turns)
     ]

@@ -1,4 +1,4 @@
-"""What the fleet achieves on like hardware, and how each job measures up to that."""
+"""What the fleet achieves on like hardware, and how each leg measures up to that."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -7,17 +7,17 @@ from statistics import median, median_high
 
 from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.point import ClusterPoint
-from xferbench.kinds.cluster.schedule import Job
+from xferbench.kinds.cluster.schedule import Leg
 from xferbench.present.verdict.health import is_under_its_limit
 
 RETESTS = 2  # so many must agree before a part is named
 _LATENCY_RATIO = 3  # a way across the spine may well take twice as long as one within a switch
 
 
-def job_of(point: ClusterPoint) -> Job:
+def leg_of(point: ClusterPoint) -> Leg:
     if point.initiator_host != point.target_host:
-        return Job(point.sender, point.receiver, point.initiator_nic)
-    return Job(point.sender, point.receiver, gpus=gpus_of(point))
+        return Leg(point.sender, point.receiver, point.initiator_nic)
+    return Leg(point.sender, point.receiver, gpus=gpus_of(point))
 
 
 def gpus_of(point: ClusterPoint) -> tuple[int | None, int | None]:
@@ -37,8 +37,8 @@ def _speed(point: ClusterPoint) -> float | None:
 
 
 @dataclass
-class History:
-    """Each time that a job was run, the worst of its points if one was bad, and else None."""
+class LegHistory:
+    """Each time that a leg was run, the worst of its points if one was bad, and else None."""
 
     faults: list[ClusterPoint | None] = field(default_factory=list)
     retests: int = 0  # the last so many
@@ -81,15 +81,15 @@ class Standards:
             return True
         return (self.share(point) or 1) < self._least(point)
 
-    def histories(self, points: Iterable[ClusterPoint]) -> dict[Job, History]:
-        runs: dict[tuple[Job, int], list[ClusterPoint]] = defaultdict(list)
+    def histories(self, points: Iterable[ClusterPoint]) -> dict[Leg, LegHistory]:
+        runs: dict[tuple[Leg, int], list[ClusterPoint]] = defaultdict(list)
         for point in points:
             if point.stage != "load":
-                runs[job_of(point), point.round].append(point)
-        histories: dict[Job, History] = defaultdict(History)
-        for (job, _), run in runs.items():
-            histories[job].faults.append(min(filter(self.is_bad, run), key=self._mildness, default=None))
-            histories[job].retests += run[0].stage == "retest"
+                runs[leg_of(point), point.round].append(point)
+        histories: dict[Leg, LegHistory] = defaultdict(LegHistory)
+        for (leg, _), run in runs.items():
+            histories[leg].faults.append(min(filter(self.is_bad, run), key=self._mildness, default=None))
+            histories[leg].retests += run[0].stage == "retest"
         return dict(histories)
 
     def describe(self, faults: Sequence[ClusterPoint], verb: str) -> str:
