@@ -51,6 +51,8 @@ class Fault:
 
     def name(self) -> Name:
         host, both = (f"node{self.host}",), tuple(sorted(f"node{n}" for n in (self.host, self.peer)))
+        if self.kind == "dead" and not self.moment:  # torchrun's variables name no host, so it has only its rank
+            host = (f"rank {self.host}",)
         return {
             "sender": ("host", host, None, "send"),
             "receiver": ("host", host, None, "receive"),
