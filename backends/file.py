@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+from collections import Counter
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 
 from xferbench import core
@@ -18,6 +19,7 @@ from xferbench.units import MIB
 
 _ENGINES = {"sync": "sync", "aio": "Linux AIO", "io-uring": "io_uring"}  # in the order of file.c's enum
 _MAX_REQUESTS = 1024
+_KEPT_QUEUES = 8  # of a lane and engine: one transfer may have parts that need several capacities
 _MAX_REQUEST_BYTES = 64 * MIB  # the watchdog sees progress only between requests
 _STAGING_BYTES, _MAX_CELLS, _MAX_CELL_BYTES = 32 * MIB, 256, MIB
 
@@ -43,7 +45,8 @@ class _FileLink(Link):
         self._region, self._files = region, files
         self._is_direct = files.options.storage_enable_direct
         self._staging = staging.Staging(region, lanes, _STAGING_BYTES, _MAX_CELLS)
-        self._queues: dict[tuple[int, str], tuple[int, c_void_p]] = {}  # by lane and engine, with their capacity
+        self._queues: dict[tuple[int, str, int], c_void_p] = {}  # by lane, engine and capacity
+        self._users: Counter[tuple[int, str, int]] = Counter()  # the open transfers of each
         self.cleanup.callback(self._staging.close)
         self.cleanup.callback(self._close_queues)
 
@@ -59,8 +62,9 @@ class _FileLink(Link):
         cells = self._staging.cells(job.lane, min(blocks.block_bytes, _MAX_CELL_BYTES))
         piece_bytes = cells.cell_bytes or _MAX_REQUEST_BYTES
         requests = job.depth * blocks.batch * -(-blocks.block_bytes // piece_bytes)
+        key = (job.lane, engine, min(requests, cells.cells or _MAX_REQUESTS))
         context = _FileContext(
-            self._queue(job.lane, engine, min(requests, cells.cells or _MAX_REQUESTS)),
+            self._queue(*key),
             blocks.local_table(self._region),
             blocks.remote_table(self._files),
             cells,
@@ -75,23 +79,26 @@ class _FileLink(Link):
         transfer = NativeTransfer(path, context, "xb_file_post", "xb_file_poll", self._staging.enter_thread)
         transfer.traits = Traits(staged=self._region.seg == "vram", modes=modes)
         transfer.warnings = self._warnings(engine, job.depth, file)
+        self._users[key] += 1
+        transfer.cleanup.callback(self._users.subtract, [key])
         return transfer
 
     def _queue(self, lane: int, engine: str, capacity: int) -> c_void_p:
-        """Kept from one transfer to the next, as a program would. Its capacity changes only between points."""
-        if (known := self._queues.get((lane, engine))) is not None:
-            if known[0] == capacity:
-                return known[1]
-            _close_queue(self._queues.pop((lane, engine))[1])
+        """Kept from one transfer to the next, as a program would."""
+        if (known := self._queues.get((lane, engine, capacity))) is not None:
+            return known
+        for key in [key for key in list(self._queues) if key[:2] == (lane, engine)][: 1 - _KEPT_QUEUES]:
+            if not self._users[key]:
+                _close_queue(self._queues.pop(key))
         queue = c_void_p()
         if error := _open_queue(ctypes.byref(queue), list(_ENGINES).index(engine), capacity):
             raise Unavailable(f"{_ENGINES[engine]} cannot be used here ({os.strerror(error)})", _remedy(engine, error))
-        self._queues[lane, engine] = (capacity, queue)
+        self._queues[lane, engine, capacity] = queue
         return queue
 
     def _close_queues(self) -> None:
         while self._queues:
-            _close_queue(self._queues.popitem()[1][1])
+            _close_queue(self._queues.popitem()[1])
 
     def _warnings(self, engine: str, depth: int, file: OpenFile) -> list[str]:
         warnings = self._files.warnings(file)

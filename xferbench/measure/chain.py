@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from xferbench.core.transfer import Transfer
+from xferbench.errors import Unavailable
 
 
 class Chain(Transfer):
@@ -24,10 +25,6 @@ class Chain(Transfer):
         for part in self._parts:
             part.enter_thread()
 
-    def leave_thread(self) -> None:
-        for part in self._parts:
-            part.leave_thread()
-
     def post(self, slot: int) -> bool:
         self._slots.append(slot)
         return len(self._slots) == 1 and self.poll()
@@ -44,9 +41,17 @@ class Chain(Transfer):
         return True
 
 
+def _stays_on_the_gpu(part: Transfer) -> bool:
+    return bool(part.own_loop) or type(part).leave_thread is not Transfer.leave_thread
+
+
 def chained(parts: Iterable[Transfer]) -> Transfer:
     """If making a part fails, those before it are closed."""
     with contextlib.ExitStack() as on_failure:
         made = [on_failure.enter_context(contextlib.closing(part)) for part in parts]
+        if made[1:] and any(map(_stays_on_the_gpu, made)):
+            raise Unavailable(
+                "an engine whose kernel stays on the GPU moves blocks of one size", "use another --engine"
+            )
         on_failure.pop_all()
     return Chain(made) if made[1:] else made[0]

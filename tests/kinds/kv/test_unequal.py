@@ -102,6 +102,18 @@ def test_slices_and_states_of_several_sizes_move_and_verify(cli, backend, sides)
     assert "latency ms" in outcome.stdout and "prepare ms" in outcome.stdout
 
 
+@pytest.mark.long
+def test_only_engines_that_stay_on_the_gpu_skip_blocks_of_several_sizes(cli, fake_gpu):
+    (cli.folder / "m.json").write_text(json.dumps(HYBRID))
+    outcome = cli("kv --model m.json --tokens 32 --op-type write --engine copy,kernel,device", QUICK, env=fake_gpu)
+    assert [point["status"] for point in outcome.result["points"]] == ["ok", "ok", "skipped"]
+
+
+def test_blocks_of_several_sizes_keep_their_own_file_queues(study_of, tmp_path):
+    study = study_of(HYBRID, prefill_tp=2, kv_layout="nhd", backend="file", filepath=tmp_path, tokens=64, num_iter=2)
+    assert [point.verified for point in run_study(study, Invocation()).points] == [True, True]
+
+
 @pytest.mark.parametrize(("order", "op"), [("hnd", "write"), ("nhd", "read")])
 def test_a_swapped_head_fails_the_run(study_of, monkeypatch, order, op):
     from xferbench.measure.side import Side
