@@ -25,6 +25,10 @@ class Chain(Transfer):
         for part in self._parts:
             part.enter_thread()
 
+    def leave_thread(self) -> None:
+        for part in self._parts:
+            part.leave_thread()
+
     def post(self, slot: int) -> bool:
         self._slots.append(slot)
         return len(self._slots) == 1 and self.poll()
@@ -42,7 +46,7 @@ class Chain(Transfer):
 
 
 def _stays_on_the_gpu(part: Transfer) -> bool:
-    return bool(part.own_loop) or type(part).leave_thread is not Transfer.leave_thread
+    return bool(part.own_loop) or part.path.startswith("resident")
 
 
 def chained(parts: Iterable[Transfer]) -> Transfer:
