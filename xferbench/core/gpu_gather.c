@@ -35,11 +35,12 @@ static int copy_runs(const xb_gather *gather, uint64_t slot, uint64_t first, uin
     return status;
 }
 
-/* Chunks that shared the link would end together, and all wait for their kernels while it stood idle. */
+/* Inward chunks take turns, or they would end together and all wait for their kernels while the link stood idle.
+ * Outward ones measured faster without that. */
 static int cross(const xb_gather *gather, uint64_t slot, uint64_t first, uint64_t end, char *buffer, void *stream)
 {
     const xb_gpu *gpu = gather->copy.gpu;
-    int status = gather->chunks_posted > 1 ? gpu->stream_follow(stream, gather->crossed, 0) : 0;
+    int status = !gather->is_outward && gather->chunks_posted > 1 ? gpu->stream_follow(stream, gather->crossed, 0) : 0;
     status = status ? status : copy_runs(gather, slot, first, end, buffer, stream);
     return status ? status : gpu->event_record(gather->crossed, stream);
 }
