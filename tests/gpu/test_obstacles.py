@@ -12,7 +12,7 @@ def test_a_gpu_that_admits_one_process_skips_only_the_cases_that_need_two(cli, f
     outcome = cli("run", ONE_POINT, *SMALL, env=exclusive)
     assert outcome.status == 0, outcome.stderr
     assert [point["status"] for point in outcome.points] == ["ok", "ok", "skipped", "skipped"]
-    assert "EXCLUSIVE_PROCESS" in outcome.points[1]["warnings"][0]  # why it went another way
+    assert "EXCLUSIVE_PROCESS" in " ".join(outcome.points[1]["warnings"])  # why it went another way
     assert all("-c DEFAULT" in point["reason"] for point in outcome.points[2:])
 
 

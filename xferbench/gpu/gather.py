@@ -18,7 +18,7 @@ _MAX_CHUNK_BLOCKS = 1 << 16
 _PROMISING_RUN_BYTES = 128 * KIB
 
 
-class _Gather(ctypes.Structure):
+class _Gatherer(ctypes.Structure):
     _fields_ = (
         ("copy", GpuCopy),
         *((name, c_uint64) for name in ("is_outward", "has_batch_copy", "chunk_blocks", "chunks_posted")),
@@ -55,7 +55,7 @@ def set_up(draft: Draft) -> NativeTransfer:
     chunk_bytes = min(max(block_bytes * batch // (2 * _BUFFERS), _CHUNK_BYTES[0]), _CHUNK_BYTES[1])
     chunk_blocks = min(chunk_bytes // block_bytes, batch, _MAX_CHUNK_BLOCKS)
     draft.make_batch_rows(chunk_blocks)
-    state = _Gather(draft.copy, is_outward, driver.has_batch_copy(), chunk_blocks, crossed=draft.event())
+    state = _Gatherer(draft.copy, is_outward, driver.has_batch_copy(), chunk_blocks, crossed=draft.event())
     buffer_bytes = round_up(chunk_blocks * block_bytes, 4 * KIB)
     if _BUFFERS * buffer_bytes > draft.device.free_bytes():
         raise Unavailable(f"gather needs {format_size(_BUFFERS * buffer_bytes)} more of VRAM", "use --engine kernel")
