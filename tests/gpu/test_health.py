@@ -52,7 +52,7 @@ def limited(hosts, segs="vram vram", flows=((0, 1),), network=None, **fields):
     )
     point = make_point(**case.point_fields() | {"path": "copy", "pool_bytes": 256 * MIB, "ceiling_gb_s": None} | fields)
     if network:
-        wires.set_limit(point, wires.streams_of(point, hosts, [(*flow, 1) for flow in flows]), network)
+        wires.set_limit(point, wires.crossings_of(point, hosts, [(*flow, 1) for flow in flows]), network)
     else:
         set_limit(point, case, hosts)
     return point

@@ -11,7 +11,7 @@ from tests.fixtures.stand_in_hip import build_hip
 from xferbench.doctor.advice import advise
 from xferbench.gpu import amdsmi, driver, engines, management, words
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import set_limit, streams_of
+from xferbench.results.wires import crossings_of, set_limit
 from xferbench.system.facts import Host
 
 VRAM = "--initiator-seg-type vram --target-seg-type vram --op-type write --block-size 4K"
@@ -104,7 +104,7 @@ def test_limits_come_from_amdsmi(monkeypatch, has_ports, seg, device, gb_s, path
     host = mi300x(monkeypatch, has_ports=has_ports)
     shape = {"block_bytes": 1, "batch": 1, "pool_bytes": 1 << 30}
     point = SweepPoint(backend="hip-ipc", op="write", initiator_seg="vram", target_seg=seg, **shape)
-    set_limit(point, streams_of(point, [host], [(0, device, 1.0)]))
+    set_limit(point, crossings_of(point, [host], [(0, device, 1.0)]))
     assert (point.limit_gb_s, point.limit_path) == (pytest.approx(gb_s, abs=1), path)
     assert (host.gpus[0].l2_bytes, management.free_vram_bytes()[0]) == (256 << 20, 196000 << 20)
     assert [finding.code for finding in advise([host])] == ["untried-gpu"]

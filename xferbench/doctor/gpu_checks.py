@@ -21,7 +21,7 @@ _BRIEF = "--total-buffer-size 8M --num-iter 16 --warmup-iter 2 --no-ceiling"
 _SHAPES = f"--block-size 1,4096,70001 --batch-size 1,7 --layout contiguous,scattered --pipeline-depth 1,3 {_BRIEF}"
 
 
-class Check(msgspec.Struct):
+class GpuCheck(msgspec.Struct):
     command: str
     exit_status: int | None  # None if it hung
     seconds: float
@@ -60,7 +60,7 @@ def run_checks(output: Path, tell: Callable[[str], None]) -> bool:
     return all(check.exit_status == 0 for check in checks)
 
 
-def _run(command: str) -> Check:
+def _run(command: str) -> GpuCheck:
     """In a process of its own, whose children end with it."""
     program = [sys.executable, "-m", "xferbench", *command.split(), "--format", "json"]
     started_s = time.monotonic()
@@ -77,4 +77,4 @@ def _run(command: str) -> Check:
     except msgspec.DecodeError:
         result, messages = None, messages + printed
     text = messages.decode(errors="replace")[-_KEPT_CHARACTERS:]
-    return Check(f"xferbench {command}", status, round(time.monotonic() - started_s, 1), text, result)
+    return GpuCheck(f"xferbench {command}", status, round(time.monotonic() - started_s, 1), text, result)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xferbench.backends.support.data_address import NO_EFFECT
 from xferbench.results import wires
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import Stream, Terminal, Wire, find_port, hardware_under, interfaces_of
+from xferbench.results.wires import Crossing, Terminal, Wire, find_port, hardware_under, interfaces_of
 from xferbench.sweep.case import Case
 from xferbench.system.facts import Host
 from xferbench.system.network import LOOPBACK
@@ -35,21 +35,21 @@ def set_limit(point: SweepPoint, case: Case, hosts: Sequence[Host]) -> None:
     pairs = [(flow.initiator_device, flow.target_device, flow.block_bytes or case.block_bytes) for flow in case.flows]
     in_step = any(flow.block_bytes for flow in case.flows)  # a traffic matrix moves in rounds
     ports = functools.partial(_port_wires, point, len(case.flows) * case.lanes_per_flow, case.link_gbit_s)
-    streams = wires.streams_of(point, hosts, pairs)
-    if point.crosses_network and hosts[0].machine == hosts[-1].machine and not all(map(ports, streams)):
-        streams = []  # a virtual link between containers may be narrower than any GPU's
-    wires.set_limit(point, streams, ports, in_step)
+    crossings = wires.crossings_of(point, hosts, pairs)
+    if point.crosses_network and hosts[0].machine == hosts[-1].machine and not all(map(ports, crossings)):
+        crossings = []  # a virtual link between containers may be narrower than any GPU's
+    wires.set_limit(point, crossings, ports, in_step)
     if case.link_gbit_s and not _takes_given_rate(point):
         point.warnings.append(f"--link-gbit-s {NO_EFFECT}")
 
 
-def _port_wires(point: SweepPoint, connections: int, given_gbit_s: float | None, stream: Stream) -> list[Wire]:
-    """All of a point's streams share each side's ports."""
-    ends = ((stream.source, "out"), (stream.destination, "in"))
+def _port_wires(point: SweepPoint, connections: int, given_gbit_s: float | None, crossing: Crossing) -> list[Wire]:
+    """All of a point's crossings share each side's ports."""
+    ends = ((crossing.source, "out"), (crossing.destination, "in"))
     if given_gbit_s and _takes_given_rate(point):
         count = min((len(names) for side in point.placement.values() if (names := interfaces_of(side))), default=1)
         name = f"{_times(count)}{given_gbit_s:g} Gbit/s, as given"
-        return [Wire("given", name, count * given_gbit_s / 8, "given", stream.source.role)]
+        return [Wire("given", name, count * given_gbit_s / 8, "given", crossing.source.role)]
     both = [_wire(point, end, direction, connections) for end, direction in ends] if point.crosses_network else []
     # One link has two ends; naming the narrower is enough.
     narrowest = min(filter(None, both), key=lambda wire: wire.gb_s, default=None)

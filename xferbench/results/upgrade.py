@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from xferbench.results.model import LINE_RATE, Result, SweepPoint
-from xferbench.results.wires import recorded_streams, set_limit
+from xferbench.results.wires import recorded_crossings, set_limit
 from xferbench.traits import Traits
 
 # The backends and wordings of the releases that wrote such files. They do not follow today's.
@@ -31,7 +31,7 @@ def upgrade(result: Result[Any], stored_fields: Sequence[Collection[str]]) -> No
         if "traits" not in stored:
             read_facts(point, target_spins="--enable-pt" in result.command)
         if "limit_gb_s" not in stored and point.bandwidth_gb_s:
-            set_limit(point, recorded_streams(point, result.hosts), in_step=result.kind == "matrix")
+            set_limit(point, recorded_crossings(point, result.hosts), in_step=result.kind == "matrix")
         read_ceiling(point)
 
 

@@ -34,7 +34,7 @@ class Terminal:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Crossing:
     """The bytes that one device pair moves one way."""
 
     pair: int
@@ -43,12 +43,12 @@ class Stream:
     weight: float = 1.0
 
 
-NetworkWires = Callable[[Stream], list[Wire]]
+NetworkWires = Callable[[Crossing], list[Wire]]
 
 
-def streams_of(point: SweepPoint, hosts: Sequence[Host], pairs: Sequence[tuple[int, int, float]]) -> list[Stream]:
+def crossings_of(point: SweepPoint, hosts: Sequence[Host], pairs: Sequence[tuple[int, int, float]]) -> list[Crossing]:
     """`pairs` hold the initiator's device, the target's, and a weight. Empty unless both ends are described memory."""
-    streams = []
+    crossings = []
     for pair, (near_device, far_device, weight) in enumerate(pairs):
         near = _terminal("initiator", hosts[0], point.initiator_seg, near_device)
         far = _terminal("target", hosts[-1], point.target_seg, far_device)
@@ -56,14 +56,14 @@ def streams_of(point: SweepPoint, hosts: Sequence[Host], pairs: Sequence[tuple[i
             return []
         # Ping-pong uses the two directions in turn, which one direction's rate bounds.
         for op in ("write", "read") if point.traffic == "bidirectional" else (point.op,):
-            streams.append(Stream(pair, *((far, near) if op == "read" else (near, far)), weight))
-    return streams
+            crossings.append(Crossing(pair, *((far, near) if op == "read" else (near, far)), weight))
+    return crossings
 
 
-def recorded_streams(point: SweepPoint, hosts: Sequence[Host]) -> list[Stream]:
+def recorded_crossings(point: SweepPoint, hosts: Sequence[Host]) -> list[Crossing]:
     parts = [share for share in point.shares if share.op == point.shares[0].op]
     pairs = [(part.initiator_device, part.target_device, float(part.bytes)) for part in parts if part.bytes > 0]
-    return streams_of(point, hosts, pairs or [(point.initiator_device, point.target_device, 1.0)]) if hosts else []
+    return crossings_of(point, hosts, pairs or [(point.initiator_device, point.target_device, 1.0)]) if hosts else []
 
 
 def _terminal(role: str, host: Host, seg: str, device: int) -> Terminal | None:
@@ -72,21 +72,21 @@ def _terminal(role: str, host: Host, seg: str, device: int) -> Terminal | None:
 
 
 def set_limit(
-    point: SweepPoint, streams: Sequence[Stream], network: NetworkWires = lambda _: [], in_step: bool = False
+    point: SweepPoint, crossings: Sequence[Crossing], network: NetworkWires = lambda _: [], in_step: bool = False
 ) -> None:
-    """`in_step` says that the streams keep to their weights, so that the first full link holds them all back."""
+    """`in_step` says that the crossings keep to their weights, so that the first full link holds them all back."""
     point.limit_gb_s = point.limit_path = point.limit_kind = None
-    paths = [_path(point, stream, network) for stream in streams]
+    paths = [_path(point, crossing, network) for crossing in crossings]
     if not point.moves_data or not paths or not all(paths):
         return
-    gb_s, full = _fill(paths, [stream.weight if in_step else 1.0 for stream in streams], in_step)
+    gb_s, full = _fill(paths, [crossing.weight if in_step else 1.0 for crossing in crossings], in_step)
     if full[0].kind in GPU_KINDS and (point.bandwidth_gb_s or 0) > _TIMING_SLACK * gb_s:
         return  # the bytes cannot have gone that way: a cache served them, or a virtual machine made the link up
     point.limit_gb_s, point.limit_path, point.limit_kind = gb_s, _name(full), full[0].kind
 
 
 def _fill(paths: list[list[Wire]], weights: list[float], in_step: bool) -> tuple[float, list[Wire]]:
-    """Raises all streams together, and stops each when a wire of its own is full. Gives their sum and those wires."""
+    """Raises all crossings together, and stops each when a wire of its own is full. Gives their sum and those wires."""
     room_gb_s = {wire: wire.gb_s for path in paths for wire in path}
     rising, total_gb_s = list(zip(paths, weights, strict=True)), 0.0
     full: list[Wire] = []
@@ -114,13 +114,13 @@ def _name(full: list[Wire]) -> str:
     return " and ".join(names)
 
 
-def _path(point: SweepPoint, stream: Stream, network: NetworkWires) -> list[Wire]:
+def _path(point: SweepPoint, crossing: Crossing, network: NetworkWires) -> list[Wire]:
     """Empty if the narrowest link may be one that is not known."""
-    source, destination = stream.source, stream.destination
+    source, destination = crossing.source, crossing.destination
     one_machine = source.host.machine == destination.host.machine
     if source.gpu and destination.gpu and point.traits.over_gpu_ipc and not one_machine:
         return _nvlink_path(source, destination)  # a rack that is one NVLink domain
-    ports = network(stream)
+    ports = network(crossing)
     if not (one_machine or ports):
         return []
     if source.gpu and destination.gpu and not ports and not point.traits.leaves_the_gpus:

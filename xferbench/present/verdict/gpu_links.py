@@ -8,7 +8,7 @@ from xferbench.gpu.words import Words, words_of
 from xferbench.present.text import format_number
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.results.model import LINE_RATE, SweepPoint
-from xferbench.results.wires import PCIE_LANE_GB_S, recorded_streams
+from xferbench.results.wires import PCIE_LANE_GB_S, recorded_crossings
 from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
 from xferbench.units import MIB
 
@@ -43,7 +43,7 @@ class UsedGpu:
 def used_gpus(subject: Subject) -> list[UsedGpu]:
     used: dict[str, UsedGpu] = {}
     for point in subject.transfers:
-        streams = recorded_streams(point, subject.result.hosts)
+        streams = recorded_crossings(point, subject.result.hosts)
         ends = {(end.role, end.gpu.uuid): end for s in streams for end in (s.source, s.destination) if end.gpu}
         for end in ends.values():
             assert end.gpu is not None
@@ -162,7 +162,7 @@ def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
     for point in subject.transfers if subject.one_machine and not subject.view.visits_every_pair else ():
         if point.limit_kind not in ("pcie", "c2c") or point.traits.fills_link == "ip" or point.crosses_network:
             continue
-        for stream in recorded_streams(point, subject.result.hosts):
+        for stream in recorded_crossings(point, subject.result.hosts):
             near, far = stream.source.gpu, stream.destination.gpu
             if near is None or far is None or near.uuid == far.uuid:
                 continue

@@ -8,7 +8,7 @@ from xferbench.present.text import counted, format_number, format_share
 from xferbench.present.verdict.gpu_links import UsedGpu, links_down, pcie_fault, used_gpus
 from xferbench.present.verdict.subject import Finding, Subject, more_cases, rate_gb_s, transfer_bytes
 from xferbench.results.model import SweepPoint
-from xferbench.results.wires import GPU_KINDS, Terminal, recorded_streams
+from xferbench.results.wires import GPU_KINDS, Terminal, recorded_crossings
 from xferbench.units import KIB
 
 # For each kind of limit: the share that healthy links reach, and the share under which one is called slow.
@@ -168,7 +168,7 @@ def _way(subject: Subject, point: SweepPoint, backwards: bool = False) -> frozen
         dram = "" if point.limit_kind in GPU_KINDS else end.role  # behind a GPU's link, both roles' DRAM is one place
         return end.host.machine, end.gpu.uuid if end.gpu else dram
 
-    ends = [(place(each.source), place(each.destination)) for each in recorded_streams(point, subject.result.hosts)]
+    ends = [(place(each.source), place(each.destination)) for each in recorded_crossings(point, subject.result.hosts)]
     return frozenset((point.limit_path, *(reversed(pair) if backwards else pair)) for pair in ends)
 
 
