@@ -11,9 +11,18 @@ from typing import TYPE_CHECKING, Any
 from xferbench.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from xferbench.api.compare import compare
+    from xferbench.api.plot import plot
+    from xferbench.api.report import report
+    from xferbench.api.run import run
     from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError
     from xferbench.kinds.alltoall.expert_parallel import ExpertParallel
-    from xferbench.measure.initiator import run
+    from xferbench.kinds.alltoall.options import AllToAll
+    from xferbench.kinds.cluster.options import ClusterOptions
+    from xferbench.kinds.gemm_scatter.options import GemmScatter
+    from xferbench.kinds.kv.options import KvOptions
+    from xferbench.kinds.matrix.options import MatrixOptions
+    from xferbench.present.compare.gate import Comparison
     from xferbench.ranks.joining import join_ranks
     from xferbench.results.model import Result, SweepPoint
     from xferbench.results.store import load, save
@@ -21,7 +30,13 @@ if TYPE_CHECKING:
 
 
 __all__ = [
+    "AllToAll",
+    "ClusterOptions",
+    "Comparison",
     "ExpertParallel",
+    "GemmScatter",
+    "KvOptions",
+    "MatrixOptions",
     "Result",
     "RunError",
     "Sweep",
@@ -29,9 +44,12 @@ __all__ = [
     "Unavailable",
     "UsageError",
     "XferbenchError",
+    "compare",
     "get_include",
     "join_ranks",
     "load",
+    "plot",
+    "report",
     "run",
     "save",
 ]
@@ -41,7 +59,16 @@ _HOMES = {
     "errors": ("RunError", "Unavailable", "UsageError", "XferbenchError"),
     "results.model": ("Result", "SweepPoint"),
     "results.store": ("load", "save"),
-    "measure.initiator": ("run",),
+    "api.run": ("run",),
+    "kinds.alltoall.options": ("AllToAll",),
+    "kinds.cluster.options": ("ClusterOptions",),
+    "kinds.gemm_scatter.options": ("GemmScatter",),
+    "kinds.kv.options": ("KvOptions",),
+    "kinds.matrix.options": ("MatrixOptions",),
+    "present.compare.gate": ("Comparison",),
+    "api.compare": ("compare",),
+    "api.plot": ("plot",),
+    "api.report": ("report",),
     "sweep.options": ("Sweep",),
     "kinds.alltoall.expert_parallel": ("ExpertParallel",),
     "ranks.joining": ("join_ranks",),
@@ -51,6 +78,10 @@ _HOMES = {
 def get_include() -> str:
     """The folder of xferbench.h, for a backend in C."""
     return os.path.join(os.path.dirname(__file__), "core")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,44 +1,27 @@
 """`xferbench compare`."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import click
 
-from xferbench import files, settings
+from xferbench.api import compare as api
 from xferbench.cli.options import PATH, format_option
-from xferbench.cli.output import print_text
+from xferbench.cli.output import print_text, print_warning
 from xferbench.errors import RunError, UsageError
-from xferbench.present.compare import gate
-from xferbench.present.compare.floors import read_floors
-from xferbench.present.compare.formats import FORMATS, SUFFIXES
-from xferbench.present.compare.pools import RunSet
+from xferbench.present.compare.formats import FORMATS
 from xferbench.present.text import printable
-from xferbench.results.collect import collect
-
-
-def _percent(value: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (percent := float(value.strip().removesuffix("%"))) < 100:
-            return percent
-    raise UsageError(f"expected a percentage from 0 to below 100, not {value!r}")
-
-
-def _list_of(parse: settings.Parser[str]) -> Callable[[str], tuple[str, ...]]:
-    """click makes a ValueError, which a UsageError is, into its message about the option."""
-    return lambda value: settings.many(parse)(value)
 
 
 @click.command()
 @click.argument("paths", metavar="[BASE] NEW", nargs=-1, required=True, type=PATH)
-@click.option("--threshold", type=_percent, default="5", show_default=True, metavar="PERCENT",
+@click.option("--threshold", type=api.percentage, default="5", show_default=True, metavar="PERCENT",
               help="The least change of speed that counts.")  # fmt: skip
 @click.option("--floors", "floors_path", type=PATH, metavar="FILE.toml",
               help="Least rates and longest latencies for NEW. With these, BASE may be left out.")  # fmt: skip
-@click.option("--ignore", type=_list_of(settings.word), multiple=True, metavar="FIELD,...",
+@click.option("--ignore", type=api.field_names, multiple=True, metavar="FIELD,...",
               help="Match points even if they differ in these, such as backend.")  # fmt: skip
-@click.option("--fail-on", type=_list_of(settings.choice("verdict", "missing", "unclear")), multiple=True,
+@click.option("--fail-on", type=api.failing_verdicts, multiple=True,
               metavar="VERDICT,...", help="Also fail on points that are missing or unclear.")  # fmt: skip
 @format_option(FORMATS)
 @click.option("-o", "--output", "outputs", type=PATH, multiple=True, metavar="FILE",
@@ -61,24 +44,12 @@ def compare(
         raise UsageError(f"compare takes BASE and NEW, not {len(paths)} paths; put a side's several runs in a folder")
     if len(paths) == 1 and floors_path is None:
         raise UsageError("give BASE and NEW, or NEW and --floors FILE.toml")
-    floors = read_floors(floors_path) if floors_path else []
-    runs = [collect([path], tables=True) for path in paths]
-    inputs = [*(path for side in runs for path, _ in side), *filter(None, [floors_path])]
-    for output in outputs:
-        if output.suffix.lower() not in SUFFIXES:
-            raise UsageError(f"cannot tell the format from {output}; end it in one of {', '.join(SUFFIXES)}")
-        files.check_writable(output, inputs, "the comparison would overwrite its input")
-    new = RunSet(runs[-1])
-    base = RunSet(runs[0], without=runs[1]) if len(runs) == 2 else None
-    comparison = gate.compare(base, new, floors, threshold, _joined(ignore), _joined(fail_on))
-    for output in outputs:
-        files.write_atomically(output, FORMATS[SUFFIXES[output.suffix.lower()]](comparison).encode())
+    comparison = api.compare(
+        paths[0] if len(paths) == 2 else None, paths[-1], threshold_percent=threshold, floors=floors_path,
+        ignore=list(chain(*ignore)), fail_on=list(chain(*fail_on)), output=outputs,
+    )  # fmt: skip
     for warning in comparison.warnings:
-        click.echo(printable(f"warning: {warning}"), err=True)
+        print_warning(warning)
     print_text(FORMATS[data_format](comparison))
     if comparison.failures:
         raise RunError(printable("; ".join(comparison.failures)))
-
-
-def _joined(lists: Sequence[Sequence[str]]) -> list[str]:
-    return list(dict.fromkeys(word for words in lists for word in words))

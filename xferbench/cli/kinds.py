@@ -10,10 +10,9 @@ import click
 from xferbench import files
 from xferbench.cli.main import PollingCommand
 from xferbench.cli.options import Decorator, decorated, settings_options, target_option, token_file_option
-from xferbench.cli.output import Output, output_options, print_text
+from xferbench.cli.output import Output, output_options, print_text, print_warning
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
-from xferbench.present.text import printable
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS, Invocation, Kind
 from xferbench.settings import Settings, option_name
@@ -81,7 +80,7 @@ def _metavar(kind: Kind) -> str:
 
 
 def _show_plan(plan: Any, options: Settings, path: Path | None, plot_path: Path | None, data_format: str) -> int:
-    text = plan(options, data_format, lambda warning: click.echo(printable(f"warning: {warning}"), err=True))
+    text = plan(options, data_format, print_warning)
     if plot_path is not None:
         raise UsageError("--plan measures nothing, so there is nothing for --plot to draw")
     if path is not None:

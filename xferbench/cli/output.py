@@ -217,6 +217,10 @@ def print_text(text: str, encoding: str | None = None) -> None:
         raise RunError(f"cannot write to standard output: {error.strerror}") from None
 
 
+def print_warning(message: str) -> None:
+    click.echo(printable(f"warning: {message}"), err=True)
+
+
 def _encode(text: str, encoding: str | None = None) -> bytes:
     return text.encode(encoding or getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace")
 

@@ -59,7 +59,7 @@ class ProbeRun:
 
 
 def main(parent: Pipe) -> int:
-    from xferbench.measure.initiator import run
+    from xferbench.api.run import run
     from xferbench.sweep.options import Sweep
 
     children.die_with_parent()

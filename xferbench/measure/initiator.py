@@ -4,10 +4,8 @@ So the run ends in good order, with a valid result file, even if a backend block
 """
 
 import functools
-import os
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from xferbench import interrupts, tracebacks
@@ -26,8 +24,7 @@ from xferbench.measure.side import Side, measure_capacity
 from xferbench.measure.watchdog import Stopped, Watchdog
 from xferbench.results.host import describe_host
 from xferbench.results.kinds import Invocation
-from xferbench.results.model import Result, SweepPoint
-from xferbench.results.observer import Observer
+from xferbench.results.model import Result
 from xferbench.results.recorder import Recorder
 from xferbench.settings import option_name
 from xferbench.sweep.options import Sweep
@@ -41,34 +38,12 @@ _UNWIND_S = 0.3
 _START_ALLOWANCE_S = 60.0  # a driver takes many seconds to wake eight GPUs
 
 
-def run(
-    sweep: Sweep | None = None,
-    *,
-    target: str | None = None,
-    token: str | None = None,
-    output: str | os.PathLike[str] | None = None,
-    label: str | None = None,
-    observer: Observer | None = None,
-) -> Result[SweepPoint]:
-    """Run a sweep against the target at "HOST:PORT", or against one started for the purpose.
-
-    Raises UsageError for a sweep that cannot be right. A run that fails comes back with `status == "failed"` and
-    `error`. Ctrl-C raises KeyboardInterrupt, after `output` is written.
-    """
-    path = None if output is None else Path(output)
-    invocation = Invocation(target=target, token=token, output=path, label=label, observer=observer or Observer())
-    result = run_sweep(sweep or Sweep(), invocation)
-    if result.status == "interrupted":
-        raise KeyboardInterrupt
-    return result
-
-
 def run_sweep(sweep: Sweep, invocation: Invocation) -> Result[Any]:
     return run_study(SweepStudy(sweep), invocation)
 
 
 def run_study(study: Study, invocation: Invocation) -> Result[Any]:
-    """As `run`, but Ctrl-C gives a result with `status == "interrupted"`. A process may call it again and again."""
+    """Ctrl-C gives a result with `status == "interrupted"`. A process may call it again and again."""
     options, target, token, address = study.options, invocation.target, invocation.token, None
     descriptors.raise_limit()
     with interrupts.held():

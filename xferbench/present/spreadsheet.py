@@ -16,6 +16,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def format_csv(results: Sequence[Result[Any]]) -> str:
+    return format_rows(*tabulate(results))
+
+
+def tabulate(results: Sequence[Result[Any]]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns' names, and the rows."""
     names: dict[str, None] = {}
     rows = []
     for result in results:
@@ -24,7 +29,7 @@ def format_csv(results: Sequence[Result[Any]]) -> str:
         # From the type, so that a column does not come and go with what was measured.
         names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(KINDS[result.kind].point)), *run])
     names |= dict.fromkeys(name for row in rows for name in row)
-    return format_rows(list(names), rows)
+    return list(names), rows
 
 
 def format_rows(names: Sequence[str], rows: Sequence[dict[str, Any]]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +11,9 @@ from xferbench import files
 from xferbench.errors import UsageError
 from xferbench.results import nixlbench_table, store
 from xferbench.results.model import Result
+
+Source = str | os.PathLike[str] | Result[Any]
+Sources = Source | Sequence[Source]
 
 _RESULT_START = '{"format":1,"kind":'
 _RESULT_MARKS = (re.compile(r'"format"\s*:\s*\d'), re.compile(r'"kind"\s*:'))
@@ -21,20 +24,33 @@ def _refuse(error: UsageError) -> NoReturn:
     raise error
 
 
+def listed(sources: Sources) -> list[Source]:
+    given: list[Source] = [sources] if isinstance(sources, str | os.PathLike | Result) else list(sources)
+    if not given:
+        raise UsageError("the list of results is empty")
+    return given
+
+
 def collect(
-    paths: Iterable[str | os.PathLike[str]],
+    paths: Iterable[Source],
     on_damaged: Callable[[UsageError], object] = _refuse,
     *,
     tables: bool = False,
+    name: str = "result",
 ) -> list[tuple[Path, Result[Any]]]:
     """Each result once, in the order of `paths`; folders are searched to any depth, by name.
 
     A named file that is not a result is a UsageError, and so is a folder that holds none. In a folder, hidden and
     foreign files are passed over, and a result that cannot be read goes to `on_damaged`, which raises by default.
     With `tables`, saved nixlbench output counts too, and one file can hold several results.
+    A result that is given as such gets `name` and its number in place of a path.
     """
     found: dict[str, list[tuple[Path, Result[Any]]]] = {}
-    for path in map(Path, paths):
+    for number, source in enumerate(paths, 1):
+        if isinstance(source, Result):
+            found.setdefault(str(id(source)), [(Path(f"{name} {number}"), source)])
+            continue
+        path = Path(source)
         by_file = dict(_search(path, on_damaged, tables)) if os.path.isdir(path) else {path: _load(path, tables)}
         if not by_file:
             raise UsageError(f"the folder {path} holds no result file")

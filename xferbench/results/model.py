@@ -1,17 +1,26 @@
 """The result file's types. Field names are a contract: add to them, with a default, but never rename one."""
 
-from typing import Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
+from xferbench.registry import locate
 from xferbench.system.facts import Build, GpuState, Host
 from xferbench.traits import Traits
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT_VERSION = 1
 LINE_RATE = "line rate"  # the `ceiling_path` of a ceiling that was read from the port, not measured
 
 RunStatus = Literal["ok", "failed", "interrupted", "running"]
 PointStatus = Literal["ok", "skipped", "failed"]
+
+
+def _shown_by(function: str, value: object) -> Any:
+    """Showing takes a kind's view, which lies above this folder and is slow to import."""
+    return locate(f"xferbench.present.notebook:{function}")(value)
 
 
 class Latency(Struct, kw_only=True):
@@ -85,6 +94,9 @@ class Point(Struct, kw_only=True):
     verified: bool = False
     shared_gpu: bool = False
     warnings: list[str] = []
+
+    def __repr__(self) -> str:
+        return str(_shown_by("describe_point", self))
 
 
 class SweepPoint(Point, kw_only=True):
@@ -173,6 +185,16 @@ class Result(Struct, Generic[P], kw_only=True):
     warnings: list[str] = []
     suspects: list[Suspect] = []
     points: list[P] = []
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row a point, with the columns of the CSV. Needs pandas."""
+        return _shown_by("to_dataframe", self)
+
+    def __repr__(self) -> str:
+        return str(_shown_by("describe_result", self))
+
+    def _repr_html_(self) -> str:
+        return str(_shown_by("format_html", self))
 
 
 class RanksPoint(Point, kw_only=True):

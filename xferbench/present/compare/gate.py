@@ -12,7 +12,7 @@ from xferbench.present.compare.matching import match
 from xferbench.present.compare.pools import RunSet
 from xferbench.present.compare.statistics import FEWEST_REPEATS
 from xferbench.present.identity import describe
-from xferbench.present.text import counted
+from xferbench.present.text import counted, printable
 
 _TABLE_WARNING = (
     "a nixlbench table is one unverified repeat from a hot cache, on hardware that it does not name; "
@@ -31,6 +31,20 @@ class Comparison:
     warnings: list[str]
     failures: list[str]  # why the gate does not pass
     failing_verdicts: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __repr__(self) -> str:
+        verdicts = Counter(change.verdict for change in self.changes)
+        parts = self.failures or ["passed", *(f"{count} {verdict}" for verdict, count in verdicts.items())]
+        return printable(f"<Comparison: {'; '.join(parts)}>")
+
+    def __str__(self) -> str:
+        from xferbench.present.compare.formats import format_table
+
+        return format_table(self)
 
 
 def compare(

@@ -1,0 +1,1 @@
+"""What Python programs call. The commands that work on results are these functions with flags."""

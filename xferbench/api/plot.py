@@ -1,0 +1,34 @@
+"""`xferbench.plot`."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from xferbench.errors import UsageError
+from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
+from xferbench.present.text import printable
+from xferbench.results.collect import Sources, collect, listed
+from xferbench.results.model import Result
+
+
+def plot(results: Sources, output: str | os.PathLike[str], *, warn: Callable[[str], None] = warnings.warn) -> None:
+    """Draw results, result files, saved nixlbench output or folders as .png, .svg or .pdf. Several are overlaid."""
+    output = Path(output)
+    found = collect(listed(results), tables=True)
+    check_plot_path(output, [path for path, _ in found])
+    drawn = [(path, result) for path, result in found if can_plot(result)]
+    complaints = [_why_empty(path, result) for path, result in found if not can_plot(result)]
+    if not drawn:
+        raise UsageError(printable(f"nothing to plot: {'; '.join(complaints)}"))
+    complaints += [f"{path}: {text}" for path, each in drawn if each.from_table for text in each.warnings]
+    for complaint in complaints:
+        warn(complaint)
+    stems_differ = len({path.stem for path, _ in drawn}) == len({path for path, _ in drawn})
+    save_plot([result for _, result in drawn], output, [path.stem if stems_differ else str(path) for path, _ in drawn])
+
+
+def _why_empty(path: Path, result: Result[Any]) -> str:
+    reason = result.error or next((point.reason for point in result.points if point.reason), None)
+    return f"{path} has no measured point" + (f" ({reason})" if reason else "")

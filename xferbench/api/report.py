@@ -1,0 +1,73 @@
+"""`xferbench.report`."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from xferbench import files, settings
+from xferbench.errors import RunError, UsageError, unknown_choice
+from xferbench.present.report.content import Report, format_text, report_all, report_latest
+from xferbench.present.report.runs import RecordedRun
+from xferbench.results import store
+from xferbench.results.collect import Sources, collect, listed
+from xferbench.results.kinds import KINDS
+from xferbench.results.model import Result
+
+FORMATS = ("table", "html", "markdown", "csv", "json")
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table", ".prom": "prometheus"}
+
+
+def report(
+    results: Sources,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    data_format: str | None = None,
+    latest: bool = False,
+    kind: str | Sequence[str] | None = None,
+    warn: Callable[[str], None] = warnings.warn,
+) -> str:
+    """A report on results, result files or folders, as text. With `output`, it is also written there.
+
+    `data_format` is table, html, markdown, csv, json or a kind's own. It follows from `output`, or else is table.
+    """
+    output, sources = None if output is None else Path(output), listed(results)
+    kinds = tuple(KINDS) if kind is None else settings.many(settings.choice("kind", *KINDS))(kind)
+    data_format = data_format or ("table" if output is None else _SUFFIXES.get(output.suffix.lower()))
+    if data_format is None:
+        raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")
+    found = collect(sources, lambda error: warn(f"left out: {error}"), tables=True)
+    if not (runs := [RecordedRun(path, result) for path, result in found if result.kind in kinds]):
+        others = ", ".join(sorted({result.kind for _, result in found}))
+        raise RunError(f"no recorded run of kind {' or '.join(kinds)}; those found are {others}")
+    if data_format not in (known := [*FORMATS, *dict.fromkeys(name for run in runs for name in run.view.exports)]):
+        raise unknown_choice("format for these runs", data_format, known)
+    named = {Path(each) for each in sources if not isinstance(each, Result)}
+    named |= {path for path, result in found if any(result is each for each in sources)}
+    content = report_latest(runs) if latest else report_all(runs, named)
+    if output is not None:
+        files.check_writable(output, [path for path, _ in found], "the report would overwrite the result file")
+    text = _format(content, data_format, warn)
+    if output is not None:
+        files.write_atomically(output, text.encode())
+    return text
+
+
+def _format(content: Report, data_format: str, warn: Callable[[str], None]) -> str:
+    if newest := next((run for run in content.runs if data_format in run.view.exports), None):
+        return newest.view.exports[data_format](newest.result, warn)
+    if data_format == "html":
+        from xferbench.present.report.page import format_page
+
+        return format_page(content)
+    if data_format == "markdown":
+        from xferbench.present.report.markdown import format_markdown
+
+        return format_markdown(content)
+    if data_format == "csv":
+        from xferbench.present.spreadsheet import format_csv
+
+        return format_csv([run.result for run in reversed(content.runs)])
+    if data_format == "json":
+        return store.encode([run.digest() for run in content.runs]).decode()
+    return format_text(content)

@@ -1,0 +1,89 @@
+"""`xferbench.run`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from xferbench import files, interrupts
+from xferbench.control.secret import find_token
+from xferbench.errors import RunError, UsageError
+from xferbench.registry import locate
+from xferbench.results.kinds import KINDS, Invocation, Kind
+from xferbench.results.model import Result, SweepPoint
+from xferbench.results.observer import Observer
+from xferbench.settings import Settings
+from xferbench.sweep.options import Sweep
+
+if TYPE_CHECKING:
+    from xferbench.kinds.cluster.options import ClusterOptions
+    from xferbench.kinds.kv.options import KvOptions
+    from xferbench.kinds.matrix.options import MatrixOptions
+
+_INTERRUPTED = 130
+
+
+@overload
+def run(  # type: ignore[overload-overlap]
+    sweep: "ClusterOptions", *, token: str | None = None, output: str | os.PathLike[str] | None = None,
+    label: str | None = None, observer: Observer | None = None,
+) -> Result[Any] | None: ...  # fmt: skip
+@overload
+def run(
+    sweep: Sweep | None = None, *, target: str | None = None, token: str | None = None,
+    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
+) -> Result[SweepPoint]: ...  # fmt: skip
+@overload
+def run(
+    sweep: "KvOptions | MatrixOptions", *, target: str | None = None, token: str | None = None,
+    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
+) -> Result[Any]: ...  # fmt: skip
+@overload
+def run(
+    sweep: Settings, *, target: str | None = None, token: str | None = None,
+    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
+) -> Result[Any] | None: ...  # fmt: skip
+def run(
+    sweep: Settings | None = None,
+    *,
+    target: str | None = None,
+    token: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    observer: Observer | None = None,
+) -> Result[Any] | None:
+    """Run the kind whose options `sweep` holds: against the target at "HOST:PORT", or one started for the purpose.
+
+    Raises UsageError for a run that cannot be right. A run that fails comes back with `status == "failed"` and
+    `error`. Ctrl-C raises KeyboardInterrupt, after `output` is written. Under a launcher, rank 0 gets the result and
+    the other ranks get None.
+    """
+    options = Sweep() if sweep is None else sweep
+    name, kind = _kind_of(options)
+    if target is not None and not kind.takes_target:
+        raise UsageError(f"{name} starts its own processes, so it takes no target")
+    if (path := None if output is None else Path(output)) is not None:
+        files.check_writable(path, map(Path, options.input_paths()), "the result would overwrite the input")
+    invocation = Invocation(
+        target=target, token=token or find_token(), output=path, label=label, observer=observer or Observer()
+    )
+    with interrupts.held():
+        outcome: Result[Any] | int = locate(kind.run)(options, invocation)
+    if outcome == _INTERRUPTED or (isinstance(outcome, Result) and outcome.status == "interrupted"):
+        raise KeyboardInterrupt
+    if isinstance(outcome, Result):
+        return outcome
+    if outcome:
+        raise RunError(f"the {name} run failed; rank 0 has the result, with the cause")
+    return None
+
+
+def _kind_of(options: Settings) -> tuple[str, Kind]:
+    """By the nearest class, since one kind's options may extend another's."""
+    by_options: dict[type, tuple[str, Kind]] = {}
+    for name, kind in KINDS.loadable().items():
+        by_options.setdefault(kind.options, (name, kind))
+    for base in type(options).__mro__:
+        if base in by_options:
+            return by_options[base]
+    known = ", ".join(each.__name__ for each in by_options)
+    raise UsageError(f"expected an instance of one of {known}, not a {type(options).__name__}")
