@@ -131,3 +131,29 @@ def test_what_a_transfer_keeps_is_plotted_against_what_the_gemm_keeps(canvas_of)
     (panel,) = [each for each in canvas.axes if each.get_title("left").startswith("What the transfer keeps")]
     assert [line.get_xydata().tolist() for line in panel.lines] == [[[20, 100]], [[95, 96]]]
     assert [text.get_text() for text in canvas.legends[0].get_texts()][:2] == ["kernel engine", "gather engine"]
+
+
+def test_a_plot_carries_the_findings_that_put_its_figures_in_doubt(canvas_of):
+    shaky = make_result((make_point(batch=n, repeats_gb_s=[2, 10, 18]) for n in (1, 2, 4)), label="shaky")
+    debug, sound = make_result([make_point()], label="debug"), make_result([make_point()], label="sound")
+    debug.build.mode = "debug"
+    doubts = canvas_of(shaky, debug, sound).texts[-2].get_text()
+    assert "shaky: In doubt, as the rate is unstable" in doubts and "from 2.00 to 18.0 GB/s" in doubts
+    assert "debug: In doubt, as this is not a release build" in doubts and "sound" not in doubts
+    assert not arrange([sound]).doubts
+
+
+def test_a_plot_of_very_many_runs_stays_small_and_says_what_it_leaves_out(canvas_of):
+    results = [make_result([make_point()], label=f"run{n}", started=f"{3000 - n}-01-01") for n in range(992)]
+    for number, result in enumerate(results):
+        result.build.mode, result.hosts[0].cpu_model = f"debug{number}", "long " * 1000
+    canvas = canvas_of(*results)
+    assert canvas.get_figheight() < 18
+    assert [label.get_text() for label in canvas.axes[0].get_yticklabels()] == [f"run{n}" for n in range(24)]
+    text = "\n".join(each.get_text() for each in canvas.texts)
+    assert all(fact in text for fact in ("newest 24 of 992 runs", "16 more set-ups", "16 more findings"))
+
+
+def test_overlaid_bars_of_one_case_stand_together():
+    chart = arrange([make_result([make_point(), make_point(op="read")], label=label) for label in "ab"])
+    assert [series.name for series in chart.series] == ["a, write", "b, write", "a, read", "b, read"]

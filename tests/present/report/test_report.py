@@ -14,6 +14,7 @@ from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.cli.report import report
 from xferbench.errors import RunError, UsageError
 from xferbench.kinds.alltoall.point import Phase
+from xferbench.present.plot import draw
 from xferbench.results import store
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency
@@ -234,3 +235,53 @@ def test_a_real_run_is_reported_with_the_command_that_repeats_it(cli):
     outcome = cli("report", measured.output)
     assert outcome.status == 0 and "xferbench run --backend shm --block-size 4096,8192" in outcome.stdout
     assert measured.stdout.partition("Verdict")[2] in outcome.stdout
+
+
+def repeated(rate_gb_s, hostname="node7", sizes=SIZES[:2], **fields):
+    repeats = [rate_gb_s * share for share in (0.999, 1, 1, 1, 1.001)]
+    result = make_result(
+        make_point(block_bytes=size, bandwidth_gb_s=rate_gb_s, repeats_gb_s=repeats, **fields) for size in sizes
+    )
+    for host in result.hosts:
+        host.hostname = hostname
+    return result
+
+
+@pytest.fixture
+def charts(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(draw, "render_chart", lambda chart, _: drawn.append(chart) or b"png")
+    return drawn
+
+
+@pytest.mark.parametrize("name", ["r.html", "r.md", "r.txt"])
+def test_runs_of_the_same_cases_show_their_difference(show, charts, name):
+    new, old = save("new.json", repeated(5, sizes=SIZES[:3]), 2), save("old.json", repeated(10), 1)
+    other = save("other.json", repeated(7, op="read"), 3)
+    text = show(new, old, other, "-o", name).replace("\\", "")
+    assert text.count("Difference: ") == 1 and "new.json against old.json" in text
+    assert "2 slower, 1 new" in text and text.count("-50.0%") >= 2
+    if name == "r.html":
+        rates = {one.name: [point.bandwidth_gb_s for point in one.points] for one in charts[0].series}
+        assert rates == {"old.json": [10, 10], "new.json": [5, 5]}
+
+
+def test_runs_on_other_hosts_are_compared_one_by_one(show):
+    for day, rate_gb_s in enumerate((99, 40, 20, 10, 10), 1):
+        save(f"runs/{day}.json", repeated(rate_gb_s, hostname=f"node{day}"), day)
+    differences = show("runs").partition("== sweep")[0].split("5.json against ")
+    assert "Left out: 1 more run" in differences[0]
+    for text, day, change in zip(differences[1:], (2, 3, 4), ("-75.0%", "-50.0%", "+0.0%"), strict=True):
+        assert text.startswith(f"{day}.json") and f"node{day}" in text and change in text and "5/5" in text
+
+
+def test_every_kind_is_overlaid_and_a_crowded_overlay_keeps_both_runs_of_a_case(show, charts):
+    for day in (1, 2):
+        for result in every_kind():
+            if result.kind == "sweep":
+                result.points = [make_point(block_bytes=size, batch=n) for size in SIZES[:2] for n in range(1, 21)]
+            save(f"runs/{result.kind}{day}.json", result, day)
+    source = show("runs", "-o", "r.html")
+    assert source.count("Difference: ") == len(KINDS) and "12 of 20 cases" in source
+    (sweep,) = [chart for chart in charts if chart.is_overlay and len(chart.series) == 24]
+    assert len({one.parts[1:] for one in sweep.series}) == 12

@@ -67,14 +67,14 @@ def outcome(comparison: Comparison) -> str:
 
 def sections(comparison: Comparison) -> Iterator[Section]:
     for kind in dict.fromkeys(change.case.kind for change in comparison.changes):
-        yield _change_section(kind, [change for change in comparison.changes if change.case.kind == kind])
+        yield change_section(kind, [change for change in comparison.changes if change.case.kind == kind])
     if comparison.routes:
         yield _route_section(comparison.routes, comparison.new.cases)
     if comparison.checks:
         yield _floor_section(comparison.checks, comparison.new.cases)
 
 
-def _change_section(kind: str, changes: Sequence[Change]) -> Section:
+def change_section(kind: str, changes: Sequence[Change]) -> Section:
     view = view_of(kind)
     points = [case.points[0] for change in changes for case in (change.base, change.new) if case]
     options = [option for option in view.options if option.always_column or len(option.values(points)) > 1]

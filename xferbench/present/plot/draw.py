@@ -18,9 +18,9 @@ from matplotlib.patches import Patch
 
 from xferbench.present.plot.beside import draw_beside, has_beside
 from xferbench.present.plot.heat_map import draw_heat_maps
-from xferbench.present.plot.series import Chart, Series, arrange, draw_timelines, steadiness
+from xferbench.present.plot.series import Chart, Series, arrange, draw_timelines, shorten, steadiness
 from xferbench.present.text import format_limit_share, format_number, printable
-from xferbench.present.view import Figure, Grid, Option
+from xferbench.present.view import Figure, Option
 from xferbench.results.model import Point, Result, SweepPoint
 
 _WIDTH_INCHES = 13.0
@@ -32,10 +32,12 @@ _CAPTION_CHARACTERS = 165
 _TITLE_CHARACTERS = 115
 _MAX_NAMES = 64  # bars, or entries of a legend
 _MAX_HEAT_MAPS = 12
+_MAX_SENTENCE_LENGTH = 480
 _MAX_TICKS = 9
 # The ticks of one decade, by the widest ratio of top to bottom that has room for them.
 _TICK_STEPS = {10: (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8), 100: (1, 1.5, 2, 3, 5, 7), 2e4: (1, 2, 5), math.inf: (1,)}
 _GREY = "#555555"
+_DOUBT_COLOUR = "#a33a00"
 # Okabe and Ito's colours, which stay apart for colour-blind readers, without their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 _LIMIT_LINE: dict[str, Any] = {"linestyle": "--", "linewidth": 1.1}
@@ -65,37 +67,29 @@ Drawing = Callable[[matplotlib.figure.FigureBase], float]  # gives its height in
 
 def render_plot(results: Sequence[Result[Any]], file_format: str, names: Sequence[str] = ()) -> bytes:
     """`file_format` is png, svg or pdf. `names` stand for results that have no label."""
-    chart = arrange(results, names)
-    if chart.grids:
-        return render_heat_maps(chart.grids, file_format, chart.title, chart.caption, chart.soaks)
-    return _render(lambda: _draw(chart), file_format)
+    return render_chart(arrange(results, names), file_format)
 
 
-def render_heat_maps(
-    grids: Sequence[Grid], file_format: str, title: str = "", caption: Sequence[str] = (), soaks: Soaks = ()
-) -> bytes:
-    def draw() -> matplotlib.figure.Figure:
-        canvas = matplotlib.figure.Figure(layout="constrained")
-        panel_inches = _with_timelines(
-            canvas, soaks, lambda area: draw_heat_maps(area, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
-        )
-        cut = [f"Only the first {_MAX_HEAT_MAPS} of {len(grids)} maps are drawn."] if grids[_MAX_HEAT_MAPS:] else []
-        _frame(canvas, title, panel_inches, [], [*caption, *cut, *_timelines_left_out(soaks)])
-        return canvas
-
-    return _render(draw, file_format)
-
-
-def _render(draw: Callable[[], matplotlib.figure.Figure], file_format: str) -> bytes:
+def render_chart(chart: Chart, file_format: str) -> bytes:
     content = io.BytesIO()
     # "default" sets aside the user's matplotlibrc, which could hand labels to TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw().savefig(content, format=file_format)
+        (_draw_maps if chart.grids else _draw_series)(chart).savefig(content, format=file_format)
     return content.getvalue()
 
 
-def _draw(chart: Chart) -> matplotlib.figure.Figure:
+def _draw_maps(chart: Chart) -> matplotlib.figure.Figure:
+    canvas, grids = matplotlib.figure.Figure(layout="constrained"), chart.grids
+    panel_inches = _with_timelines(
+        canvas, chart.soaks, lambda area: draw_heat_maps(area, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
+    )
+    cut = [f"Only the first {_MAX_HEAT_MAPS} of {len(grids)} maps are drawn."] if grids[_MAX_HEAT_MAPS:] else []
+    _frame(canvas, chart, panel_inches, [], [*chart.caption, *cut, *_timelines_left_out(chart.soaks)])
+    return canvas
+
+
+def _draw_series(chart: Chart) -> matplotlib.figure.Figure:
     points = [point for series in chart.series for point in series.points]
     figures = [
         figure
@@ -103,7 +97,7 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
         if any(figure.is_plotted(point) and _positive(figure.value(point)) for point in points)
     ]
     canvas = matplotlib.figure.Figure(layout="constrained")
-    styles = _styles(chart.series)
+    styles = _styles(chart.series, chart.is_overlay)
 
     def draw_panels(area: matplotlib.figure.FigureBase) -> float:
         if not figures:
@@ -128,7 +122,7 @@ def _draw(chart: Chart) -> matplotlib.figure.Figure:
     if len(chart.series) > _MAX_NAMES:
         what = "bars are drawn" if chart.axis is None else "lines are named"
         caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")
-    _frame(canvas, chart.title, panel_inches, _legend(chart, figures, styles), caption)
+    _frame(canvas, chart, panel_inches, _legend(chart, figures, styles), caption)
     return canvas
 
 
@@ -156,10 +150,12 @@ def _timelines_left_out(soaks: Soaks) -> list[str]:
     )
 
 
-def _styles(series: Sequence[Series]) -> list[dict[str, Any]]:
-    """Markers stand for the part with the fewest values and colours for the rest, so that kin look alike."""
+def _styles(series: Sequence[Series], is_overlay: bool) -> list[dict[str, Any]]:
+    """Markers stand for the run, or else the part with the fewest values, and colours for the rest."""
     values = [list(dict.fromkeys(column)) for column in zip(*(one.parts for one in series), strict=True)]
     marked = min(reversed(range(len(values))), key=lambda index: len(values[index])) if len(values) > 1 else None
+    if marked is not None and is_overlay and len(values[0]) <= len(_MARKERS):
+        marked = 0
     if marked is not None and len(values[marked]) > len(_MARKERS):
         marked = None
     families = [tuple(part for index, part in enumerate(one.parts) if index != marked) for one in series]
@@ -270,25 +266,28 @@ def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[
 
 def _frame(
     canvas: matplotlib.figure.Figure,
-    title: str,
+    chart: Chart,
     panel_inches: float,
     legend: list[tuple[Artist, str]],
     caption: list[str],
 ) -> None:
     """The picture grows to hold the legend and the caption, so that the panels keep their size."""
-    canvas.suptitle(textwrap.fill(title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
-    caption = [line for text in caption for line in textwrap.wrap(text, _CAPTION_CHARACTERS)]
+    canvas.suptitle(textwrap.fill(chart.title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
+    caption, doubts = _wrapped(caption), _wrapped(chart.doubts)
     longest = max((len(name) for _, name in legend), default=0)
     columns = max(1, _CAPTION_CHARACTERS // (longest + 10))
     rows = math.ceil(len(legend) / columns)
     caption_inches = _TEXT_LINE_INCHES * (0.85 * len(caption) + 0.8)
-    footer_inches = caption_inches + _TEXT_LINE_INCHES * (rows + 0.5)
+    doubts_inches = _TEXT_LINE_INCHES * 0.85 * len(doubts)
+    footer_inches = caption_inches + doubts_inches + _TEXT_LINE_INCHES * (rows + 0.5)
     height_inches = panel_inches + footer_inches
     canvas.set_size_inches(_WIDTH_INCHES, height_inches)
     canvas.set_layout_engine(
         "constrained", rect=(0, footer_inches / height_inches, 0.995, panel_inches / height_inches)
     )
-    canvas.text(0.01, 0.08 / height_inches, "\n".join(caption), fontsize=9, color=_GREY, va="bottom", linespacing=1.35)
+    for lines, inches, colour in ((doubts, caption_inches, _DOUBT_COLOUR), (caption, 0.08, _GREY)):
+        text = "\n".join(lines)
+        canvas.text(0.01, inches / height_inches, text, fontsize=9, color=colour, va="bottom", linespacing=1.35)
     if legend:
         handles, names = zip(*legend, strict=True)
         box = canvas.legend(
@@ -301,8 +300,13 @@ def _frame(
             handlelength=3,
         )
         # Set afterwards, because some matplotlib versions drop a name that starts with an underscore.
-        for text, name in zip(box.get_texts(), names, strict=True):
-            text.set_text(name)
+        for entry, name in zip(box.get_texts(), names, strict=True):
+            entry.set_text(name)
+
+
+def _wrapped(sentences: Sequence[str]) -> list[str]:
+    shortened = (shorten(sentence, _MAX_SENTENCE_LENGTH) for sentence in sentences)
+    return [line for sentence in shortened for line in textwrap.wrap(sentence, _CAPTION_CHARACTERS)]
 
 
 def _positive(value: float | None) -> float | None:

@@ -1,4 +1,4 @@
-"""Draws grids as heat maps. `plot.render_heat_maps` makes a file of them."""
+"""Draws grids as heat maps. `draw.render_chart` makes a file of them."""
 
 import math
 import textwrap
@@ -14,6 +14,7 @@ from xferbench.present.text import format_number, printable
 from xferbench.present.view import Grid
 
 _MAX_ACROSS = 3
+_MAX_DOWN = 4
 _LABEL_INCHES = 0.1  # the narrowest cell that has a label
 _MAX_HEIGHT_INCHES = 7.0
 _NUMBER_INCHES = 0.4  # the narrowest cell that holds its value
@@ -28,6 +29,7 @@ def draw_heat_maps(canvas: matplotlib.figure.FigureBase, grids: Sequence[Grid], 
     widest, tallest = max(len(grid.columns) for grid in grids), max(len(grid.rows) for grid in grids)
     with_room = int(width_inches // (widest * _NUMBER_INCHES + _MARGIN_INCHES))
     down = math.ceil(len(grids) / min(with_room or 2, _MAX_ACROSS))  # too wide for numbers, it needs less room
+    down = min(down, _MAX_DOWN)
     across = math.ceil(len(grids) / down)
     map_inches = width_inches / across
     for place, grid in enumerate(grids, 1):

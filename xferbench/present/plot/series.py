@@ -2,13 +2,13 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from xferbench.errors import UsageError
-from xferbench.present.hardware import SHARED_GPU, describe_setup
-from xferbench.present.text import counted, printable
+from xferbench.present.plot.caption import describe_doubts, describe_runs
+from xferbench.present.text import printable
 from xferbench.present.view import Grid, Option, View, view_of
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.yardsticks import limit_path
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 _MAX_NAME_LENGTH = 48
 _NAME_CHARACTERS = 60
-_MAX_SUSPECTS = 8
+_MAX_RUNS = 24
+_MAX_SERIES_NAME_LENGTH = 140
+_MAX_TITLE_LENGTH = 220
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Series:
 
     @property
     def name(self) -> str:
-        return ", ".join(self.parts)
+        return shorten(", ".join(self.parts), _MAX_SERIES_NAME_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,32 @@ class Chart:
     view: View[Any]
     title: str
     axis: Option[Any] | None  # None when no number varies; each series is then one point
+    is_overlay: bool  # of several runs, so that a series' first part is its run
     part_titles: list[str]
     series: list[Series]
     caption: list[str]
+    doubts: list[str]  # reasons not to take the figures as they stand
     grids: list[Grid]  # if there are any, they are drawn in place of the series
     soaks: list[tuple[str, SweepPoint]]  # the points that have a timeline, by name
 
 
-def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
-    """`names` stand for results that have no label."""
+def arrange(
+    results: Sequence[Result[Any]], names: Sequence[str] = (), is_wanted: Callable[[Point], bool] = lambda _: True
+) -> Chart:
+    """`names` stand for results that have no label. The caption speaks of whole runs, whichever points are wanted."""
     kinds = list(dict.fromkeys(result.kind for result in results))
     if len(kinds) != 1:
         raise UsageError(f"one plot holds one kind of result, and these are {' and '.join(kinds) or 'none'}")
     view = view_of(kinds[0])
-    runs = _run_names(results, names)
-    drawn = [(run, p) for run, result in zip(runs, results, strict=True) for p in result.points if view.has_figures(p)]
+    runs, given = _run_names(results, names), len(results)
+    newest = sorted(sorted(range(given), key=lambda index: results[index].started)[-_MAX_RUNS:])
+    runs, results = [runs[index] for index in newest], [results[index] for index in newest]
+    cut = [f"Only the newest {_MAX_RUNS} of {given} runs are drawn. The report lists them all."] * (given > _MAX_RUNS)
+    named = list(zip(runs, results, strict=True))
+    wanted = [(run, point) for run, result in named for point in result.points if is_wanted(point)]
+    drawn = [(run, point) for run, point in wanted if view.has_figures(point)]
     # A soak that a dying link ended has no figures, but its timeline shows how that came.
-    soaks = [(run, p) for run, result in zip(runs, results, strict=True) for p in result.points if has_timeline(p)]
+    soaks = [(run, point) for run, point in wanted if has_timeline(point)]
     if not (drawn or soaks):
         raise UsageError("nothing to plot: no point has figures")
     points = [point for _, point in drawn or soaks]
@@ -70,14 +81,20 @@ def arrange(results: Sequence[Result[Any]], names: Sequence[str] = ()) -> Chart:
     if axis is not None and axis.number is not None:
         for group in groups.values():
             group.sort(key=axis.number)
+    series = [Series(key, group) for key, group in groups.items()]
+    if several and axis is None:  # the bars of one case stand together
+        places = {case: place for place, case in enumerate(dict.fromkeys(one.parts[1:] for one in series))}
+        series.sort(key=lambda one: places[one.parts[1:]])
     subject = runs[0] if results[0].label and not several else f"xferbench {kinds[0]}"
     return Chart(
         view=view,
-        title=": ".join(filter(None, [subject, printable(view.constants(points))])),
+        title=shorten(": ".join(filter(None, [subject, view.constants(points)])), _MAX_TITLE_LENGTH),
         axis=axis,
+        is_overlay=several,
         part_titles=["run"] * several + [option.title for option in parts],
-        series=[Series(key, group) for key, group in groups.items()],
-        caption=_caption(view, results, runs),
+        series=series,
+        caption=describe_runs(view, named),
+        doubts=cut + describe_doubts(named),
         grids=_grids(view, results, runs),
         soaks=[
             (", ".join([run] * several + [_phrase(option, point) for option in naming]) or "each window", point)
@@ -91,7 +108,7 @@ def has_timeline(point: Point) -> bool:
 
 
 def _phrase(option: Option[Any], point: Point) -> str:
-    return _shorten(option.phrase.format(option.text(point)))
+    return shorten(option.phrase.format(option.text(point)))
 
 
 def _grids(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str]) -> list[Grid]:
@@ -106,36 +123,15 @@ def _grids(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str])
 
 def _run_names(results: Sequence[Result[Any]], names: Sequence[str]) -> list[str]:
     fallbacks = names or [result.started for result in results]
-    runs = [_shorten(result.label or name) for result, name in zip(results, fallbacks, strict=True)]
+    runs = [shorten(result.label or name) for result, name in zip(results, fallbacks, strict=True)]
     uses = Counter(runs)
     return [f"{run} ({number})" if uses[run] > 1 else run for number, run in enumerate(runs, 1)]
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str, length: int = _MAX_NAME_LENGTH) -> str:
     """Keeps both ends, where names usually differ."""
-    text, half = printable(text), _MAX_NAME_LENGTH // 2
-    return text if len(text) <= _MAX_NAME_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
-
-
-def _caption(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str]) -> list[str]:
-    lines = []
-    for run, result in zip(runs, results, strict=True):
-        facts = [*describe_setup(result), printable(result.started[:10])]
-        if result.status != "ok":
-            facts.append("unfinished" if result.status == "running" else f"run {result.status}")
-        left_out = Counter(point.status for point in result.points if point.status != "ok")
-        facts += [f"{counted(count, 'point')} {status}" for status, count in left_out.items()]
-        if unverified := sum(view.has_figures(point) and not point.verified for point in result.points):
-            facts.append(f"{counted(unverified, 'point')} not verified")
-        lines.append((f"{run}: " if len(results) > 1 else "") + "; ".join(facts))
-        lines += [f"Suspect: {printable(suspect.evidence)}" for suspect in result.suspects[:_MAX_SUSPECTS]]
-        if more := result.suspects[_MAX_SUSPECTS:]:
-            lines.append(f"The report names {counted(len(more), 'more suspect')}.")
-    points = [point for result in results for point in result.points if view.has_figures(point)]
-    lines += map(printable, view.notes(points))
-    if any(point.shared_gpu for point in points):
-        lines.append(SHARED_GPU)
-    return lines
+    text, half = printable(text), length // 2
+    return text if len(text) <= length else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def steadiness(point: SweepPoint) -> float:

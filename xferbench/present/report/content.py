@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xferbench.errors import RunError
+from xferbench.present.report.overlays import Overlay, find_overlays
 from xferbench.present.report.runs import RecordedRun, newest_first
 from xferbench.present.report.trends import History, find_histories
 from xferbench.present.table import format_table
@@ -19,6 +20,7 @@ class Report:
     in_full: list[RecordedRun]
     histories: list[History]
     notes: list[str]
+    overlays: Sequence[Overlay] = ()
 
     @property
     def title(self) -> str:
@@ -32,6 +34,7 @@ class Report:
 
 def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     """Files that the user `named` are shown in full. Of the runs in a folder that repeat each other, the newest is."""
+    overlays = find_overlays(runs, named)
     in_full: list[RecordedRun] = []
     seen: set[object] = set()
     for run in (runs := newest_first(runs)):
@@ -42,7 +45,7 @@ def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
         seen.add((key, went_well))
     older = len(runs) - len(in_full)
     notes = [f"Not shown in full: {counted(older, 'older run')} of the same points. Name a file to see it."]
-    return Report(runs, in_full, find_histories(runs), notes if older else [])
+    return Report(runs, in_full, find_histories(runs), notes if older else [], overlays)
 
 
 def report_latest(runs: Sequence[RecordedRun]) -> Report:
@@ -63,6 +66,9 @@ def report_latest(runs: Sequence[RecordedRun]) -> Report:
 
 def format_text(report: Report) -> str:
     parts = [overview.lines()] if (overview := report.overview()) else []
+    for overlay in report.overlays:
+        parts.append([f"== Difference: {overlay.title}", *overlay.notes])
+        parts += [[f"{each.title}: {each.tally}", *each.notes, "", *each.sheet.lines()] for each in overlay.differences]
     parts += [lines for run in report.in_full for lines in _run_parts(run)]
     parts += [[f"== Trend: {each.title}", each.scope, "", *each.sheet().lines()] for each in report.histories]
     return "\n\n".join("\n".join(lines) for lines in (*parts, report.notes) if lines) + "\n"

@@ -17,6 +17,11 @@ def format_markdown(report: Report) -> str:
     if overview := report.overview():
         blocks.append(table(overview))
     blocks += [[escape(note)] for note in report.notes]
+    for overlay in report.overlays:
+        blocks += [[f"## Difference: {overlay.title}"], overlay.notes]
+        for each in overlay.differences:
+            notes = [f"- {escape(note)}" for note in each.notes]
+            blocks += [[f"### {escape(each.title)}"], [f"**{escape(each.tally)}**"], notes, table(each.sheet)]
     for run in report.in_full:
         blocks += _run_blocks(run, has_heading=overview is not None)
     for history in report.histories:

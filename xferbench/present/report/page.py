@@ -1,16 +1,17 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
 import jinja2
 from msgspec import structs
 
 from xferbench.present.hardware import describe_machines
-from xferbench.present.plot.series import arrange, has_timeline
+from xferbench.present.plot.series import Chart, arrange, has_timeline
 from xferbench.present.report.content import Report
 from xferbench.present.report.heat_maps import Scale, grids_of
+from xferbench.present.report.overlays import Overlay
 from xferbench.present.report.runs import RecordedRun
 from xferbench.present.table import Table
 from xferbench.present.text import format_number, printable
@@ -27,6 +28,9 @@ _MAX_LINES = 24  # more cannot be told apart
 class Plot:
     png: str = ""  # in base64
     note: str = ""
+
+
+_LEFT_OUT = Plot(note="The page has no room for this plot. A report on fewer files has it.")
 
 
 def format_page(report: Report) -> str:
@@ -48,22 +52,35 @@ def _has_plot(run: RecordedRun) -> bool:
     return bool(run.measured and run.view.grids is None) or any(map(has_timeline, run.result.points))
 
 
-def _plots(report: Report) -> dict[RecordedRun, Plot]:
+def _plots(report: Report) -> dict[RecordedRun | Overlay, Plot]:
     runs = [run for run in report.in_full if _has_plot(run)]
     newest = {run.result.kind: run for run in reversed(runs)}
     runs.sort(key=lambda run: newest[run.result.kind] is not run)
     points = sum(len(run.result.points) for run in report.runs)
     drawn = max(_MIN_PLOTS, _MAX_PLOTS - points // _POINTS_PER_PLOT)
-    left_out = Plot(note=f"Only {drawn} runs are plotted. A report on this file alone has its plot.")
-    return {run: _plot(run) if number < drawn else left_out for number, run in enumerate(runs)}
+    overlaid = min(len(report.overlays), drawn // 2)
+    plots: dict[RecordedRun | Overlay, Plot] = {}
+    for number, overlay in enumerate(report.overlays):
+        plots[overlay] = _plot(_overlay_chart(overlay)) if number < overlaid else _LEFT_OUT
+    for number, run in enumerate(runs, overlaid):
+        plots[run] = _plot(arrange([run.result])) if number < drawn else _LEFT_OUT
+    return plots
 
 
-def _plot(run: RecordedRun) -> Plot:
-    from xferbench.present.plot.draw import render_plot
+def _overlay_chart(overlay: Overlay) -> Chart:
+    shared = {id(point) for difference in overlay.differences for point in difference.points}
+    results = [structs.replace(run.result, label=name) for run, name in zip(overlay.runs, overlay.names, strict=True)]
+    return arrange(results, is_wanted=lambda point: id(point) in shared)
 
-    result, series, note = run.result, arrange([run.result]).series, ""
-    if len(series) > _MAX_LINES and run.view.grids is None:
-        note = f"The plot shows {_MAX_LINES} of {len(series)} cases, evenly spaced. The table has them all."
-        series = [series[index * (len(series) - 1) // (_MAX_LINES - 1)] for index in range(_MAX_LINES)]
-        result = structs.replace(result, points=[point for one in series for point in one.points])
-    return Plot(base64.b64encode(render_plot([result], "png")).decode(), note)
+
+def _plot(chart: Chart) -> Plot:
+    from xferbench.present.plot.draw import render_chart
+
+    first = int(chart.is_overlay)  # a case keeps the lines of all its runs
+    cases, note = list(dict.fromkeys(one.parts[first:] for one in chart.series)), ""
+    if len(chart.series) > _MAX_LINES and not chart.grids:
+        room = _MAX_LINES // len({one.parts[:first] for one in chart.series})
+        kept = {cases[index * (len(cases) - 1) // (room - 1)] for index in range(room)}
+        note = f"The plot shows {len(kept)} of {len(cases)} cases, evenly spaced. The table has them all."
+        chart = replace(chart, series=[one for one in chart.series if one.parts[first:] in kept])
+    return Plot(base64.b64encode(render_chart(chart, "png")).decode(), note)

@@ -1,6 +1,7 @@
 """Whether a result can be trusted, what it reaches, and what holds it back."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +17,16 @@ _BY_LIMIT = "judged against the limit"
 _UNJUDGED = "not judged"
 _ENDINGS = {"failed": "the run failed", "interrupted": "the run was interrupted", "running": "the run did not finish"}
 
-# What makes the figures doubtful comes before what explains them.
-_CHECKS = (
+_DOUBTS = (
     conditions.find_debug_build,
     conditions.find_throttling,
     conditions.find_busy_machine,
     health.find_other_process,
     conditions.find_unstable_rate,
+)
+# What makes the figures doubtful comes before what explains them.
+_CHECKS = (
+    *_DOUBTS,
     topology.find_shared_gpu,
     topology.find_no_peer_access,
     gpu_links.find_slow_pcie,
@@ -66,9 +70,7 @@ def finding_lines(finding: Finding) -> list[str]:
 
 def assess(result: Result[Any]) -> Verdict:
     subject = Subject(result)
-    # The shared checks know of one initiator and one target.
-    checks = (conditions.find_debug_build,) if subject.view.fleet else _CHECKS
-    findings = [finding for check in (*checks, subject.view.findings) for finding in check(subject)]
+    findings = [*_find(subject, _CHECKS), *subject.view.findings(subject)]
     verified = sum(point.verified for point in subject.measured)
     counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
     counts |= Counter(point.status for point in result.points if point.status != "ok")
@@ -86,6 +88,17 @@ def assess(result: Result[Any]) -> Verdict:
     ]
     is_judged = judgements.keys() == {_BY_LIMIT}
     return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_judged)
+
+
+def find_doubts(result: Result[Any]) -> list[Finding]:
+    """The findings by which the figures may say more about the machine's state than about the path."""
+    return _find(Subject(result), _DOUBTS)
+
+
+def _find(subject: Subject, checks: Sequence[Callable[[Subject], Iterable[Finding]]]) -> list[Finding]:
+    if subject.view.fleet:  # the other checks know of one initiator and one target
+        checks = (conditions.find_debug_build,)
+    return [finding for check in checks for finding in check(subject)]
 
 
 def _fleet_verdict(subject: Subject, parts: list[str], is_sound: bool, findings: list[Finding]) -> Verdict:

@@ -1,0 +1,64 @@
+"""What stands under a plot: where its figures come from, and what puts them in doubt."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from xferbench.present.hardware import SHARED_GPU, describe_setup
+from xferbench.present.text import counted, printable
+from xferbench.present.verdict.assess import find_doubts
+from xferbench.present.view import View
+from xferbench.results.model import Result
+
+_MAX_SENTENCES = 8  # of each sort
+_MAX_RUNS_NAMED = 3
+
+Runs = Sequence[tuple[str, Result[Any]]]
+
+
+def describe_runs(view: View[Any], runs: Runs) -> list[str]:
+    points = [point for _, result in runs for point in result.points if view.has_figures(point)]
+    lines = _at_most(_by_run(runs, lambda result: [_describe_run(view, result)]), "set-up")
+    lines += map(printable, view.notes(points))
+    return lines + [SHARED_GPU] * any(point.shared_gpu for point in points)
+
+
+def describe_doubts(runs: Runs) -> list[str]:
+    return _at_most(_by_run(runs, _suspects), "suspect") + _at_most(_by_run(runs, _findings), "finding")
+
+
+def _describe_run(view: View[Any], result: Result[Any]) -> str:
+    facts = [*describe_setup(result), result.started[:10]]
+    if result.status != "ok":
+        facts.append("unfinished" if result.status == "running" else f"run {result.status}")
+    left_out = Counter(point.status for point in result.points if point.status != "ok")
+    facts += [f"{counted(count, 'point')} {status}" for status, count in left_out.items()]
+    if unverified := sum(view.has_figures(point) and not point.verified for point in result.points):
+        facts.append(f"{counted(unverified, 'point')} not verified")
+    return "; ".join(filter(None, facts))
+
+
+def _suspects(result: Result[Any]) -> list[str]:
+    return [f"Suspect: {suspect.evidence}" for suspect in result.suspects]
+
+
+def _findings(result: Result[Any]) -> list[str]:
+    return [f"In doubt, as {finding.title}: {finding.evidence}" for finding in find_doubts(result)]
+
+
+def _by_run(runs: Runs, describe: Callable[[Result[Any]], list[str]]) -> Iterator[str]:
+    """Each sentence once, after the names of the runs that it is true of."""
+    names_by_sentence: dict[str, list[str]] = {}
+    for name, result in runs:
+        for sentence in describe(result):
+            names_by_sentence.setdefault(printable(sentence), []).append(name)
+    for sentence, names in names_by_sentence.items():
+        more = f" and {len(names) - _MAX_RUNS_NAMED} more" if names[_MAX_RUNS_NAMED:] else ""
+        yield f"{', '.join(names[:_MAX_RUNS_NAMED])}{more}: {sentence}" if len(runs) > 1 else sentence
+
+
+def _at_most(sentences: Iterator[str], noun: str) -> list[str]:
+    lines = list(sentences)
+    if more := lines[_MAX_SENTENCES:]:
+        lines[_MAX_SENTENCES:] = [f"The report names {counted(len(more), f'more {noun}')}."]
+    return lines
