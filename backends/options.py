@@ -22,6 +22,8 @@ NIXL_STORAGE_PLUGINS = ("POSIX", "GDS", "GDS_MT", "OBJ", "AZURE_BLOB")
 
 @dataclass(frozen=True, kw_only=True)
 class TcpOptions(Settings):
+    help_title = "Network"
+
     data_port: int | None = setting(
         None,
         settings.integer(1, 65535),
@@ -33,6 +35,8 @@ class TcpOptions(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class NixlOptions(Settings):
+    help_title = "NIXL"
+
     nixl_backend: str = setting("UCX", settings.text, "NAME", "nixl: the NIXL plugin.")
     backend_param: tuple[str, ...] = setting(
         (), settings.key_values, "KEY=VALUE", "nixl: a parameter for the plugin; may be repeated."
@@ -45,6 +49,8 @@ class NixlOptions(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions(Settings):
+    help_title = "Files"
+
     filepath: str | None = setting(None, settings.text, "FOLDER", "file: where the files go.", changes="place")
     num_files: int | None = setting(
         None, settings.integer(1, 1024), "N", "file: spread the threads over this many files. Default: 1."
@@ -63,6 +69,7 @@ class FileOptions(Settings):
 class NetworkOptions(TcpOptions, NixlOptions):
     """The part that a target takes too."""
 
+    help_title = TcpOptions.help_title
     added: ClassVar[frozenset[str]] = frozenset()  # the options that `accepting` has brought in
 
     data_address: str | None = setting(

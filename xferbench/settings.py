@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from xferbench import files
 from xferbench.errors import UsageError, suggestion, unknown_choice
@@ -18,6 +18,7 @@ Parser = Callable[[Any], T]
 SECRET_WORDS = "key|token|secret|pass|cred|auth|connection|endpoint|url"
 _SECRET_PAIR = re.compile(rf"^([^=]*(?:{SECRET_WORDS})[^=]*)=.*", re.IGNORECASE | re.DOTALL)
 
+COMMON = "Common options"
 
 Changes = Literal["case", "place", "nothing"]
 
@@ -30,6 +31,7 @@ def setting(
     *,
     changes: Changes | None = None,
     held_in: str = "",
+    group: str = "",
     secret: bool = False,
     repeatable: bool = False,
 ) -> T:
@@ -37,9 +39,12 @@ def setting(
 
     One that sweeps over a list needs a field of the point: that of its own name, or the one that it is `held_in`.
     The value of a `secret` one is never recorded. A `repeatable` one may be given several times.
+    The help lists it under the title `group`, or else under its class's `help_title`.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help_text, "changes": changes, "held_in": held_in}
-    return dataclasses.field(default=default, metadata=metadata | {"secret": secret, "repeatable": repeatable})
+    return dataclasses.field(
+        default=default, metadata=metadata | {"group": group, "secret": secret, "repeatable": repeatable}
+    )
 
 
 def option_name(field_name: str) -> str:
@@ -49,6 +54,9 @@ def option_name(field_name: str) -> str:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Fields accept what the command line does (`"4K,1M"`) as well as Python values (`[4096, 1 << 20]`)."""
+
+    help_title: ClassVar[str] = COMMON  # of the options that a class itself brings in; it is not inherited
+    common_options: ClassVar[tuple[str, ...]] = ()  # those that the help lists first, whatever their group
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -66,10 +74,18 @@ class Settings:
         return sorted(dataclasses.fields(cls), key=lambda field: names.index(field.name))
 
     @classmethod
-    def mark(cls, name: str, key: Literal["changes", "held_in"]) -> str | None:
+    def mark(cls, name: str, key: Literal["changes", "held_in", "group"]) -> str | None:
         """A class that declares an option again, for another default, keeps its marks."""
         declared = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__mro__)
         return next(filter(None, (field.metadata.get(key) for field in declared if field)), None)
+
+    @classmethod
+    def group_of(cls, name: str) -> str:
+        """The title under which the help lists an option."""
+        if name in cls.common_options:
+            return COMMON
+        home = next(base for base in reversed(cls.__mro__) if name in vars(base).get("__dataclass_fields__", ()))
+        return cls.mark(name, "group") or str(vars(home).get("help_title", COMMON))
 
     def changed(self) -> dict[str, Any]:
         """The values that are not the defaults."""

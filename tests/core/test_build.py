@@ -87,3 +87,4 @@ def test_a_release_wheel_from_the_source_archive_runs_outside_the_checkout(tmp_p
     assert "release build" in ran.stdout
     assert len(list(tmp_path.glob("results/runs/*.json"))) == 1
     assert (tmp_path / "site/xferbench/gpu/table_copy.cu").exists()
+    assert (tmp_path / "site/xferbench/py.typed").exists()

@@ -23,7 +23,7 @@ _INTERRUPTED = 130
 
 
 @overload
-def run(  # type: ignore[overload-overlap]
+def run(  # type: ignore[overload-overlap, unused-ignore]
     sweep: "ClusterOptions", *, token: str | None = None, output: str | os.PathLike[str] | None = None,
     label: str | None = None, observer: Observer | None = None,
 ) -> Result[Any] | None: ...  # fmt: skip

@@ -6,14 +6,21 @@ from pathlib import Path
 import click
 
 from xferbench.api import compare as api
+from xferbench.cli.help import epilog
 from xferbench.cli.options import PATH, format_option
 from xferbench.cli.output import print_text, print_warning
 from xferbench.errors import RunError, UsageError
 from xferbench.present.compare.formats import FORMATS
 from xferbench.present.text import printable
 
+_EXAMPLES = {
+    "Find what has become slower": "base.json new.json",
+    "Gate a CI job on folders of runs, and write JUnit": "base/ new/ --threshold 10 --fail-on missing -o gate.xml",
+    "Hold one run to least rates": "new.json --floors floors.toml",
+}
 
-@click.command()
+
+@click.command(epilog=epilog("compare", _EXAMPLES))
 @click.argument("paths", metavar="[BASE] NEW", nargs=-1, required=True, type=PATH)
 @click.option("--threshold", type=api.percentage, default="5", show_default=True, metavar="PERCENT",
               help="The least change of speed that counts.")  # fmt: skip

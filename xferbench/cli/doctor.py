@@ -6,6 +6,7 @@ import click
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
+from xferbench.cli.help import epilog
 from xferbench.cli.options import SettingsCommand, format_option, settings_options, target_option, token_file_option
 from xferbench.cli.output import print_text
 from xferbench.control.secret import find_token
@@ -14,8 +15,13 @@ from xferbench.results import store
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.system.address import parse_address
 
+_EXAMPLES = {
+    "See what can run on this machine": "",
+    "Try two backends on the way to another host": "--backend tcp,nixl --target node2:5555",
+}
 
-@click.command(cls=SettingsCommand)
+
+@click.command(cls=SettingsCommand, epilog=epilog("doctor", _EXAMPLES))
 @click.option(
     "--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed but mooncake."
 )

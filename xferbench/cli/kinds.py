@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from xferbench import files
+from xferbench.cli.help import epilog
 from xferbench.cli.main import PollingCommand
 from xferbench.cli.options import Decorator, decorated, settings_options, target_option, token_file_option
 from xferbench.cli.output import Output, output_options, print_text, print_warning
@@ -19,6 +20,10 @@ from xferbench.settings import Settings, option_name
 from xferbench.system.address import DEFAULT_ADDRESS
 
 _ANY_CASE = {"token_normalize_func": lambda token: token.lower().replace("_", "-")}  # as in Iris's --BLK_M
+_INITIATOR_EXAMPLES = {
+    "Sweep against the target on another host": "--target node2:5555 --token-file secret.txt",
+    "Measure TCP with four streams": "--target node2:5555 --backend tcp --num-threads 4 --block-size 4M",
+}
 
 
 def command_of(name: str) -> click.Command:
@@ -26,7 +31,8 @@ def command_of(name: str) -> click.Command:
     if name == "run":
         return _command(name, KINDS["sweep"], [])
     if name == "initiator":
-        kind = dataclasses.replace(KINDS["sweep"], help="Run a sweep against a target. Either side may start first.")
+        does = "Run a sweep against a target. Either side may start first."
+        kind = dataclasses.replace(KINDS["sweep"], help=does, examples=_INITIATOR_EXAMPLES)
         target = target_option(f"Where it listens. Default: {DEFAULT_ADDRESS}.", DEFAULT_ADDRESS)
     else:
         kind = KINDS[name]
@@ -69,7 +75,9 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
         own.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
     outputs = output_options(locate(kind.view).exports)
     function = decorated(measure, [*own, *peer_options, *outputs, settings_options(kind.options)])
-    command = click.command(name, cls=PollingCommand, help=kind.help, context_settings=_ANY_CASE)(function)
+    command = click.command(
+        name, cls=PollingCommand, help=kind.help, epilog=epilog(name, kind.examples), context_settings=_ANY_CASE
+    )(function)
     for parameter in command.params:
         parameter.opts = list(kind.spellings.get(parameter.opts[-1], parameter.opts))
     return command

@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from xferbench import interrupts, tracebacks
+from xferbench.cli.help import epilog
 from xferbench.cli.options import SettingsCommand
 from xferbench.errors import XferbenchError, unknown_choice
 from xferbench.registry import locate
@@ -27,6 +28,12 @@ COMMANDS = {
     "compare": "compare:compare",
     "doctor": "doctor:doctor",
 }
+_EXAMPLES = {
+    "See what can run on this machine": "doctor",
+    "Measure it": "run",
+    "List a command's options and examples": "kv --help",
+}
+_COMPLETION = '\b\nCompletion in bash (for zsh, say zsh_source):\n  eval "$(_XFERBENCH_COMPLETE=bash_source xferbench)"'
 
 
 class PollingCommand(SettingsCommand):
@@ -40,7 +47,7 @@ class _Commands(click.Group):
         kinds = [name for name in KINDS.loadable() if name != "sweep"]
         return list(dict.fromkeys(["run", "target", "initiator", *kinds, *COMMANDS]))
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
             command: click.Command = locate(f"xferbench.cli.{COMMANDS[cmd_name]}")
         else:
@@ -48,6 +55,8 @@ class _Commands(click.Group):
             from xferbench.results.kinds import KINDS
 
             if cmd_name not in ("run", "initiator") and (cmd_name == "sweep" or cmd_name not in KINDS):
+                if ctx.resilient_parsing:  # the shell is completing
+                    return None
                 raise unknown_choice("command", cmd_name, self.list_commands(ctx))
             command = command_of(cmd_name)
         command.short_help = (command.help or "").strip().partition("\n")[0]  # click would cut it to fit
@@ -57,7 +66,7 @@ class _Commands(click.Group):
 
 
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted:
+    if wanted and not context.resilient_parsing:
         from xferbench.results.host import describe_build
 
         build = describe_build()
@@ -69,6 +78,7 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 
 @click.group(
     cls=_Commands,
+    epilog=f"{epilog('', _EXAMPLES)}\n\n{_COMPLETION}",
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 120,

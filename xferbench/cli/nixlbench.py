@@ -3,6 +3,7 @@
 import click
 
 from xferbench import interrupts, tracebacks
+from xferbench.cli.help import example_lines
 from xferbench.cli.main import PollingCommand
 from xferbench.errors import XferbenchError
 from xferbench.nixlbench import arguments
@@ -10,6 +11,11 @@ from xferbench.nixlbench.console import Console
 from xferbench.version import __version__
 
 _FAILED = 1  # nixlbench's one status for bad flags, failed runs and signals
+_EXAMPLES = {
+    "Start this in both processes": "--runtime_type ASIO --asio_address 10.0.0.1 --backend UCX",
+    "Measure storage, which takes one process": "--backend POSIX --filepath /mnt/nvme --storage_enable_direct",
+    "See the rows that the flags mean, with no peer and no GPU": "--backend UCX --max_block_size 1048576 --dry-run",
+}
 
 
 class _RawCommand(PollingCommand):
@@ -41,6 +47,7 @@ def nixlbench(words: list[str]) -> int:
 def _run(words: list[str], console: Console) -> None:
     if (flags := arguments.parse(words, console.warn)) is None:
         console.print("Usage: xferbench nixlbench [FLAGS]", "", f"  {nixlbench.help}", "", arguments.describe_flags())
+        console.print("", "Examples:", *example_lines("nixlbench", _EXAMPLES))
         return
     if flags.version:
         console.print(f"xferbench {__version__}, with the flags of nixlbench 1.4.0")

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from xferbench import backends, settings, tracebacks
+from xferbench.cli.help import GENERAL, OTHER_BACKENDS, GroupedOption, GroupingCommand
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import UsageError
 
@@ -17,11 +18,13 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Not checked here: the code that opens a file says what is wrong with it.
 PATH = click.Path(path_type=Path, readable=False)
+_PATH_TEXT = click.Path(readable=False)  # so that the shell completes it
 _NOT_GIVEN = (None, (), False)
 
 token_file_option = click.option(
-    "--token-file", metavar="FILE", help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}."
-)
+    "--token-file", type=_PATH_TEXT, metavar="FILE", cls=GroupedOption, group=GENERAL,
+    help=f"File that holds the shared secret. Default: ${TOKEN_VARIABLE}.",
+)  # fmt: skip
 
 
 def target_option(help_text: str, default: str | None = None) -> Decorator:
@@ -39,17 +42,20 @@ def _be_verbose(_context: click.Context, _option: click.Parameter, wanted: bool)
 
 
 _verbose_option = click.option(
-    "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show the traceback behind an error."
-)
+    "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, cls=GroupedOption, group=GENERAL,
+    help="Show the traceback behind an error.",
+)  # fmt: skip
 
 
-def format_option(formats: Collection[str]) -> Decorator:
+def format_option(formats: Collection[str], **attributes: Any) -> Decorator:
     """The command gets `data_format`."""
     choice, help_text = click.Choice(list(formats), case_sensitive=False), "What to print on standard output."
-    return click.option("--format", "data_format", type=choice, default="table", show_default=True, help=help_text)
+    return click.option(
+        "--format", "data_format", type=choice, default="table", show_default=True, help=help_text, **attributes
+    )
 
 
-class SettingsCommand(click.Command):
+class SettingsCommand(GroupingCommand):
     """Takes on the options that backends declare, once the help or an unknown flag calls for them."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -62,7 +68,7 @@ class SettingsCommand(click.Command):
                         backends.BACKENDS.get(name)
             for field in _backend_fields(self.callback.settings):  # type: ignore[union-attr]
                 if settings.option_name(field.name) not in known:
-                    _option(field, expose_value=False, callback=_add_to_config)(self)
+                    _option(field, group=OTHER_BACKENDS, expose_value=False, callback=_add_to_config)(self)
         return super().parse_args(ctx, args)
 
 
@@ -96,10 +102,13 @@ def settings_options(kind: type[settings.Settings], omit: Collection[str] = ()) 
 
         config_option = click.option(
             "--config", metavar="FILE.toml", is_eager=True, help="Read options from TOML. The command line wins.",
+            type=_PATH_TEXT, cls=GroupedOption, group=GENERAL,
             callback=lambda context, _, path: _read_config(context, path, kind, [field.name for field in fields]),
         )  # fmt: skip
         gather.settings = kind  # type: ignore[attr-defined]
-        return decorated(gather, [*map(_option, fields), config_option, _verbose_option])
+        ranks = {name: rank for rank, name in enumerate(kind.common_options, -len(kind.common_options))}
+        options = [_option(each, group=kind.group_of(each.name), rank=ranks.get(each.name, 0)) for each in fields]
+        return decorated(gather, [*options, config_option, _verbose_option])
 
     return decorate
 
@@ -132,8 +141,11 @@ def _read_config(
 
 def _option(field: "dataclasses.Field[Any]", **attributes: Any) -> Any:
     parse, name = field.metadata["parse"], settings.option_name(field.name)
+    attributes["cls"] = GroupedOption
     if parse is settings.flag:
         return click.option(name, is_flag=True, help=field.metadata["help"], **attributes)
+    if field.metadata["metavar"].startswith(("FILE", "FOLDER", "MODEL")):
+        attributes["type"] = _PATH_TEXT
     multiple = parse is settings.key_values or field.metadata["repeatable"]
     return click.option(
         name, metavar=field.metadata["metavar"], multiple=multiple, help=field.metadata["help"], **attributes

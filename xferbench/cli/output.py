@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from xferbench import files
+from xferbench.cli.help import OUTPUT, GroupedOption
 from xferbench.cli.main import INTERRUPTED
 from xferbench.cli.options import PATH, Decorator, format_option
 from xferbench.errors import RunError, XferbenchError
@@ -22,6 +23,7 @@ from xferbench.present.view import view_of
 from xferbench.results import store
 from xferbench.results.model import Point, Result
 from xferbench.results.observer import Observer
+from xferbench.settings import COMMON
 
 if TYPE_CHECKING:
     from xferbench.present.progress import Progress
@@ -30,12 +32,16 @@ _LOG_INTERVAL_S = 10.0
 
 
 def output_options(exports: Iterable[str] = ()) -> tuple[Decorator, ...]:
+    group: dict[str, Any] = {"cls": GroupedOption, "group": OUTPUT}
     return (
         click.option("-o", "--output", "output_path", type=PATH, metavar="FILE",
+                     cls=GroupedOption, group=COMMON, rank=1,
                      help="Where to write the result.  [default: results/runs/<time>.json]"),
-        click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf."),
-        format_option(["table", "json", "csv", *exports]),
-        click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots."),
+        click.option("--plot", "plot_path", type=PATH, metavar="FILE", help="Also draw a plot: .png, .svg or .pdf.",
+                     **group),
+        format_option(["table", "json", "csv", *exports], **group),
+        click.option("--label", metavar="TEXT", help="A name for this run, kept in the result and shown in plots.",
+                     **group),
     )  # fmt: skip
 
 

@@ -5,12 +5,18 @@ from pathlib import Path
 import click
 
 from xferbench.api import plot as api
+from xferbench.cli.help import epilog
 from xferbench.cli.options import PATH
 from xferbench.cli.output import print_warning
 from xferbench.present.text import printable
 
+_EXAMPLES = {
+    "Draw one run": "sweep.json -o sweep.png",
+    "Overlay two runs": "before.json after.json -o both.svg",
+}
 
-@click.command()
+
+@click.command(epilog=epilog("plot", _EXAMPLES))
 @click.argument("paths", metavar="RESULT...", nargs=-1, required=True, type=PATH)
 @click.option("-o", "--output", required=True, type=PATH, metavar="FILE", help="The plot: .png, .svg or .pdf.")
 def plot(paths: tuple[Path, ...], output: Path) -> None:

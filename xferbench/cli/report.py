@@ -6,13 +6,20 @@ import click
 
 from xferbench import settings
 from xferbench.api import report as api
+from xferbench.cli.help import epilog
 from xferbench.cli.options import PATH
 from xferbench.cli.output import print_text, print_warning
 from xferbench.present.text import printable
 from xferbench.results.kinds import BUILT_IN
 
+_EXAMPLES = {
+    "Print a run's verdict and table": "sweep.json",
+    "Make one page of all recorded runs": "results/runs -o report.html",
+    "Print the newest KV run as Markdown": "results/runs --latest --kind kv --format markdown",
+}
 
-@click.command()
+
+@click.command(epilog=epilog("report", _EXAMPLES))
 @click.argument("paths", metavar="RESULT_OR_FOLDER...", nargs=-1, required=True, type=PATH)
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="Write .html, .md, .csv or .txt instead of printing.")
 @click.option("--format", "data_format", type=settings.word, metavar="FORMAT",

@@ -3,6 +3,7 @@
 import click
 
 from xferbench import backends, interrupts
+from xferbench.cli.help import epilog
 from xferbench.cli.main import INTERRUPTED, PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
 from xferbench.control.secret import TOKEN_VARIABLE, find_token
@@ -16,7 +17,13 @@ def _log(message: str) -> None:
     click.echo("".join(each if each.isprintable() else "?" for each in message), err=True)
 
 
-@click.command(cls=PollingCommand)
+_EXAMPLES = {
+    "Serve other hosts that know the secret": "--listen 0.0.0.0:5555 --token-file secret.txt",
+    "Serve one run from this machine": "--once",
+}
+
+
+@click.command(cls=PollingCommand, epilog=epilog("target", _EXAMPLES))
 @click.option(
     "--listen", default=address.DEFAULT_ADDRESS, metavar="HOST:PORT", show_default=True, help="Port 0 takes a free one."
 )

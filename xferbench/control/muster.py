@@ -23,6 +23,8 @@ _LEAVING_S = 3.0
 
 @dataclass(frozen=True, kw_only=True)
 class MusterOptions(Settings):
+    help_title = "Starting the hosts"
+
     hosts: str | None = setting(
         None, settings.text, "FILE_OR_LIST",
         "Start on these hosts through ssh: a host file, or a list like node[01-32]. Not needed under a launcher.",

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from xferbench.control.launchers import MAX_RANKS
 from xferbench.settings import choice, integer, seconds, setting, text
-from xferbench.sweep.options import RunOptions
+from xferbench.sweep.options import TIMING, RunOptions
 
 MAX_LOCAL_RANKS = 64
 MAX_ITERATIONS = 100_000  # one rank's samples must fit in one control message
@@ -13,6 +13,7 @@ MAX_ITERATIONS = 100_000  # one rank's samples must fit in one control message
 
 @dataclass(frozen=True, kw_only=True)
 class RankOptions(RunOptions):
+    help_title = "Ranks"
     kind: ClassVar[str] = ""  # of the result, and the name of the command
 
     ranks: int | None = setting(
@@ -31,7 +32,7 @@ class RankOptions(RunOptions):
         "What carries the torch method: nccl, gloo, or heap (copies into peers' memory). Default: the best that works.",
     )
     num_iter: int | None = setting(
-        None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.", changes="nothing"
+        None, integer(1, MAX_ITERATIONS), "N", "Timed steps. Default: calibrated.", changes="nothing", group=TIMING
     )
     warmup_iter: int | None = setting(
         None,
@@ -39,9 +40,15 @@ class RankOptions(RunOptions):
         "N",
         "Warm-up steps after the first. Default: a quarter of the timed ones.",
         changes="nothing",
+        group=TIMING,
     )
     measure_time: float = setting(
-        0.2, seconds(0.001, 3600), "SECONDS", "About how long to time a step. Default: 0.2.", changes="nothing"
+        0.2,
+        seconds(0.001, 3600),
+        "SECONDS",
+        "About how long to time a step. Default: 0.2.",
+        changes="nothing",
+        group=TIMING,
     )
     rendezvous: str | None = setting(
         None,

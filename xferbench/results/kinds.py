@@ -44,6 +44,7 @@ class Kind:
     point: type[Point]
     view: str  # a View
     run: str  # (options, Invocation) -> the Result; in a process that only follows another, the exit status
+    examples: Mapping[str, str] = field(default_factory=dict)  # for the help: what each does, and its arguments
     rank_cases: str | None = None  # (Group, options) -> the cases of one rank, if it runs on ranks
     plan: str | None = None  # (options, format, warn) -> the text that --plan prints in place of measuring
     takes_target: bool = False

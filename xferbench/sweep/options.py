@@ -21,6 +21,7 @@ from xferbench.settings import (
 from xferbench.sweep.bounds import LAYOUTS, MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S, TRAFFIC
 from xferbench.units import KIB, MIB, format_size
 
+TIMING, _MEMORY, _DEVICES = "Timing", "Memory", "CPUs and GPUs"
 _DEFAULT_BLOCK_BYTES = (4 * KIB, 64 * MIB)
 _segs = many(choice("memory type", "dram", "vram"))
 _batch = integer(1, MAX_BATCH)
@@ -32,6 +33,8 @@ _ONE_STREAM = "--reregister-mem needs one stream, one thread and depth 1: it wou
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Settings):
     """What every kind of run takes."""
+
+    help_title = "Repeats and limits"
 
     seed: int = setting(
         1, integer(0, (1 << 63) - 1), "N", "Seeds the data and its scattering. Default: 1.", changes="nothing"
@@ -59,6 +62,8 @@ class RunOptions(Settings):
 class PairOptions(RunOptions, BackendOptions):
     """How transfers between an initiator and a target are made and timed, whatever their shape."""
 
+    help_title = "Transfers"
+
     backend: tuple[str, ...] = setting(
         ("auto",), many(word), "NAME,...", f"auto (the best that works), {', '.join(backends.BUILT_IN)}."
     )
@@ -78,28 +83,45 @@ class PairOptions(RunOptions, BackendOptions):
         "SEG,...",
         "dram, vram. Default: dram; if both sides have a GPU, all four pairs in a sweep, and otherwise vram.",
         held_in="initiator_seg",
+        group=_MEMORY,
     )
-    target_seg_type: tuple[str, ...] = setting((), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg")
+    target_seg_type: tuple[str, ...] = setting(
+        (), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg", group=_MEMORY
+    )
     vram_allocator: str = setting(
         "plain",
         choice("allocator", "plain", "vmm"),
         "NAME",
         "How both sides allocate VRAM: plain (default), or vmm, the virtual memory calls that serving engines use.",
+        group=_MEMORY,
     )
-    initiator_cpus: str | None = setting(None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).")
-    target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.")
+    initiator_cpus: str | None = setting(
+        None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).", group=_DEVICES
+    )
+    target_cpus: str | None = setting(None, word, "CPUS", "As --initiator-cpus.", group=_DEVICES)
     layout: tuple[str, ...] = setting(
-        ("contiguous",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "contiguous (default), strided, scattered."
+        ("contiguous",),
+        many(choice("layout", *LAYOUTS)),
+        "LAYOUT,...",
+        "contiguous (default), strided, scattered.",
+        group=_MEMORY,
     )
     cache: tuple[str, ...] = setting(
         ("cold",),
         many(choice("cache state", "cold", "hot")),
         "STATE,...",
         "cold (default) rotates through a pool larger than the caches; hot re-uses one buffer.",
+        group=_MEMORY,
     )
-    hot_slots: int = setting(1, integer(1, MAX_DEPTH), "N", "Buffers per thread that hot re-uses. Default: 1.")
+    hot_slots: int = setting(
+        1, integer(1, MAX_DEPTH), "N", "Buffers per thread that hot re-uses. Default: 1.", group=_MEMORY
+    )
     total_buffer_size: int | None = setting(
-        None, size, "SIZE", "The pool, per side and device pair. Default: from the caches and the largest transfer."
+        None,
+        size,
+        "SIZE",
+        "The pool, per side and device pair. Default: from the caches and the largest transfer.",
+        group=_MEMORY,
     )
     num_iter: int | None = setting(
         None,
@@ -107,6 +129,7 @@ class PairOptions(RunOptions, BackendOptions):
         "N",
         "Timed transfers, shared among the threads. Default: calibrated.",
         changes="nothing",
+        group=TIMING,
     )
     warmup_iter: int | None = setting(
         None,
@@ -114,6 +137,7 @@ class PairOptions(RunOptions, BackendOptions):
         "N",
         "Warm-up transfers, shared likewise. Default: by time.",
         changes="nothing",
+        group=TIMING,
     )
     measure_time: float | None = setting(
         None,
@@ -121,6 +145,7 @@ class PairOptions(RunOptions, BackendOptions):
         "SECONDS",
         "Time limit of a point's bandwidth pass. Default: 0.05 over mapped memory, else 0.2.",
         changes="nothing",
+        group=TIMING,
     )
     duration: float | None = setting(
         None,
@@ -128,6 +153,7 @@ class PairOptions(RunOptions, BackendOptions):
         "SECONDS",
         "Soak: run each point this long and report its worst window.",
         changes="nothing",
+        group=TIMING,
     )
     num_threads: tuple[int, ...] = setting(
         (1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.", held_in="threads"
@@ -138,7 +164,7 @@ class PairOptions(RunOptions, BackendOptions):
     recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.", held_in="renew")
     reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.", held_in="renew")
     no_ceiling: bool = setting(
-        False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing"
+        False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing", group=TIMING
     )
 
     def __post_init__(self) -> None:
@@ -185,6 +211,8 @@ class PairOptions(RunOptions, BackendOptions):
 class FlowOptions(Settings):
     """Which devices move data at once."""
 
+    help_title = _DEVICES
+
     initiator_device: int | None = setting(None, _device, "GPU", "Default: 0.")
     target_device: int | None = setting(
         None, _device, "GPU", "Default: on one machine the next GPU, and on another the same."
@@ -217,6 +245,8 @@ class FlowOptions(Settings):
 class ModelOptions(Settings):
     """How transfers share their GPU with a model."""
 
+    help_title = "Sharing the GPU with a model"
+
     max_sms: tuple[int, ...] = setting(
         (), many(integer(1, 4096)), "N,...", "The most SMs that a copy kernel may take. Default: all."
     )
@@ -232,6 +262,8 @@ class ModelOptions(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ShapeOptions(PairOptions):
     """For kinds whose user gives the transfers' sizes and direction."""
+
+    help_title = "Sizes and traffic"
 
     block_size: tuple[int, ...] = setting(
         (), many(size), "SIZE,...", "Exactly these block sizes.", held_in="block_bytes"
@@ -254,6 +286,17 @@ class ShapeOptions(PairOptions):
 @dataclass(frozen=True, kw_only=True)
 class Sweep(ShapeOptions, FlowOptions, ModelOptions):
     """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
+
+    help_title = ShapeOptions.help_title
+    common_options = (
+        "backend",
+        "op_type",
+        "initiator_seg_type",
+        "target_seg_type",
+        "block_size",
+        "batch_size",
+        "repeats",
+    )
 
     start_block_size: int | None = setting(
         None, size, "SIZE", "First block size; sizes double. Default: 4KiB.", held_in="block_bytes"

@@ -10,6 +10,11 @@ KIND = Kind(
     Run it once on each host under srun, mpirun, torchrun or an Indexed Job, or give --hosts. It exits with 1 if there
     is a suspect.
     """,
+    examples={
+        "Start on 32 hosts through ssh": "--hosts 'node[01-32]'",
+        "Test every NIC, with three partners for each host": "--hosts hosts.txt --device-list all --pairs quick",
+        "Print only the hosts to leave out of a job": "--hosts hosts.txt --format exclude",
+    },
     options=ClusterOptions,
     point=ClusterPoint,
     view=f"{__name__}.view:VIEW",

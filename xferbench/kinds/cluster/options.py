@@ -18,6 +18,8 @@ _NOT_FOR_A_FLEET = {
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions(MusterOptions, Sweep):
+    common_options = ("hosts", "backend", "device_list", "initiator_seg_type", "target_seg_type", "link_gbit_s")
+
     pairs: str = setting(
         "auto",
         choice("pairing", "auto", "all", "quick"),

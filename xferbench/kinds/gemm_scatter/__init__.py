@@ -6,6 +6,10 @@ from xferbench.results.kinds import Kind
 
 KIND = Kind(
     help="Multiply two matrices on several ranks, and deliver the product to all.",
+    examples={
+        "Compare the fused kernel with torch on eight GPUs": "--ranks 8 --method torch,fused",
+        "Run a small case without a GPU": "--device cpu --ranks 2 -m 256 -n 256 -k 256",
+    },
     options=GemmScatter,
     point=GemmScatterPoint,
     view=f"{__name__}.view:VIEW",

@@ -22,6 +22,8 @@ def _power_of_two(lowest: int, highest: int) -> Parser[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class GemmScatter(RankOptions):
+    help_title = "Tiles"
+    common_options = ("ranks", "device", "m", "n", "k", "datatype", "method")
     kind: ClassVar[str] = "gemm-scatter"
 
     m: int | None = setting(None, _extent, "M", "Rows of A and C. Default: 8192 on GPUs; 1024 on CPUs.")

@@ -10,6 +10,11 @@ KIND = Kind(
     One rank's pages move, scattered on both sides, beside the same bytes in one piece. Lists sweep.
     With --rate or --trace, a stream of requests shows what the transfer adds to the time to first token.
     """,
+    examples={
+        "Show what one request moves, and measure nothing": "--model config.json --tokens 8k --plan",
+        "Choose a page size": "--model config.json --tokens 8k --tp 4 --page-size 16,64,256",
+        "Send a stream of requests to another host": "--model config.json --rate 5,20 --target node2:5555",
+    },
     options=KvOptions,
     point=KvPoint,
     view=f"{__name__}.load_view:VIEW",

@@ -11,6 +11,8 @@ MAX_RATE_PER_S = 1e7
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(PairOptions):
+    help_title = "A stream of requests"
+
     rate: tuple[float, ...] = setting(
         (),
         many(positive_number(MAX_RATE_PER_S)),

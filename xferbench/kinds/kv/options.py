@@ -15,6 +15,7 @@ from xferbench.sweep.options import FlowOptions, ModelOptions, PairOptions
 
 CONFIG_FILE, QUANTISATION_FILE = "config.json", "hf_quant_config.json"
 _MAX_RANKS = 64
+_KVBENCH = "For users of kvbench"
 
 _counts = many(integer(1, MAX_COUNT))
 _ranks = many(integer(1, _MAX_RANKS))
@@ -37,6 +38,18 @@ def _models(value: Any) -> tuple[str, ...]:
 @dataclass(frozen=True, kw_only=True)
 class KvOptions(LoadOptions, FlowOptions, ModelOptions, PairOptions):
     """An empty list takes its default, or the value in kvbench's --model-config."""
+
+    help_title = "The cache"
+    common_options = (
+        "model",
+        "tokens",
+        "page_size",
+        "tp",
+        "kv_dtype",
+        "backend",
+        "initiator_seg_type",
+        "target_seg_type",
+    )
 
     model: tuple[str, ...] = setting(
         (),
@@ -70,11 +83,17 @@ class KvOptions(LoadOptions, FlowOptions, ModelOptions, PairOptions):
         None, size, "SIZE", "The cache of all layers and ranks, for a model that is not understood."
     )
     model_config: str | None = setting(
-        None, text, "FILE", "kvbench's config YAML, which then gives the defaults.", changes="nothing"
+        None, text, "FILE", "kvbench's config YAML, which then gives the defaults.", changes="nothing", group=_KVBENCH
     )
-    access_pattern: tuple[str, ...] = setting((), many(access_pattern), "KIND,...", "kvbench models: block, layer.")
-    isl: tuple[int, ...] = setting((), many(_token_count), "N,...", "kvbench's name for --tokens.", held_in="tokens")
-    num_requests: tuple[int, ...] = setting((), _counts, "N,...", "kvbench's name for --requests.", held_in="requests")
+    access_pattern: tuple[str, ...] = setting(
+        (), many(access_pattern), "KIND,...", "kvbench models: block, layer.", group=_KVBENCH
+    )
+    isl: tuple[int, ...] = setting(
+        (), many(_token_count), "N,...", "kvbench's name for --tokens.", held_in="tokens", group=_KVBENCH
+    )
+    num_requests: tuple[int, ...] = setting(
+        (), _counts, "N,...", "kvbench's name for --requests.", held_in="requests", group=_KVBENCH
+    )
     layout: tuple[str, ...] = setting(
         ("scattered",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "scattered (default), strided, contiguous."
     )

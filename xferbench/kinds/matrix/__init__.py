@@ -10,6 +10,11 @@ KIND = Kind(
     FILE is a square table in text or CSV, whose cell (i, j) holds the bytes that rank i sends to rank j, like 4M.
     --plot draws heat maps.
     """,
+    examples={
+        "Measure every pair of GPUs, and draw a heat map": "--plot pairs.png",
+        "Load all GPUs from host memory at once": "--pattern host-to-all",
+        "Run all flows of a traffic matrix": "traffic.csv",
+    },
     options=MatrixOptions,
     point=MatrixPoint,
     view=f"{__name__}.view:VIEW",

@@ -12,6 +12,8 @@ HOST_PATTERNS = {"host-to-all": "read", "all-to-host": "write"}  # with what the
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixOptions(ShapeOptions):
+    common_options = ("backend", "initiator_seg_type", "target_seg_type", "block_size", "op_type")
+
     matrix_file: str | None = setting(
         None, text, "FILE", "The traffic matrix; the same as the argument FILE.", held_in="matrix_digest"
     )
