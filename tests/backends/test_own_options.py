@@ -21,7 +21,8 @@ class Telling(Striped):
 @pytest.fixture
 def env(cli):
     install(cli.folder, "backends", "raise ImportError('no such library')", wreck="Wreck")
-    return install(cli.folder, "backends", "\n".join([*examples("writing-a-backend.md"), TELLING]), striped="Telling")
+    source = "\n".join([*examples("writing-a-backend.md")[:2], TELLING])
+    return install(cli.folder, "backends", source, striped="Telling")
 
 
 def heard(cli):
