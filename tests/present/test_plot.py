@@ -1,6 +1,7 @@
 import matplotlib.figure
 import pytest
 
+from tests.fixtures.fleets import make_fleet, nodes
 from tests.fixtures.plotting import run_plot
 from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.errors import UsageError
@@ -157,3 +158,11 @@ def test_a_plot_of_very_many_runs_stays_small_and_says_what_it_leaves_out(canvas
 def test_overlaid_bars_of_one_case_stand_together():
     chart = arrange([make_result([make_point(), make_point(op="read")], label=label) for label in "ab"])
     assert [series.name for series in chart.series] == ["a, write", "b, write", "a, read", "b, read"]
+
+
+def test_many_large_heat_maps_stand_side_by_side(canvas_of, monkeypatch):
+    monkeypatch.setattr("xferbench.present.plot.heat_map._draw_map", lambda *_: None)  # slow, and the size is the same
+    canvas = canvas_of(*[make_fleet(nodes(16), partners=2, slow="node3")] * 7)
+    assert canvas.get_figheight() < 36
+    assert "and 4 more: Suspect: node3" in canvas.texts[-2].get_text()
+    assert "first 12 of 14 maps" in canvas.texts[-1].get_text()

@@ -15,7 +15,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def check_plot_path(path: Path, results: Sequence[Path]) -> None:
     """Refuse a plot that cannot be written, or that would replace one of the result files."""
-    if path.suffix.lower() not in PLOT_SUFFIXES:
+    if path.suffix.lower() not in PLOT_SUFFIXES and path not in results:  # overwriting is the worse mistake
         raise UsageError(f"cannot tell the plot's format from {path}; end it in one of {', '.join(PLOT_SUFFIXES)}")
     files.check_writable(path, results, "the plot would overwrite the result file")
 
