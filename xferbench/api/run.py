@@ -1,5 +1,6 @@
 """`xferbench.run`."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -79,11 +80,10 @@ def run(
 
 def _kind_of(options: Settings) -> tuple[str, Kind]:
     """By the nearest class, since one kind's options may extend another's."""
-    by_options: dict[type, tuple[str, Kind]] = {}
-    for name, kind in KINDS.loadable().items():
-        by_options.setdefault(kind.options, (name, kind))
     for base in type(options).__mro__:
-        if base in by_options:
-            return by_options[base]
-    known = ", ".join(each.__name__ for each in by_options)
+        for name in KINDS:  # one at a time, so that a sweep loads no other kind
+            with contextlib.suppress(UsageError):  # a broken plug-in
+                if KINDS[name].options is base:
+                    return name, KINDS[name]
+    known = ", ".join(kind.options.__name__ for kind in KINDS.loadable().values())
     raise UsageError(f"expected an instance of one of {known}, not a {type(options).__name__}")
