@@ -49,6 +49,7 @@ test-system: develop
 	tests/install-programs.sh $(SYSTEM_PROGRAMS)
 	tests/fetch-guest-kernel.sh build/guest-kernel
 	tests/install-stores.sh
+	$(BIN)/pytest --numprocesses 2 -m 'system and not long'
 	$(BIN)/pytest tests/system_tests $(ARGS)
 
 test-container: install $(VENV)/.tools

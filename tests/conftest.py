@@ -16,11 +16,20 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("netns") and "system_tests" not in item.path.parts:
+            item.add_marker(pytest.mark.system)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and driver.absence():
         pytest.skip(f"needs a GPU: {driver.absence()}")
     if item.get_closest_marker("netns") and not (os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables to make network namespaces")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "needs root, iproute2 and nftables to make network namespaces"
+        )
 
 
 @pytest.fixture

@@ -14,16 +14,17 @@ OWN_GPU_RUNTIME = {"torch", "torch-copy", "nixl"}  # the stand-in driver cannot 
 SAME_PAIRS_ONLY = {"torch"}
 NIXL = ("nixl", "nixl_cu12", "nixl_cu13")
 EXTRAS = {"nixl": NIXL, "nixl-storage": NIXL, "mooncake": ("mooncake",)}
+MARKS = {"mooncake": pytest.mark.netns} | dict.fromkeys(("torch", "torch-copy", "cuda-ipc"), pytest.mark.system)
 
 
 def places():
     for name in backends.BUILT_IN:
         if name not in VRAM_ONLY:
-            yield pytest.param(name, "cpu", id=f"{name}-cpu", marks=[pytest.mark.netns] * (name == "mooncake"))
+            yield pytest.param(name, "cpu", id=f"{name}-cpu", marks=MARKS.get(name, ()))
         if name not in DRAM_ONLY | SAME_PAIRS_ONLY | words.other_backends(driver.words()):  # NCCL has its own test
             yield pytest.param(name, "gpu", id=f"{name}-gpu", marks=pytest.mark.gpu)
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"hip-ipc"}:
-            yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu")
+            yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu", marks=MARKS.get(name, ()))
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"cuda-ipc"}:
             yield pytest.param(name, "fake_hip", id=f"{name}-fake-hip", marks=pytest.mark.long)
 

@@ -23,6 +23,7 @@ def debug_core(tmp_path_factory):
     return build_core(tmp_path_factory.mktemp("debug"), "Debug")
 
 
+@pytest.mark.system
 def test_the_optimised_debug_build_knows_its_mode(cli):
     assert "debugoptimized build" in cli("--version", env=build_core(cli.folder, "RelWithDebInfo")).stdout
 
@@ -57,11 +58,13 @@ cpu_copy.prepare("memcpy", "write", Blocks(64, inside, outside), region, region)
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-gcc"), reason="needs a cross compiler for Arm")
+@pytest.mark.system
 def test_the_core_builds_for_arm(tmp_path):
     core = build_core(tmp_path, "Release", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc")
     assert b"xb_copy_nt_stnp" in Path(core["XFERBENCH_CORE_LIBRARY"]).read_bytes()
 
 
+@pytest.mark.system
 def test_a_release_wheel_from_the_source_archive_runs_outside_the_checkout(tmp_path):
     variables = {
         name: value for name, value in environment().items() if not name.startswith(("XFERBENCH", "PYTHONPATH"))

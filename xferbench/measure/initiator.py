@@ -96,7 +96,7 @@ class _Supervisor:
         finally:
             watchdog.stop()
             if self._member is not None:
-                self._member.close(None if result.status == "ok" else result.error or "it was stopped")
+                self._member.close(None if result.status == "ok" else result.error or "it was interrupted")
             thread.join(_UNWIND_S + self._tidying_s)
 
     def _watch(self) -> None:
@@ -145,7 +145,7 @@ class _Supervisor:
         try:
             watchdog.enter("greeting the target", _START_ALLOWANCE_S)
         except Stopped:
-            member.close("it was stopped")  # too late for `run`; left open, it would hang the collector
+            member.close("it was interrupted")  # too late for `run`; left open, it would hang the collector
             raise
         return ask(member, messages.Hello(options.timeout, options.target_cpus), messages.Welcome)
 
