@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from tests.fixtures import namespaces
+from tests.fixtures import namespaces, parts
 from tests.fixtures.harness import FIXTURES, Cli
 from tests.fixtures.stand_in_hip import build_hip
 from xferbench.gpu import driver
@@ -26,10 +26,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and driver.absence():
         pytest.skip(f"needs a GPU: {driver.absence()}")
-    if item.get_closest_marker("netns") and not (os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "needs root, iproute2 and nftables to make network namespaces"
-        )
+    if item.get_closest_marker("netns"):
+        can_make = os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")
+        parts.require(can_make, "root, iproute2 and nftables to make network namespaces")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xferbench.backends.support import environment
@@ -128,5 +128,5 @@ class AzureBlob(ObjectStore):
             self._client.delete_blob(key)
 
 
-STORES = {"OBJ": S3, "AZURE_BLOB": AzureBlob}
+STORES: dict[str, Callable[[dict[str, str], float], ObjectStore]] = {"OBJ": S3, "AZURE_BLOB": AzureBlob}
 """By NIXL plugin."""

@@ -1,6 +1,7 @@
 """The sweep's options, in groups that other kinds take too. Python, the command line and the config file use them."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xferbench import backends
 from xferbench.backends.options import NIXL_STORAGE_PLUGINS, BackendOptions, NetworkOptions
@@ -288,7 +289,7 @@ class Sweep(ShapeOptions, FlowOptions, ModelOptions):
     """Options that take a list sweep over it. Raises UsageError for a bad value or combination."""
 
     help_title = ShapeOptions.help_title
-    common_options = (
+    common_options: ClassVar[tuple[str, ...]] = (
         "backend",
         "op_type",
         "initiator_seg_type",
