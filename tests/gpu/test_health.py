@@ -23,7 +23,7 @@ from xferbench.system.counters import CounterWatch
 from xferbench.system.facts import Host
 from xferbench.units import MIB
 
-RECORDED = ROOT / "results/gpu/default.json"
+RECORDED = ROOT / "tests/released/results/format-1-sweep-on-a-gpu.json"
 # What nvbandwidth is reported to reach on such machines: to the GPU, from it, and between two.
 HEALTHY_GB_S = {
     machines.hgx_h100: (48.3, 55, 370),
