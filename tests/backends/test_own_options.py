@@ -89,6 +89,6 @@ def test_a_mistake_is_named(cli, env, arguments, complaint):
 
 
 def test_a_name_that_is_taken_is_refused(cli):
-    source = "\n".join(examples("writing-a-backend.md")).replace("stripes: int", "repeats: int")
+    source = "\n".join(examples("writing-a-backend.md")[:2]).replace("stripes: int", "repeats: int")
     env = install(cli.folder, "backends", source, striped="Striped")
     assert "declares --repeats, which is xferbench's own" in cli("run --backend striped", env=env).error

@@ -36,4 +36,6 @@ def test_each_kind_has_a_file_of_the_current_format():
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
 def test_each_stored_point_is_a_case_of_its_own(path):
     result = xferbench.load(path)
-    assert len(set(map(view_of(result.kind).key, result.points))) == len(result.points)
+    # A cluster's retest is the one point that is meant to measure a case again.
+    points = [point for point in result.points if getattr(point, "stage", None) != "retest"]
+    assert len(set(map(view_of(result.kind).key, points))) == len(points)

@@ -42,14 +42,14 @@ class Overlay:
         return [f"Left out: {counted(self.left_out, 'more run')} of these cases."] if self.left_out else []
 
 
-class _Side:
+class _OverlaidRun:
     def __init__(self, run: RecordedRun) -> None:
         self.run = run
         self.alone = RunSet([(run.path, run.result)])
         self.cases = [case for case in self.alone.cases if case.measured]
         self.keys = {(case.kind, *case.identity.items()) for case in self.cases}
 
-    def shares_a_case(self, other: "_Side") -> bool:
+    def shares_a_case(self, other: "_OverlaidRun") -> bool:
         if self.run.result.from_table or other.run.result.from_table:  # a table leaves options unstated
             return any(base and new for base, new in match(self.cases, other.cases))
         return not self.keys.isdisjoint(other.keys)
@@ -57,8 +57,8 @@ class _Side:
 
 def find_overlays(runs: Sequence[RecordedRun], named: Collection[Path]) -> list[Overlay]:
     """A run joins the newest one that has a case of its own. Of equally old runs, the one given last is the newer."""
-    earlier_by_newest: dict[_Side, list[_Side]] = {}
-    for side in map(_Side, newest_first(runs[::-1]) if len(runs) > 1 else ()):
+    earlier_by_newest: dict[_OverlaidRun, list[_OverlaidRun]] = {}
+    for side in map(_OverlaidRun, newest_first(runs[::-1]) if len(runs) > 1 else ()):
         if newest := next(filter(side.shares_a_case, earlier_by_newest), None):
             earlier_by_newest[newest].append(side)
         else:
@@ -66,7 +66,7 @@ def find_overlays(runs: Sequence[RecordedRun], named: Collection[Path]) -> list[
     return [_overlay(newest, earlier, named) for newest, earlier in earlier_by_newest.items() if earlier]
 
 
-def _overlay(newest: _Side, earlier: list[_Side], named: Collection[Path]) -> Overlay:
+def _overlay(newest: _OverlaidRun, earlier: list[_OverlaidRun], named: Collection[Path]) -> Overlay:
     chosen = sorted(earlier, key=lambda side: side.run.path not in named)[:_MAX_EARLIER_RUNS]
     bases = [side for side in reversed(earlier) if side in chosen]
     runs = [side.run for side in (*bases, newest)]
@@ -79,7 +79,7 @@ def _overlay(newest: _Side, earlier: list[_Side], named: Collection[Path]) -> Ov
     return Overlay(runs, names, differences, len(earlier) - len(bases))
 
 
-def _difference(base: _Side, new: _Side, title: str) -> Difference:
+def _difference(base: _OverlaidRun, new: _OverlaidRun, title: str) -> Difference:
     comparison = compare(base.alone, new.alone)
     in_both = [change for change in comparison.changes if change.base and change.new]
     section = sections.change_section(new.run.result.kind, in_both)
