@@ -1,6 +1,11 @@
 """GPUs that are there but refuse part of the work, on the stand-in driver."""
 
 import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
 
 from tests.fixtures.harness import SMALL
 
@@ -28,3 +33,14 @@ def test_a_driver_older_than_nvrtc_is_named_and_its_kernels_are_not_advised(cli,
 
     probes = json.loads(cli("doctor --json --backend cuda-ipc", env=old).stdout)["probes"]
     assert "update the driver" in probes[-1]["warnings"][0]
+
+
+@pytest.mark.parametrize(("variables", "major"), [({}, 13), ({"FAKE_GPU_OLD_DRIVER": "1"}, 12)])
+def test_of_two_installed_nvrtc_wheels_the_drivers_is_loaded(cli, fake_gpu, tmp_path, variables, major):
+    wheels = {12: tmp_path / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", 13: tmp_path / "nvidia/cu13/lib/libnvrtc.so.13"}
+    for library in wheels.values():
+        library.parent.mkdir(parents=True)
+        shutil.copy(Path(fake_gpu["LD_LIBRARY_PATH"], "libcuda.so.1"), library)
+    script = "from xferbench.gpu.cuda import Cuda; print(Cuda().load_compiler()._name)"
+    outcome = cli(program=(sys.executable, "-c", script), env=fake_gpu | variables | {"PYTHONPATH": str(tmp_path)})
+    assert outcome.stdout.strip() == str(wheels[major]), outcome.stderr

@@ -1,6 +1,9 @@
 """NVIDIA's driver and NVRTC."""
 
+import contextlib
 import ctypes
+import sys
+from pathlib import Path
 from typing import ClassVar
 
 from xferbench.errors import Unavailable
@@ -22,8 +25,13 @@ class Cuda(Vendor):
         return ctypes.CDLL("libcuda.so.1")
 
     def load_compiler(self) -> ctypes.CDLL:
+        """That of the driver's own CUDA if it is installed, since a driver refuses what a newer one compiles."""
         from cuda import pathfinder
 
+        with contextlib.suppress(OSError):
+            name = f"libnvrtc.so.{self.version()[0]}"
+            in_wheels = (each for folder in sys.path for each in Path(folder).glob(f"nvidia/*/lib/{name}"))
+            return ctypes.CDLL(str(next(in_wheels, name)))
         try:
             return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
         except RuntimeError as error:
