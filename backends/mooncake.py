@@ -27,6 +27,7 @@ _WHEELS = tuple(f"mooncake-transfer-engine{build}" for build in ("-cuda13", "", 
 _OLDEST = (0, 3, 13)  # in earlier ones, a TCP write is done once it is sent
 _MAX_QUEUED_BLOCKS = 65535  # the most that its TCP transport can be told to hold
 _WAIT_IN_TIMEOUTS = 10  # its own limit is for a whole transfer; the watchdog ends a stalled run much sooner
+_QUIET = {"MC_LOG_LEVEL": "ERROR"}  # some builds read it as they load, and others as an engine starts
 _OTHER_TRANSPORTS = ("MC_USE_TENT", "MC_USE_TEV1", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")
 
 
@@ -45,7 +46,7 @@ def _version() -> str:
 @functools.cache
 def _bindings() -> Any:
     try:
-        with environment.defaults({"MC_LOG_LEVEL": "ERROR"}):  # read as it loads
+        with environment.defaults(_QUIET):
             return importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise Unavailable(f"Mooncake does not load: {error}", "install libibverbs, libnuma and libcurl") from None
@@ -75,7 +76,7 @@ class _MooncakeEngine:
     def __init__(self, region: Region, setup: Setup, rdma_ports: list[Port]) -> None:
         self.region, self._role = region, setup.role
         address = single_data_address(setup, None if rdma_ports else named_address(setup))
-        variables = {
+        variables = _QUIET | {
             "MC_FORCE_HCA" if rdma_ports else "MC_FORCE_TCP": "1",  # left alone, it falls back without a word
             "MC_DISABLE_HIP": "1",
             "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # else each block opens a connection

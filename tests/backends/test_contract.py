@@ -1,19 +1,22 @@
 """The one suite that every backend passes: on the CPU, on a GPU, and against the stand-in GPU driver."""
 
 import importlib.util
+from importlib import metadata
 
 import pytest
 
+from tests.fixtures.namespaces import ONLY_LOOPBACK
 from xferbench import backends
 from xferbench.gpu import driver, engines, words
 from xferbench.testing import BackendContract
 
 VRAM_ONLY = {"cuda-ipc", "hip-ipc"}
-DRAM_ONLY = {"shm", "cma", "null", "nixl-storage", "mooncake"}  # the tests install Mooncake's build without CUDA
-OWN_GPU_RUNTIME = {"torch", "torch-copy", "nixl"}  # the stand-in driver cannot serve these
+DRAM_ONLY = {"shm", "cma", "null", "nixl-storage"}
+OWN_GPU_RUNTIME = {"torch", "torch-copy", "nixl", "mooncake"}  # the stand-in driver cannot serve these
 SAME_PAIRS_ONLY = {"torch"}
 NIXL = ("nixl", "nixl_cu12", "nixl_cu13")
 EXTRAS = {"nixl": NIXL, "nixl-storage": NIXL, "mooncake": ("mooncake",)}
+MOONCAKE_WITHOUT_CUDA = "mooncake-transfer-engine-non-cuda"
 MARKS = {"mooncake": pytest.mark.netns} | dict.fromkeys(("torch", "torch-copy", "cuda-ipc"), pytest.mark.system)
 
 
@@ -35,12 +38,14 @@ class TestEveryBackend(BackendContract):
     def choose(self, cli, name, place, request):
         if name in EXTRAS and not any(map(importlib.util.find_spec, EXTRAS[name])):
             pytest.skip(f"the {name} extra is not installed")
+        if (name, place) == ("mooncake", "gpu") and any(metadata.distributions(name=MOONCAKE_WITHOUT_CUDA)):
+            pytest.skip("this build of Mooncake moves DRAM only")
         self.cli, self.backend, self.arguments = cli, name, ("--filepath", str(cli.folder))
         if place != "cpu":
             self.pairs = (("dram", "vram"), ("vram", "dram"), ("vram", "vram"))
             self.pairs = self.pairs[1:] if backends.get(name).own_target_seg else self.pairs
         self.env = request.getfixturevalue(place) if place.startswith("fake") else None
-        self.prefix = request.getfixturevalue("two_hosts")[0].prefix if backends.get(name).hazard else ()
+        self.prefix = ONLY_LOOPBACK if backends.get(name).hazard else ()
 
     def _engines(self):
         return tuple(
