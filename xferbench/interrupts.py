@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+EXIT_STATUS = 128 + signal.SIGINT
 SUSPENSION_WARNING = "the run was suspended (Ctrl-Z or SIGSTOP), which lowers a figure that was being timed just then"
 _AFTERMATH_S = 5.0  # how long after a suspension a failure is put down to it
 

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from xferbench.kinds.kv.options import KvOptions
     from xferbench.kinds.matrix.options import MatrixOptions
 
-_INTERRUPTED = 130
-
 
 @overload
 def run(  # type: ignore[overload-overlap, unused-ignore]
@@ -69,7 +67,7 @@ def run(
     )
     with interrupts.held():
         outcome: Result[Any] | int = locate(kind.run)(options, invocation)
-    if outcome == _INTERRUPTED or (isinstance(outcome, Result) and outcome.status == "interrupted"):
+    if outcome == interrupts.EXIT_STATUS or (isinstance(outcome, Result) and outcome.status == "interrupted"):
         raise KeyboardInterrupt
     if isinstance(outcome, Result):
         return outcome

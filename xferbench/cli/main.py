@@ -16,7 +16,6 @@ from xferbench.errors import XferbenchError, unknown_choice
 from xferbench.registry import locate
 from xferbench.system import descriptors
 
-INTERRUPTED = 130
 _DESCRIPTORS_TO_START = 24
 
 # Beside those of the kinds of run. A command returns its exit status, or None for 0.
@@ -105,7 +104,7 @@ def run_command(arguments: Sequence[str] | None = None) -> int:
         return error.exit_status
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
-        return INTERRUPTED
+        return interrupts.EXIT_STATUS
 
 
 def run_and_exit() -> NoReturn:

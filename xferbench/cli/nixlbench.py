@@ -7,7 +7,7 @@ from xferbench.cli.help import example_lines
 from xferbench.cli.main import PollingCommand
 from xferbench.errors import XferbenchError
 from xferbench.nixlbench import arguments
-from xferbench.nixlbench.console import Console
+from xferbench.nixlbench.console import INTERRUPTED, Console
 from xferbench.version import __version__
 
 _FAILED = 1  # nixlbench's one status for bad flags, failed runs and signals
@@ -38,7 +38,7 @@ def nixlbench(words: list[str]) -> int:
         tracebacks.show(tracebacks.of(error))
         failure = str(error)
     except KeyboardInterrupt:
-        failure = "interrupted"
+        failure = INTERRUPTED
     if failure is not None:
         console.note(f"error: {failure}")
     return 0 if failure is None else _FAILED

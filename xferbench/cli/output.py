@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from xferbench import files
+from xferbench import files, interrupts
 from xferbench.cli.help import OUTPUT, GroupedOption
-from xferbench.cli.main import INTERRUPTED
 from xferbench.cli.options import PATH, Decorator, format_option
 from xferbench.errors import RunError, XferbenchError
 from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
@@ -143,7 +142,7 @@ class Output(Observer):
             errors.append(f"the fleet has {counted(len(result.suspects), 'suspect')}")
         for message in errors:
             self._say(f"error: {message}")
-        return INTERRUPTED if result.status == "interrupted" else 1 if errors else 0
+        return interrupts.EXIT_STATUS if result.status == "interrupted" else 1 if errors else 0
 
     def close(self) -> None:
         """Take the progress bar off the terminal."""

@@ -4,7 +4,7 @@ import click
 
 from xferbench import backends, interrupts
 from xferbench.cli.help import epilog
-from xferbench.cli.main import INTERRUPTED, PollingCommand
+from xferbench.cli.main import PollingCommand
 from xferbench.cli.options import settings_options, token_file_option
 from xferbench.control.secret import TOKEN_VARIABLE, find_token
 from xferbench.errors import UsageError, unknown_choice
@@ -47,4 +47,4 @@ def target(listen: str, token_file: str | None, no_auth: bool, options: TargetOp
     server = Target(listener, token, options, _log)
     _log(f"listening on {bound}, {'with' if token else 'without'} a secret")
     server.serve()
-    return INTERRUPTED if interrupts.take() else int(server.failure is not None)
+    return interrupts.EXIT_STATUS if interrupts.take() else int(server.failure is not None)

@@ -27,7 +27,7 @@ from xferbench.system.facts import Host
 from xferbench.units import MIB, format_size
 
 _PROCESS_BYTES = 200 * MIB  # with torch loaded
-_EXIT_STATUSES = {"ok": 0, "interrupted": 130}
+_EXIT_STATUSES = {"ok": 0, "interrupted": interrupts.EXIT_STATUS}
 
 
 def local_seats(options: RankOptions) -> list[Seat]:
