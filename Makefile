@@ -1,11 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A CUDA or TORCH that was given once holds until another is given.
+GIVEN := $(CUDA)$(TORCH)
+EARLIER := $(if $(GIVEN),,$(shell cat $(VENV)/.choice 2>/dev/null))
 # CUDA 13 needs NVIDIA's driver 580. Without a driver, either will do.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
-CUDA ?= $(shell test "$(DRIVER)" -lt 580 2>/dev/null && echo 12 || echo 13)
+CUDA ?= $(or $(firstword $(EARLIER)),$(shell test "$(DRIVER)" -lt 580 2>/dev/null && echo 12 || echo 13))
+$(if $(filter 12 13,$(CUDA)),,$(error CUDA is '$(CUDA)'; give CUDA=12 or CUDA=13))
 # The torch to install: any pip requirement. PyPI's are built for CUDA 13 from 2.11 on.
-TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+TORCH ?= $(or $(wordlist 2,99,$(EARLIER)),$(if $(filter 12,$(CUDA)),torch==2.10.0,torch==2.13.0))
 NIXL_EXTRA := $(if $(filter 12,$(CUDA)),nixl-cu12,nixl)
 # Else every process that a test starts would compile its sources anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,8 +66,11 @@ benchmark: install $(VENV)/.tools
 clean:
 	rm -rf $(VENV) build dist
 
-$(VENV)/.dependencies: pyproject.toml
-	@echo 'Installing $(TORCH) for CUDA $(CUDA), as the NVIDIA driver is $(or $(DRIVER),absent); set CUDA or TORCH to choose.'
+$(VENV)/.choice: FORCE
+	@mkdir -p $(VENV); choice='$(if $(GIVEN),$(CUDA) $(TORCH),$(EARLIER))'; test "$$choice" = "$$(cat $@ 2>&1)" || echo "$$choice" > $@
+
+$(VENV)/.dependencies: pyproject.toml $(VENV)/.choice
+	@echo 'Installing $(TORCH) for CUDA $(CUDA) (NVIDIA driver: $(or $(DRIVER),none)), which may take gigabytes. Set CUDA or TORCH to choose.'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' scikit-build-core --editable .
 	touch $@
