@@ -61,8 +61,16 @@ def find_library() -> Path:
 
 
 def require_cuda_fit() -> None:
-    cuda = _driver_cuda()
-    if not os.environ.get(LIBRARY_VARIABLE) and cuda and cuda < (needed := int(find_package()[-2:])):
+    """A wheel's VRAM is NVIDIA's. What a build of the user's own is made for cannot be told."""
+    if os.environ.get(LIBRARY_VARIABLE):
+        return
+    cuda, needed = _driver_cuda(), int(find_package()[-2:])
+    if cuda is None and not driver.absence():
+        raise Unavailable(
+            f"this NIXL is built for CUDA {needed}, and these GPUs run {driver.words().runtime}",
+            f"use {driver.words().ipc_backend}, or name a build of your own in {LIBRARY_VARIABLE}",
+        )
+    if cuda and cuda < needed:
         raise Unavailable(
             f"this NIXL is built for CUDA {needed}, and the driver goes up to {driver.runtime_version()}",
             "pip install nixl-cu12" if cuda == 12 else "update the driver",

@@ -1,5 +1,6 @@
 """AMD's GPUs, on the stand-in HIP runtime and a stand-in for amdsmi."""
 
+import importlib.util
 import json
 import re
 from types import SimpleNamespace
@@ -50,18 +51,25 @@ def test_ipc_that_fails_names_rocms_switch(cli, fake_hip, step):
     assert not NVIDIA_WORDS.search(outcome.error)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("nixl_cu13"), reason="needs the nixl extra")
+def test_nixls_cuda_wheel_does_not_fit_and_is_no_failure(cli, fake_hip):
+    outcome = cli("doctor --json --backend nixl", env=fake_hip)
+    dram, *vram = json.loads(outcome.stdout)["probes"]
+    assert (outcome.status, dram["status"]) == (0, "ok")
+    assert ["built for CUDA 13, and these GPUs run HIP" in probe["cause"] for probe in vram] == [True] * 3
+
+
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_gpu_checks_gather_every_outcome_in_one_file(cli, fake_hip):
     outcome = cli.start("doctor --gpu-checks sent.json", env=fake_hip).finish(600)
     checks = json.loads((cli.folder / "sent.json").read_text())["checks"]
-    failed = [check for check in checks[1:] if check["exit_status"]]
-    # torch cannot use the stand-in, nor can NIXL, which `doctor` probes if it is installed.
+    failed = [check for check in checks if check["exit_status"]]
+    # torch cannot use the stand-in.
     assert outcome.status == 1 and [check["command"].split()[1] for check in failed] == ["alltoall", "gemm-scatter"]
     assert all("needs a GPU" in check["messages"] for check in failed)
     doctor, *runs = (check["result"] for check in checks[:-2])
     assert "untried-gpu" in [finding["code"] for finding in doctor["findings"]]
-    assert {probe["backend"] for probe in doctor["probes"] if probe["status"] == "failed"} <= {"nixl"}
     assert "cuda-ipc" not in {probe["backend"] for probe in doctor["probes"]}
     assert all(any(point["verified"] for point in run["points"]) for run in runs[:3] + runs[-4:])
 
