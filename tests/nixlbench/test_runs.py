@@ -123,8 +123,9 @@ def measuring(cli, *flags):
 def test_nixls_ci_line_runs_and_cloudai_can_read_it(cli, runtime):
     line = "--backend UCX --op_type READ --initiator_seg_type DRAM --target_seg_type DRAM --check_consistency"
     outcome = passed(start(cli, 2, runtime, CI, line))
-    ((block_bytes, batch, gb_s, latency_us, *_),), (point,) = cloudai_rows(outcome.stdout), outcome.points
+    ((block_bytes, batch, gb_s, latency_us, *phases_us),), (point,) = cloudai_rows(outcome.stdout), outcome.points
     assert (block_bytes, batch) == (16384, 4)
+    assert point["latency_us"]["mean"] == pytest.approx(phases_us[2] + phases_us[4], abs=0.11)  # Avg Post and Avg Tx
     assert (point["backend"], point["op"], point["cache"], point["transfers"]) == ("nixl", "read", "hot", 1008)
     assert gb_s == pytest.approx(16384 * 4 * 1008 / 1e9 / point["seconds"], abs=1e-6)
     assert latency_us == pytest.approx(point["seconds"] * 1e6 / (1008 * 4), abs=0.051)
