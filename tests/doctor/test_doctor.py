@@ -1,20 +1,22 @@
 import json
+import re
 import signal
 import socket
 
 import pytest
 
 from tests.fixtures.findings import AILING, on_server
-from tests.fixtures.harness import wait_until
+from tests.fixtures.harness import SMALL, wait_until
 from xferbench import backends
 from xferbench.backends.options import BackendOptions
 from xferbench.cli.doctor import doctor
-from xferbench.doctor import trial
+from xferbench.doctor import gpu_checks, trial
 from xferbench.doctor.advice import advise
-from xferbench.doctor.checkup import Doctor
+from xferbench.doctor.checkup import Checkup, Doctor
+from xferbench.doctor.text import format_checkup
 from xferbench.errors import UsageError
 from xferbench.gpu import driver, words
-from xferbench.system.facts import Limits
+from xferbench.system.facts import Host, Limits, Port
 from xferbench.units import MIB
 
 
@@ -83,6 +85,32 @@ def test_a_target_is_probed_and_described(cli, fake_gpu):
     assert "\nshm      ok         no [1]" in outcome.stdout
     assert "[1] shm moves DRAM only\n    remedy: use cuda-ipc for VRAM" in outcome.stdout
     assert "secret" not in outcome.stdout + outcome.stderr
+
+
+def test_why_there_is_no_gpu_is_said_once(cli):
+    outcome = cli("doctor --backend cuda-ipc", env={"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""})
+    absence = outcome.stdout.partition(" none: ")[2].splitlines()[0]
+    assert (outcome.stdout.count(absence), outcome.stdout.count("needs a GPU")) == (1, 3)
+
+
+def test_a_port_that_is_down_is_told_from_one_without_a_rate():
+    states = {"eth0": ("up", 100), "eth1": ("up", None), "eth2": ("down", None)}
+    ports = [
+        Port(name=name, kind="ethernet", state=state, gbit_s=gbit_s, pci_address="0000:01:00.0")
+        for name, (state, gbit_s) in states.items()
+    ]
+    host = Host(role="initiator", pid=1, ports=ports)
+    text = format_checkup(Checkup(hosts=[host], interfaces_gb_s={}, probes=[], findings=[]))
+    assert re.findall("eth.*", text) == ["eth0, up, 100 Gbit/s", "eth1, up, rate not known", "eth2, down"]
+
+
+def test_gpu_checks_neither_import_from_the_current_folder_nor_write_to_it(tmp_path, monkeypatch):
+    (tmp_path / "xferbench.py").write_text("raise SystemExit('a checkout without a compiled core')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(driver, "absence", lambda: None)
+    monkeypatch.setattr(gpu_checks, "commands", lambda: [f"run --backend shm --block-size 4K {' '.join(SMALL)}"])
+    assert gpu_checks.run_checks(tmp_path / "sent.json", print)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["sent.json", "xferbench.py"]
 
 
 def test_a_target_that_is_not_there_is_one_error(cli):

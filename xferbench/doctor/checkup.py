@@ -18,8 +18,7 @@ from xferbench.doctor.trial import ProbeRun
 from xferbench.errors import RunError
 from xferbench.present.verdict.subject import Finding
 from xferbench.results.model import SweepPoint
-from xferbench.system import network
-from xferbench.system.facts import Host
+from xferbench.system.facts import Host, Port
 
 SEGS = ("dram", "vram")
 _MAX_AT_ONCE = 4
@@ -71,7 +70,8 @@ class Doctor:
             finally:
                 self._stop.set()
         hosts = self._hosts()
-        return Checkup(hosts=hosts, interfaces_gb_s=network.hardware_gb_s(), probes=probes, findings=advise(hosts))
+        rates_gb_s = {port.name: port.gbit_s and port.gbit_s / 8 for port in hardware_interfaces(hosts[0])}
+        return Checkup(hosts=hosts, interfaces_gb_s=rates_gb_s, probes=probes, findings=advise(hosts))
 
     def _reach_target(self) -> None:
         """Else every backend would wait for it in turn."""
@@ -164,6 +164,10 @@ class Doctor:
             for host, same in zip(hosts, seen, strict=False):
                 host.libraries = host.libraries | same.libraries
         return hosts
+
+
+def hardware_interfaces(host: Host) -> list[Port]:
+    return [port for port in host.ports if port.kind == "ethernet" and port.pci_address]
 
 
 def _covers(probe: Probe, pair: Pair) -> bool:

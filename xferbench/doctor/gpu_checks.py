@@ -61,12 +61,12 @@ def run_checks(output: Path, tell: Callable[[str], None]) -> bool:
 
 
 def _run(command: str) -> GpuCheck:
-    """In a process of its own, whose children end with it."""
-    program = [sys.executable, "-m", "xferbench", *command.split(), "--format", "json"]
+    """In a process of its own, whose children end with it, and in a scratch folder, which takes its result file."""
+    program = [sys.executable, "-P", "-m", "xferbench", *command.split(), "--format", "json"]
     started_s = time.monotonic()
-    with tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as log:
         try:
-            status = subprocess.run(program, stdout=data, stderr=log, timeout=_LIMIT_S, check=False).returncode
+            status = subprocess.run(program, cwd=folder, stdout=data, stderr=log, timeout=_LIMIT_S).returncode
         except subprocess.TimeoutExpired:
             status = None
         data.seek(0)

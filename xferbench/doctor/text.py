@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from xferbench.doctor.checkup import Checkup, Probe
+from xferbench.doctor.checkup import Checkup, Probe, hardware_interfaces
 from xferbench.present.hardware import describe_machines
-from xferbench.present.text import Sheet, format_number, printable
+from xferbench.present.text import Sheet, printable
 from xferbench.present.verdict.assess import finding_lines
+from xferbench.system.facts import Host, Port
 
 _CELLS = {"ok": "ok", "unverified": "runs", "unavailable": "no", "failed": "FAILED"}
+_PATH_TITLES = ("backend", "init/target", "path")
 _LEGEND = "ok: wrote and read, verified. runs: moves no data, so nothing is verified. no: cannot run here."
 
 
@@ -15,7 +17,7 @@ def format_checkup(checkup: Checkup) -> str:
     lines = []
     for number, (roles, facts) in enumerate(describe_machines(checkup.hosts).items()):
         if number == 0:
-            facts["network"] = [_interface(*each) for each in checkup.interfaces_gb_s.items()] or ["no hardware found"]
+            facts["network"] = list(map(_interface, hardware_interfaces(checkup.hosts[0]))) or ["no hardware found"]
         rows = [[title * (not index), text] for title, texts in facts.items() for index, text in enumerate(texts)]
         lines += [roles, *(f"  {line}" for line in Sheet(["", ""], rows, frozenset({""})).lines()[1:]), ""]
     numbers: dict[tuple[str | None, str | None], int] = {}
@@ -24,7 +26,7 @@ def format_checkup(checkup: Checkup) -> str:
             numbers.setdefault((probe.cause, probe.remedy), len(numbers) + 1)
     lines += [*_matrix(checkup.probes, numbers).lines(), _LEGEND]
     for (cause, remedy), number in numbers.items():
-        lines += [""] * (number == 1) + [f"[{number}] {cause}", f"    remedy: {remedy}"]
+        lines += [""] * (number == 1) + [f"[{number}] {_brief(str(cause), checkup.hosts)}", f"    remedy: {remedy}"]
     if paths := list(_paths(checkup.probes)):
         lines += ["", *Sheet(_PATH_TITLES, paths, frozenset(_PATH_TITLES)).lines()]
     for finding in checkup.findings:
@@ -32,11 +34,16 @@ def format_checkup(checkup: Checkup) -> str:
     return "\n".join([*map(printable, lines), ""])
 
 
-_PATH_TITLES = ("backend", "init/target", "path")
+def _interface(port: Port) -> str:
+    rate = f"{port.gbit_s:g} Gbit/s" if port.gbit_s else "rate not known" if port.is_up else ""
+    return ", ".join(filter(None, [port.name, port.state, rate]))
 
 
-def _interface(name: str, gb_s: float | None) -> str:
-    return f"{name}, {format_number(gb_s)} GB/s" if gb_s else f"{name}, down or of unknown rate"
+def _brief(cause: str, hosts: Sequence[Host]) -> str:
+    """A machine's description has already said why it has no GPU."""
+    for host in hosts:
+        cause = cause.replace(f" ({host.gpu_absence})", "")
+    return cause
 
 
 def _pair(probe: Probe) -> str:

@@ -71,12 +71,6 @@ def _packed(address: str) -> bytes:
     return (getattr(ip, "ipv4_mapped", None) or ip).packed
 
 
-def hardware_gb_s() -> dict[str, float | None]:
-    """The interfaces that belong to a device, with their present rates where known."""
-    interfaces = (port for port in ports.describe_ports() if port.kind == "ethernet" and port.pci_address)
-    return {port.name: port.gbit_s and port.gbit_s / 8 for port in interfaces}
-
-
 def rdma_devices() -> list[str]:
     return sorted(each.name for each in ports.SYSFS.glob("class/infiniband/*"))
 
