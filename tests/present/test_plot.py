@@ -61,6 +61,17 @@ def test_the_limit_is_drawn_and_the_points_own_ceiling_is_not(canvas_of):
     assert "63.0 GB/s is PCIe 5.0 x16" in canvas.texts[-1].get_text()
 
 
+def test_a_limit_that_lines_share_has_the_colour_of_none_and_the_last_size_has_a_tick(canvas_of):
+    limits = {"a": 63, "b": 63, "c": 450}
+    points = (
+        make_point(backend=name, limit_gb_s=limits[name], block_bytes=n) for name in limits for n in (1, 900, 999)
+    )
+    panel = canvas_of(make_result(points)).axes[0]
+    rates, limit_lines = ([each.get_color() for each in panel.lines if each.get_ls() == ls] for ls in ("-", "--"))
+    assert [colour in rates for colour in limit_lines] == [False, False, True]
+    assert list(panel.get_xticks()) == [1, 999]
+
+
 @pytest.mark.parametrize("status", ["ok", "failed"])
 def test_a_soak_is_drawn_over_time_under_its_limit(canvas_of, status):
     timeline = [Moment(seconds=second, gb_s=gb_s) for second, gb_s in ((1, 11), (4, 0.1), (5, 12))]

@@ -22,7 +22,7 @@ def describe_setup(result: Result[Any]) -> list[str]:
     """One line for each machine, then one for the build."""
     machines = _roles_by(result.hosts, [(host.machine, _hardware(host)) for host in result.hosts])
     lines = [f"{roles} on {text}" if len(machines) > 1 else text for (_, text), roles in machines.items()]
-    if len(machines) > _MAX_MACHINES:
+    if len(machines) > 2:  # no longer two sides, but a fleet
         lines = [describe_hardware(result)]
     builds = _roles_by(result.hosts, [_build(host.build or result.build) for host in result.hosts])
     if len(builds) > 1:
@@ -104,7 +104,8 @@ def _rdma_port(host: Host, port: Port) -> str:
 
 def _gpu(gpu: Gpu, has_others: bool) -> str:
     link = f"PCIe Gen{gpu.pcie_generation} x{gpu.pcie_width} at rest"
-    link += f" (at most Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width})"
+    if gpu.pcie_max_generation and gpu.pcie_max_width:
+        link += f" (at most Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width})"
     return _listed(
         f"{gpu.index}: {gpu.name}",
         format_size(gpu.memory_bytes, exact=False) if gpu.memory_bytes else "",

@@ -18,6 +18,8 @@ P = TypeVar("P", bound=Point)
 Rows = list[dict[str, str]]  # cells by their columns' titles
 Export = Callable[[Result[Any], Callable[[str], None]], str]  # gets a result and a way to warn
 
+LOG_SCALE_RATIO = 30  # over a wider range, a linear scale would paint most cells of a heat map alike
+
 
 @dataclass(frozen=True)
 class Option(Generic[P]):

@@ -18,7 +18,8 @@ from matplotlib.patches import Patch
 
 from xferbench.present.plot.beside import draw_beside, has_beside
 from xferbench.present.plot.heat_map import draw_heat_maps
-from xferbench.present.plot.series import Chart, Series, arrange, draw_timelines, shorten, steadiness
+from xferbench.present.plot.series import Chart, Series, arrange, shorten
+from xferbench.present.plot.timeline import draw_timelines, steadiness
 from xferbench.present.text import format_limit_share, format_number, printable
 from xferbench.present.view import Figure, Option
 from xferbench.results.model import Point, Result, SweepPoint
@@ -177,6 +178,10 @@ def _draw_lines(
     assert axis.number is not None
     panel.set_xscale("log", base=2)
     panel.set_yscale("log")
+    colours_by_limit: dict[float | None, set[Any]] = {}
+    for one, style in zip(series, styles, strict=True):
+        for point in one.points:
+            colours_by_limit.setdefault(figure.limit(point), set()).add(style["color"])
     for one, style in zip(series, styles, strict=True):
         places = [axis.number(point) for point in one.points]
         panel.plot(places, [_positive(figure.value(point)) or math.nan for point in one.points], zorder=3, **style)
@@ -185,7 +190,9 @@ def _draw_lines(
             if known := [index for index, height in enumerate(heights) if height > 0]:
                 alone = [index for index in known if not {index - 1, index + 1} & {*known}]  # no line shows these
                 marks: dict[str, Any] = {"marker": "_", "markersize": 14, "markevery": alone}
-                panel.plot(places, heights, color=style["color"], alpha=0.8, **line, **marks)
+                # In the colour that is drawn last, a shared limit would seem to be that line's alone.
+                is_shared = line is _LIMIT_LINE and len(colours_by_limit[heights[known[-1]]]) > 1
+                panel.plot(places, heights, color=_GREY if is_shared else style["color"], alpha=0.8, **line, **marks)
         spans = [_span(figure, point) for point in one.points]
         if any(spans):
             lows, highs = zip(*(span or (math.nan, math.nan) for span in spans), strict=True)
@@ -198,12 +205,12 @@ def _draw_lines(
 
 
 def _label_places(panel: Axes, labels: dict[float, str]) -> None:
-    """Ticks at measured values only, as many as have room."""
+    """Ticks at the first and the last measured value, and at as many others as have room."""
     places = sorted(place for place in labels if place > 0)
     least_step = math.log2(places[-1] / places[0]) / _MAX_TICKS
     ticks = places[:1]
     for place in places[1:]:
-        if math.log2(place / ticks[-1]) >= least_step:
+        if place == places[-1] or math.log2(min(place / ticks[-1], places[-1] / place)) >= least_step:
             ticks.append(place)
     panel.set_xticks(ticks, [printable(labels[place]) for place in ticks], fontsize=9)
     panel.xaxis.set_minor_locator(ticker.NullLocator())

@@ -11,7 +11,7 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 
 from xferbench.present.text import format_number, printable
-from xferbench.present.view import Grid
+from xferbench.present.view import LOG_SCALE_RATIO, Grid
 
 _MAX_ACROSS = 3
 _MAX_DOWN = 4
@@ -20,7 +20,6 @@ _MAX_HEIGHT_INCHES = 7.0
 _NUMBER_INCHES = 0.4  # the narrowest cell that holds its value
 _MARGIN_INCHES = 1.5  # beside and around a map's cells: labels, title and colour bar
 _TITLE_CHARACTERS_PER_INCH = 10
-_LOG_RATIO = 30  # over a wider range, a linear scale would paint most cells alike
 _BLANK = "#f0f0f0"
 
 
@@ -45,7 +44,7 @@ def _values(grid: Grid) -> "np.ma.MaskedArray[tuple[int, ...], np.dtype[np.float
 
 def _scale(values: Sequence[float]) -> colors.Normalize:
     low, high = min(values, default=0), max(values, default=1)
-    if low > 0 and high / low > _LOG_RATIO:
+    if low > 0 and high / low > LOG_SCALE_RATIO:
         return colors.LogNorm(low, high)
     # From zero, so that equal links look equal rather than have their noise fill the scale.
     return colors.Normalize(min(low, 0), high or 1)

@@ -1,23 +1,17 @@
 """Sorts the points of one or more results into a plot's named lines."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xferbench.errors import UsageError
 from xferbench.present.plot.caption import describe_doubts, describe_runs
 from xferbench.present.text import printable
 from xferbench.present.view import Grid, Option, View, view_of
 from xferbench.results.model import Point, Result, SweepPoint
-from xferbench.results.yardsticks import limit_path
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MAX_NAME_LENGTH = 48
-_NAME_CHARACTERS = 60
 _MAX_RUNS = 24
 _MAX_SERIES_NAME_LENGTH = 140
 _MAX_TITLE_LENGTH = 220
@@ -132,24 +126,3 @@ def shorten(text: str, length: int = _MAX_NAME_LENGTH) -> str:
     """Keeps both ends, where names usually differ."""
     text, half = printable(text), length // 2
     return text if len(text) <= length else f"{text[: half - 1]}…{text[-half:]}"
-
-
-def steadiness(point: SweepPoint) -> float:
-    rates = [moment.gb_s for moment in point.timeline]
-    return min(rates) / (max(rates) or 1)
-
-
-def draw_timelines(panel: "Axes", soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> None:
-    for (name, point), colour in zip(soaks, colours, strict=False):
-        edges_s = [0, *(moment.seconds for moment in point.timeline)]
-        panel.stairs([moment.gb_s for moment in point.timeline], edges_s, baseline=None, color=colour, linewidth=1.3)
-        panel.patches[-1].set_label(f" {textwrap.fill(name, _NAME_CHARACTERS)}")  # a leading "_" would hide it
-    for gb_s, path in {limit: limit_path(point) for _, point in soaks if (limit := point.limit_gb_s)}.items():
-        panel.axhline(gb_s, color="black", linestyle="--", linewidth=1, label=f" limit: {printable(path)}")
-    panel.set_title("Bandwidth over time (GB/s)", loc="left", fontsize=11)
-    panel.set_xlim(left=0)
-    panel.set_ylim(0, 1.05 * panel.dataLim.ymax or 1)
-    panel.set_xlabel("seconds")
-    panel.set_ylabel("GB/s")
-    panel.grid()
-    panel.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 from xferbench.present.report.runs import RecordedRun
-from xferbench.present.view import Grid
+from xferbench.present.view import LOG_SCALE_RATIO, Grid
 
 _MAX_MAPS = 16
 _MAX_CELLS = 4096
-_LOG_RATIO = 30  # over a wider range, a linear scale would paint most cells alike
 
 
 def grids_of(run: RecordedRun) -> tuple[list[Grid], int]:
@@ -30,7 +29,7 @@ class Scale:
     def __init__(self, grids: Sequence[Grid]) -> None:
         values = [value for grid in grids for value in grid.cells.values() if value and value > 0]
         self.high = max(values, default=1.0)
-        self.is_log = self.high > _LOG_RATIO * min(values, default=1.0)
+        self.is_log = self.high > LOG_SCALE_RATIO * min(values, default=1.0)
         self.low = min(values) if self.is_log else 0.0
 
     def place(self, value: float) -> float:

@@ -1,0 +1,33 @@
+"""Draws the rate of soaks over time."""
+
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+
+from xferbench.present.text import printable
+from xferbench.results.model import SweepPoint
+from xferbench.results.yardsticks import limit_path
+
+_NAME_CHARACTERS = 60
+
+
+def steadiness(point: SweepPoint) -> float:
+    rates = [moment.gb_s for moment in point.timeline]
+    return min(rates) / (max(rates) or 1)
+
+
+def draw_timelines(panel: Axes, soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> None:
+    for (name, point), colour in zip(soaks, colours, strict=False):
+        edges_s = [0, *(moment.seconds for moment in point.timeline)]
+        panel.stairs([moment.gb_s for moment in point.timeline], edges_s, baseline=None, color=colour, linewidth=1.3)
+        panel.patches[-1].set_label(f" {textwrap.fill(name, _NAME_CHARACTERS)}")  # a leading "_" would hide it
+    for gb_s, path in {limit: limit_path(point) for _, point in soaks if (limit := point.limit_gb_s)}.items():
+        panel.axhline(gb_s, color="black", linestyle="--", linewidth=1, label=f" limit: {printable(path)}")
+    panel.set_title("Bandwidth over time (GB/s)", loc="left", fontsize=11)
+    panel.set_xlim(left=0)
+    panel.set_ylim(0, 1.05 * panel.dataLim.ymax or 1)
+    panel.set_xlabel("seconds")
+    panel.set_ylabel("GB/s")
+    panel.grid()
+    panel.legend(loc="upper left", bbox_to_anchor=(1, 1))
