@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from xferbench.present.hardware import SHARED_GPU, describe_setup
-from xferbench.present.text import MISSING, Sheet, counted, printable
+from xferbench.present.text import INDENT, MISSING, Sheet, counted, printable
 from xferbench.present.view import Column, Option, view_of
 from xferbench.results.model import Point, Result
 
 _GAP = 2
-_INDENT = "    "
 _NO_REASON = "no reason given"
 
 
@@ -64,7 +63,7 @@ class Table:
         if self._view.has_figures(point):
             self._measured.append(point)
         row = self._line([column.text(point) for column in self.columns]) + marks
-        return [*lines, row, *(_INDENT + printable(line) for line in self._view.details(point))]
+        return [*lines, row, *(INDENT + printable(line) for line in self._view.details(point))]
 
     def end(self) -> list[str]:
         notes = [*self._left_out(), *map(printable, self._view.notes(self._measured))]
@@ -112,7 +111,7 @@ class Table:
         if not points:
             return []
         cases, reason = self._describe_skipped(points)
-        return [cases, _INDENT + reason]
+        return [cases, INDENT + reason]
 
     def _describe_skipped(self, points: Sequence[Point]) -> tuple[str, str]:
         cases = "; ".join(_span(option, points) for option in self._options)

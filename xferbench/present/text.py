@@ -1,12 +1,15 @@
 """Numbers and users' text, fit to be shown."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xferbench.results.yardsticks import exceeds
 
 MISSING = "-"
+INDENT = "    "
+_PROSE_CHARACTERS = 120
 
 
 def printable(text: str) -> str:
@@ -40,17 +43,35 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def wrapped(text: str, indent: str = "") -> list[str]:
+    """For a terminal. Paths and options stay whole."""
+    return textwrap.wrap(
+        printable(text),
+        _PROSE_CHARACTERS,
+        initial_indent=indent,
+        subsequent_indent=INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
 @dataclass(frozen=True)
 class Sheet:
     titles: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: frozenset[str] = frozenset()  # the titles of columns that hold words; the others align right
+    under: frozenset[str] = frozenset()  # those that hold sentences, which a terminal shows under the row
 
     def lines(self) -> list[str]:
         table = [[printable(cell) for cell in row] for row in (self.titles, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        pads = [str.ljust if title in self.left else str.rjust for title in self.titles]
-        return [
-            "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip()
-            for row in table
+        beside = [
+            (index, str.ljust if title in self.left else str.rjust, max(len(row[index]) for row in table))
+            for index, title in enumerate(self.titles)
+            if title not in self.under
         ]
+        lines = []
+        for row in table:
+            lines.append("  ".join(pad(row[index], width) for index, pad, width in beside).rstrip())
+            for title, cell in zip(self.titles, row, strict=True):
+                lines += wrapped(cell, INDENT) if title in self.under and row is not table[0] else ()
+        return lines

@@ -302,3 +302,12 @@ def test_the_gate_script_records_a_baseline_then_fails_against_a_faster_one(tmp_
     passed, failed = summary.read_text().split("## xferbench compare: ")[1:]
     assert passed.startswith("PASSED") and "only the floors" in passed
     assert failed.startswith("FAILED") and "SLOWER" in failed
+
+
+def test_notes_stand_under_their_rows_so_that_a_terminal_can_show_them(compare):
+    paths = [f"NIXL UCX, {' + '.join(f'{name}{rail}:1' for rail in range(8))}" for name in ("rc_mlx5/mlx5_", "tcp/eth")]
+    save("a.json", [point(path=paths[0])])
+    save("b.json", [point(1, path=paths[1], ceiling_gb_s=5)])
+    shown = compare("a.json b.json", data_format="table").stdout
+    assert max(map(len, shown.splitlines())) <= 120
+    assert f"SLOWER path was {paths[0]}; is {paths[1]}; reference copy -60%" in " ".join(shown.split())

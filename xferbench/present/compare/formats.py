@@ -13,14 +13,14 @@ from xferbench.present.compare.gate import Comparison
 from xferbench.present.compare.junit import format_junit
 from xferbench.present.compare.pools import PooledCase, RunSet
 from xferbench.present.compare.statistics import Interval
-from xferbench.present.text import printable
+from xferbench.present.text import printable, wrapped
 
 # GitHub refuses a job summary over 1 MiB.
 _MAX_MARKDOWN_ROWS = 500
 
 
 def format_table(comparison: Comparison) -> str:
-    lines = sections.describe_sides(comparison)
+    lines = [line for side in sections.describe_sides(comparison) for line in wrapped(side)]
     for section in sections.sections(comparison):
         lines += ["", section.title, *section.sheet.lines()]
     lines += ["", *sections.tallies(comparison), sections.outcome(comparison), ""]

@@ -17,6 +17,7 @@ from xferbench.present.view import Option, view_of
 _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
 _FLEET_ROWS = 40
+_NOTE = frozenset({"note"})
 _IF_ANY = ("where and how", "latency")  # columns
 
 
@@ -95,6 +96,7 @@ def change_section(kind: str, changes: Sequence[Change]) -> Section:
         titles,
         [[row[title] for title in titles] for row in rows],
         left=frozenset({"where and how", "verdict", "note", *(each.title for each in options if each.number is None)}),
+        under=_NOTE,
     )
     title = ": ".join(filter(None, [kind, view.constants(points, without=options)]))
     return Section(title + cut, sheet, [VERDICTS.index(change.verdict) for change in changes])
@@ -186,7 +188,7 @@ def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) ->
         for check in checks
     ]
     titles = ("floor", "point", "bound", "found", "unit", "verdict", "note")
-    sheet = Sheet(titles, rows, left=frozenset(titles) - {"bound", "found"})
+    sheet = Sheet(titles, rows, left=frozenset(titles) - {"bound", "found"}, under=_NOTE)
     return Section(f"floors{cut}", sheet, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 

@@ -29,7 +29,8 @@ class Report:
 
     def overview(self) -> Sheet | None:
         rows = [[r.date, r.result.kind, r.name, r.commit, r.hardware, r.verdict.summary] for r in self.runs]
-        return Sheet(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES)) if len(rows) > 1 else None
+        sheet = Sheet(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES), under=frozenset({"hardware", "verdict"}))
+        return sheet if len(rows) > 1 else None
 
 
 def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
