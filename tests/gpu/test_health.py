@@ -144,7 +144,10 @@ def test_healthy_machines_raise_nothing(hosts_of, machine):
         ({"current_generation": 3}, (12, 13, 370), "pcie-link", "GPU 0 runs at Gen3 x16"),
         ({"width": 8, "card_width": 16}, (27, 27, 370), "pcie-link", "a slot that gives Gen5 x8"),
         ({"generation": 3, "card_generation": 5}, (12, 13, 370), "pcie-link", "a slot that gives Gen3 x16"),
-        ({}, (44.4, 44.4, 370), "slow-link", "70% of the 63.0 of PCIe 5.0 x16"),
+        ({}, (46, 46, 370), None, None),  # the slowest healthy machine seen
+        ({}, (44.4, 44.4, 370), "marginal-link", "70% of the 63.0 of PCIe 5.0 x16"),
+        ({}, (39, 39, 370), "slow-link", "61% of the 63.0 of PCIe 5.0 x16"),
+        ({}, (27, 27, 370), "slow-link", "43% of the 63.0 of PCIe 5.0 x16"),
         ({}, (54, 30, 370), "slow-link", "the other direction reaches 5"),
         ({}, (54, 55, 200), "slow-link", "of NVLink x18"),
         ({"pcie_kb_s": 20_000_000}, (44, 44, 370), "other-process", "GPU 0 moved 40.0 GB/s"),
@@ -163,6 +166,7 @@ def test_each_fault_of_a_gpu_is_named_once(hosts_of, fault, rates, code, evidenc
         assert "from the" in found.pop("slow-direction").evidence
     assert list(found) == [code] * bool(code)
     assert not code or evidence in found[code].evidence
+    assert not code or found[code].about_hardware == (code not in ("other-process", "marginal-link"))
 
 
 def test_a_bridge_that_trained_narrow(hosts_of):
@@ -262,5 +266,5 @@ def test_a_file_from_before_limits_gets_a_true_verdict():
         if point["initiator_seg"] != point["target_seg"]:
             point["bandwidth_gb_s"] = min(point["bandwidth_gb_s"], 44.4)
     found = {finding.code: finding for finding in assess(store.decode(json.dumps(document), "old")).findings}
-    assert "of PCIe 5.0 x16" in found["slow-link"].evidence
+    assert "of PCIe 5.0 x16" in found["marginal-link"].evidence
     assert "sees one GPU" in found["shared-gpu"].remedy

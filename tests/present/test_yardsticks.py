@@ -30,6 +30,7 @@ LOADED_LINK = {
 }  # fmt: skip
 SHAPED = {"backend": "tcp", "bandwidth_gb_s": 0.024, "ceiling_is_own": False, "crosses_network": True}
 GIVEN = {"limit_gb_s": 12.5, "limit_path": "100 Gbit/s", "limit_kind": "given"}
+HARDWARE, MEASUREMENT = "1 finding about the hardware", "1 finding about the measurement"
 
 
 def shown(result, render=format_text):
@@ -64,9 +65,40 @@ def test_a_loaded_link_is_shown_against_its_limit_and_not_against_itself(kind, p
     ],
 )
 def test_the_verdict_says_what_it_could_judge(points, words):
-    verdict = assess(make_result(points))
-    assert verdict.summary.endswith(f"; {words}")
-    assert verdict.is_judged == ("judged against" in words)
+    assert assess(make_result(points)).summary.endswith(f"; {words}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words", "mood"),
+    [
+        ({}, "no hardware fault found; no findings", "good"),
+        ({"shared_gpu": True}, f"no hardware fault found; {MEASUREMENT}", "good"),
+        ({"bandwidth_gb_s": 30}, HARDWARE, "mixed"),
+        ({"bandwidth_gb_s": 30, "shared_gpu": True}, f"{HARDWARE}, {MEASUREMENT}", "mixed"),
+        ({"repeats_gb_s": [30, 54, 60]}, f"the figures are in doubt; {MEASUREMENT}", "mixed"),
+        ({"placement": placed(throttled=["CPU quota"])}, f"the figures are in doubt; {MEASUREMENT}", "mixed"),
+        ({"placement": placed(throttled=["GPU temperature"])}, f"the figures are in doubt; {HARDWARE}", "mixed"),
+        ({"limit_gb_s": None}, "no findings", "unjudged"),
+        ({"verified": False}, "no findings", "bad"),
+    ],
+)
+def test_the_verdict_says_whether_the_hardware_is_at_fault(monkeypatch, fields, words, mood):
+    monkeypatch.setattr("xferbench.present.report.page._plots", lambda _: {})
+    result = make_result(line(**LOADED_LINK | {"bandwidth_gb_s": 54} | fields))
+    assert "; ".join(assess(result).summary.split("; ")[1:-1]) == words
+    assert f'class="verdict {mood}"' in shown(result, format_page)
+
+
+@pytest.mark.parametrize(
+    ("cases", "names"),
+    [
+        ([{}, {"backend": "tcp", "placement": {"target": Placement(interface="lo")}}], "dram/dram"),
+        ([SHAPED | {"placement": {"target": Placement(interface=name)}} for name in "ab"], "dram/dram via a or b"),
+        ([LOADED_LINK, LOADED_LINK | {"limit_gb_s": None, "cache": "hot"}], "some dram/vram points"),
+    ],
+)
+def test_what_has_no_limit_is_named_once(cases, names):
+    assert f"none is known for {names}." in format_table(make_result(make_point(**case) for case in cases))
 
 
 @pytest.mark.parametrize("fields", [{"ceiling_is_own": True}, {"ceiling_gb_s": 0.224}, {"crosses_network": True}])
@@ -130,6 +162,23 @@ def test_a_backend_that_was_skipped_is_not_advised():
     slow = line(**SHAPED | {"crosses_network": False})
     assert "--backend shm" in findings(make_result(slow))["far-below-ceiling"].remedy
     assert "shm" not in findings(make_result(slow + line(status="skipped")))["far-below-ceiling"].remedy
+
+
+@pytest.mark.parametrize("placement", [{}, placed(0.5, 0.99)], ids=["far below", "saturated"])
+@pytest.mark.parametrize("shm_gb_s", [9, 0.01])
+def test_a_backend_that_was_measured_is_not_advised(placement, shm_gb_s):
+    slow = line(**SHAPED | {"crosses_network": False, "placement": placement})
+    (finding,) = findings(make_result(slow + line(bandwidth_gb_s=shm_gb_s, ceiling_is_own=True))).values()
+    assert "--backend" not in finding.remedy
+    assert ("shm moved the same blocks at 9.00 GB/s" in finding.remedy) == (shm_gb_s == 9)
+
+
+def test_a_kernel_that_was_measured_is_not_advised():
+    paged = {"batch": 4096, "initiator_seg": "vram", "target_seg": "vram", "ceiling_gb_s": 1500}
+    slow = make_point(backend="nixl", bandwidth_gb_s=1, **paged)
+    fast = make_point(backend="cuda-ipc", path="kernel", bandwidth_gb_s=1400, **paged)
+    remedy = findings(make_result([slow, fast]))["descriptor-cost"].remedy
+    assert remedy.endswith("ones; cuda-ipc moved the same blocks at 1400 GB/s in this run")
 
 
 def test_one_hiccup_among_points_that_beat_their_reference_is_no_gap():

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from xferbench.gpu.words import words_of
 from xferbench.present.verdict.conditions import debug_build
-from xferbench.present.verdict.gpu_links import links_down, links_down_finding, pcie_remedy
+from xferbench.present.verdict.gpu_links import links_down, links_down_finding, pcie_finding
 from xferbench.present.verdict.network import unusable_rdma_ports
 from xferbench.present.verdict.subject import Finding
-from xferbench.present.verdict.topology import peer_remedy
+from xferbench.present.verdict.topology import no_peer_access_finding
 from xferbench.system.facts import Host
 from xferbench.units import GIB, format_size
 
@@ -33,10 +33,10 @@ def _advise_on(host: Host, who: str) -> Iterator[Finding]:
         gpu for gpu in host.gpus if not gpu.c2c_links and 0 < (gpu.pcie_width or 0) < (gpu.pcie_max_width or 0)
     ]:
         links = ", ".join(f"GPU {gpu.index} has x{gpu.pcie_width} of x{gpu.pcie_max_width}" for gpu in narrow)
-        yield Finding("pcie-link", "a PCIe link is below its maximum", f"on {who}, {links}", pcie_remedy(words))
+        yield pcie_finding(f"on {who}, {links}", words)
     if alone := [str(gpu.index) for gpu in host.gpus if len(gpu.peers) < len(host.gpus) - 1]:
         evidence = f"on {who}, GPU {', '.join(alone)} cannot address every other GPU"
-        yield Finding("no-peer-access", "no peer access", evidence, peer_remedy(words))
+        yield no_peer_access_finding(evidence, words)
     if limits.cpu_cores is not None and limits.cpu_cores < _FEWEST_CORES:
         evidence = f"{who} may use {limits.cpu_cores:g} cores, so runs will be throttled"
         yield Finding(

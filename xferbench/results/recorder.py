@@ -48,7 +48,7 @@ class Recorder:
         result: Result[Any] = Result(
             kind=kind,
             command=_as_utf8(command),
-            options={name: _as_utf8(texts) for name, texts in (options or {}).items()},
+            options={name: _as_utf8(texts) for name, texts in options.items()},
             started=datetime.now(UTC).isoformat(timespec="milliseconds"),
             build=describe_build(),
             label=invocation.label,

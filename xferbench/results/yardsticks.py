@@ -30,8 +30,3 @@ def reference_gb_s(point: SweepPoint) -> float | None:
 def unbeaten(reference: float | None, rate: float | None) -> float | None:
     """A reference that loses to what it should judge was disturbed, or is no better way."""
     return reference if reference and not exceeds(rate, reference) else None
-
-
-def interfaces(point: SweepPoint) -> list[str]:
-    """Those that carried the data, the initiator's first."""
-    return list(dict.fromkeys(side.interface for side in point.placement.values() if side.interface))

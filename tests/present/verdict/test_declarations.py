@@ -47,7 +47,7 @@ def test_an_installed_backends_traits_reach_the_verdict(cli):
     outcome = cli("run --backend slow --engine waiting,advising", shape, *SMALL[:2], env=AILING)
     plain, declaring = xferbench.load(outcome.output).points
     assert plain.traits == Traits() and declaring.traits.local_remedy == "wait less"
-    assert "remedy: wait less" in outcome.stdout
+    assert "(2) wait less" in outcome.stdout
 
 
 def test_a_kind_brings_its_own_headlines_and_findings(monkeypatch):

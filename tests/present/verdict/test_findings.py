@@ -153,6 +153,18 @@ def test_nixls_emulated_read_is_flagged_with_its_remedy(ceiling_gb_s):
     assert finding.evidence.startswith("read, block") and "0.400 GB/s" in finding.evidence
 
 
+def test_routes_with_different_remedies_make_one_finding():
+    staged = {"backend": "tcp", "bandwidth_gb_s": 1}
+    points = line(**staged) + line(**staged, target_seg="vram")
+    (finding,) = assess(make_result(points)).findings
+    assert finding.evidence.startswith("(1) dram/dram") and "; (2) dram/vram" in finding.evidence
+    assert finding.remedy.startswith("(1) --backend shm") and "; (2) --backend cuda-ipc" in finding.remedy
+    for point in points:
+        point.placement = placed()
+    (finding,) = assess(make_result(points)).findings
+    assert finding.code == "core-saturated" and finding.evidence.endswith("(1 more case like it)")
+
+
 def test_a_good_small_block_does_not_hide_a_slow_large_one():
     points = [make_point(), make_point(block_bytes=64 * MIB, bandwidth_gb_s=1)]
     assert "64 MiB" in findings(make_result(points))["far-below-ceiling"].evidence

@@ -9,7 +9,7 @@ from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.point import ClusterPoint
 from xferbench.kinds.cluster.schedule import Leg
 from xferbench.kinds.cluster.standards import RETESTS, LegHistory, Standards, gpus_of, leg_of, share_of_limit
-from xferbench.present.verdict.health import is_under_its_limit
+from xferbench.present.verdict.health import is_slower_than_healthy
 from xferbench.results.model import Suspect
 
 
@@ -81,10 +81,10 @@ def _under_the_limit(
             continue
         typical = sorted(usual, key=lambda point: point.bandwidth_gb_s or 0)[len(usual) // 2]
         leg = leg_of(typical)
-        if not is_under_its_limit(typical):
+        if not is_slower_than_healthy(typical):
             continue
         again = [point for point in retested if leg_of(point) == leg and standards.class_of(point) == key]
-        if not all(map(is_under_its_limit, again)):
+        if not all(map(is_slower_than_healthy, again)):
             continue
         in_all = set(leg[:2]).intersection(*({point.sender, point.receiver} for point in alike))
         host = in_all.pop() if len(in_all) == 1 else None

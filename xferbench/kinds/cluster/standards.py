@@ -8,7 +8,7 @@ from statistics import median, median_high
 from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.point import ClusterPoint
 from xferbench.kinds.cluster.schedule import Leg
-from xferbench.present.verdict.health import is_under_its_limit
+from xferbench.present.verdict.health import is_slower_than_healthy
 
 RETESTS = 2  # so many must agree before a part is named
 _LATENCY_RATIO = 3  # a way across the spine may well take twice as long as one within a switch
@@ -77,7 +77,7 @@ class Standards:
     def is_bad(self, point: ClusterPoint) -> bool:
         if point.status != "ok":  # what no host like it can run is nobody's fault
             return point.status == "failed" or self.class_of(point) in self._medians
-        if point.initiator_host == point.target_host and is_under_its_limit(point):
+        if point.initiator_host == point.target_host and is_slower_than_healthy(point):
             return True
         return (self.share(point) or 1) < self._least(point)
 

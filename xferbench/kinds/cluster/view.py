@@ -101,7 +101,9 @@ def _figures(points: Sequence[ClusterPoint]) -> dict[str, str]:
 def _findings(subject: Subject) -> Iterator[Finding]:
     for suspect in subject.result.suspects:
         remedy = _REMEDIES[suspect.kind] if suspect.host else _FLEET_REMEDY
-        yield Finding(f"suspect-{suspect.kind}", printable(_title(suspect)), suspect.evidence, remedy)
+        yield Finding(
+            f"suspect-{suspect.kind}", printable(_title(suspect)), suspect.evidence, remedy, about_hardware=True
+        )
 
 
 def _title(suspect: Suspect) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xferbench.kinds.sweep.plateau import plateau_rows
 from xferbench.present.text import MISSING, format_limit_share, format_number
-from xferbench.present.verdict.subject import via, without_limit
+from xferbench.present.verdict.subject import carriers, without_limit
 from xferbench.present.view import Column, Figure, Option, View
 from xferbench.results.model import Latency, Moment, Share, SweepPoint
 from xferbench.results.yardsticks import limit_path, reference_gb_s
@@ -49,7 +49,8 @@ def _may_have_reference(point: SweepPoint) -> bool:
 
 
 def _path(point: SweepPoint) -> str:
-    return ", ".join(filter(None, [point.path, via(point)])) or MISSING
+    via = f"via {names}" if (names := carriers(point)) else ""
+    return ", ".join(filter(None, [point.path, via])) or MISSING
 
 
 def notes(points: Sequence[SweepPoint]) -> list[str]:

@@ -23,10 +23,9 @@ _DOUBTS = (
     conditions.find_busy_machine,
     health.find_other_process,
     conditions.find_unstable_rate,
+    health.find_marginal_link,
 )
-# What makes the figures doubtful comes before what explains them.
-_CHECKS = (
-    *_DOUBTS,
+_EXPLANATIONS = (
     topology.find_shared_gpu,
     topology.find_no_peer_access,
     gpu_links.find_slow_pcie,
@@ -50,7 +49,7 @@ class Verdict:
     is_sound: bool  # the run ended well, and all that it measured was verified
     headlines: Sheet
     findings: list[Finding]
-    is_judged: bool = False  # every route was held to a limit, so that no finding means something
+    is_healthy: bool = False  # links were held to their limits, with no fault found and no figure in doubt
     findings_first: bool = False
 
     def lines(self, with_headlines: bool = True) -> list[str]:
@@ -70,7 +69,8 @@ def finding_lines(finding: Finding) -> list[str]:
 
 def assess(result: Result[Any]) -> Verdict:
     subject = Subject(result)
-    findings = [*_find(subject, _CHECKS), *subject.view.findings(subject)]
+    doubts = _find(subject, _DOUBTS)
+    findings = [*doubts, *_find(subject, _EXPLANATIONS), *subject.view.findings(subject)]
     verified = sum(point.verified for point in subject.measured)
     counts = {"verified": verified, "measured but not verified": len(subject.measured) - verified}
     counts |= Counter(point.status for point in result.points if point.status != "ok")
@@ -80,14 +80,22 @@ def assess(result: Result[Any]) -> Verdict:
     if subject.view.fleet:
         return _fleet_verdict(subject, [ending, tally], is_sound, findings)
     judgements = Counter(map(_judgement, subject.routes.values()))
+    has_fault = any(finding.about_hardware for finding in findings)
+    is_healthy = is_sound and _BY_LIMIT in judgements and not (has_fault or doubts)
     parts = [
         ending,
         tally,
-        counted(len(findings), "finding") if findings else "no findings" * bool(subject.transfers),
+        "no hardware fault found" if is_healthy else "the figures are in doubt" * bool(doubts),
+        _count_findings(findings) or "no findings" * bool(subject.transfers),
         _describe_judgements(subject, judgements),
     ]
-    is_judged = judgements.keys() == {_BY_LIMIT}
-    return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_judged)
+    return Verdict("; ".join(filter(None, parts)), is_sound, headlines_of(subject), findings, is_healthy)
+
+
+def _count_findings(findings: Sequence[Finding]) -> str:
+    faults = sum(finding.about_hardware for finding in findings)
+    counts = {"hardware": faults, "measurement": len(findings) - faults}
+    return ", ".join(f"{counted(count, 'finding')} about the {topic}" for topic, count in counts.items() if count)
 
 
 def find_doubts(result: Result[Any]) -> list[Finding]:
@@ -97,8 +105,22 @@ def find_doubts(result: Result[Any]) -> list[Finding]:
 
 def _find(subject: Subject, checks: Sequence[Callable[[Subject], Iterable[Finding]]]) -> list[Finding]:
     if subject.view.fleet:  # the other checks know of one initiator and one target
-        checks = (conditions.find_debug_build,)
-    return [finding for check in checks for finding in check(subject)]
+        checks = [check for check in checks if check is conditions.find_debug_build]
+    by_code: dict[str, list[Finding]] = {}
+    for finding in (finding for check in checks for finding in check(subject)):
+        by_code.setdefault(finding.code, []).append(finding)
+    return list(map(_as_one, by_code.values()))
+
+
+def _as_one(alike: Sequence[Finding]) -> Finding:
+    """Numbers tie each piece of evidence to its remedy."""
+    if len(alike) == 1:
+        return alike[0]
+    return replace(
+        alike[0],
+        evidence="; ".join(f"({number}) {each.evidence}" for number, each in enumerate(alike, 1)),
+        remedy="; ".join(f"({number}) {each.remedy}" for number, each in enumerate(alike, 1)),
+    )
 
 
 def _fleet_verdict(subject: Subject, parts: list[str], is_sound: bool, findings: list[Finding]) -> Verdict:
@@ -106,7 +128,9 @@ def _fleet_verdict(subject: Subject, parts: list[str], is_sound: bool, findings:
     suspects = counted(len(result.suspects), "suspect") if result.suspects else "no suspects" * (result.status == "ok")
     caveat = "" if has_limit else "no limit is known, so a fleet that is slow throughout would pass (--link-gbit-s)"
     summary = "; ".join(filter(None, [suspects, counted(len(result.hosts), "host") + " joined", *parts, caveat]))
-    return Verdict(summary, is_sound and not result.suspects, headlines_of(subject), findings, has_limit, True)
+    is_sound = is_sound and not result.suspects
+    is_healthy = is_sound and has_limit and not findings
+    return Verdict(summary, is_sound, headlines_of(subject), findings, is_healthy, findings_first=True)
 
 
 def _judgement(route: list[SweepPoint]) -> str:

@@ -46,9 +46,10 @@ def find_throttling(subject: Subject) -> Iterator[Finding]:
         return
     causes = "; ".join(f"{reason} on the {' and the '.join(names)}" for reason, names in roles.items())
     remedies = ["raise the CPU limit (docker --cpus, or the pod's) above two cores a thread"] * (_CPU_QUOTA in roles)
-    if roles.keys() - {_CPU_QUOTA}:
+    if by_gpu := bool(roles.keys() - {_CPU_QUOTA}):
         remedies.append(f"check cooling and the power limit with {subject.words.show_throttling}")
-    yield Finding("throttled", "the run was throttled", f"{causes} ({subject.extent(points)})", "; ".join(remedies))
+    evidence = f"{causes} ({subject.extent(points)})"
+    yield Finding("throttled", "the run was throttled", evidence, "; ".join(remedies), about_hardware=by_gpu)
 
 
 def find_busy_machine(subject: Subject) -> Iterator[Finding]:

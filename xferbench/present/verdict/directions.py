@@ -12,7 +12,6 @@ from xferbench.present.verdict.subject import Finding, Party, Subject, more_case
 from xferbench.results.model import SweepPoint
 from xferbench.units import MIB
 
-_TITLE = "one direction is much slower than the other"
 _ALONE_RATIO = 1.7  # a link at half its rate shows; a healthy one's directions differ by up to a third
 _COMPETING_RATIO = 4
 _TOGETHER_RATIO = 3  # at once, each direction also carries the other's acknowledgements
@@ -51,7 +50,8 @@ def find_slow_direction(subject: Subject) -> Iterator[Finding]:
         f"{format_number(slow_gb_s)} GB/s, and the other way at {format_number(fast_gb_s)} "
         f"({subject.name(worst.point)}){more_cases(len(cases) - 1)}"
     )
-    yield Finding("slow-direction", _TITLE, evidence, _remedy(worst.point, source, destination))
+    title, remedy = "one direction is much slower than the other", _remedy(worst.point, source, destination)
+    yield Finding("slow-direction", title, evidence, remedy, about_hardware=True)
 
 
 def find_lopsided(subject: Subject) -> Iterator[Finding]:
@@ -60,7 +60,7 @@ def find_lopsided(subject: Subject) -> Iterator[Finding]:
         last = cases[-1]
         yield Finding(
             "lopsided",
-            _TITLE,
+            "the two directions get very unequal shares",
             f"{subject.name(last.point)} writes {format_number(last.write_gb_s)} and reads "
             f"{format_number(last.read_gb_s)} GB/s ({subject.extent([each.point for each in cases])})",
             "measure each alone with --traffic stream, to tell a slow direction from two that compete",

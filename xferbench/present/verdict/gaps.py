@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from xferbench.present.text import format_number
 from xferbench.present.verdict.conditions import is_disturbed
 from xferbench.present.verdict.health import tests_its_link
@@ -31,7 +33,7 @@ _FEWER = 4  # how much smaller a batch, or larger a block, must be to serve for 
 _BUSY_CORES = 0.9
 _BUSY_POST_SHARE = 0.8
 
-_FAR_BELOW = "a path is far below what it could carry"
+_FAR_BELOW = "far-below-ceiling"
 
 
 def find_gaps(subject: Subject) -> Iterator[Finding]:
@@ -40,7 +42,8 @@ def find_gaps(subject: Subject) -> Iterator[Finding]:
     for points in subject.routes.values():
         for point, finding in _explain_route(subject, points):
             if not (is_noisy_run or is_disturbed(point)) or (_share(point) or 0) < _BEYOND_NOISE_SHARE:
-                cases.setdefault((finding.code, finding.remedy), []).append((point, finding))
+                cause = finding.remedy if finding.code == _FAR_BELOW else ""  # the other codes have one cause each
+                cases.setdefault((finding.code, cause), []).append((point, finding))
     for alike in cases.values():
         point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
         yield replace(finding, evidence=f"{subject.gap(point)}{finding.evidence}{more_cases(len(alike) - 1)}")
@@ -136,10 +139,12 @@ def _seconds(point: SweepPoint) -> float:
 def _descriptor_cost(subject: Subject, point: SweepPoint, cost_s: float) -> Finding:
     remedy = "use larger blocks or pages, or merge neighbouring ones"
     could_switch = not point.traits.one_launch and not any(each.traits.lacks_kernels for each in subject.transfers)
-    if uses_vram(point) and _can_run(subject, point, subject.words.ipc_backend) and could_switch:
-        remedy += f"; --backend {subject.words.ipc_backend} --engine kernel moves a whole batch in one launch"
+    if uses_vram(point) and _can_run(subject, point, ipc := subject.words.ipc_backend) and could_switch:
+        advice = f"--backend {ipc} --engine kernel moves a whole batch in one launch"
         if "dram" in (point.initiator_seg, point.target_seg):
-            remedy += ", and with --max-sms 8 leaves most of the GPU to a model"
+            advice += ", and with --max-sms 8 leaves most of the GPU to a model"
+        tried = [each for each in _same_case_on(subject, point, ipc) if each.traits.one_launch]
+        remedy = "; ".join(filter(None, [remedy, _unless_tried(advice, point, tried)]))
     evidence = f"; each of its {point.batch} blocks adds {format_number(cost_s * 1e6)} us"
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
 
@@ -166,10 +171,10 @@ def _saturated_role(subject: Subject, point: SweepPoint) -> str | None:
 
 def _saturated_core(subject: Subject, point: SweepPoint, role: str) -> Finding:
     evidence = f", while the {role} spends {point.placement[role].cpu_cores:.2f} cores on moving the bytes"
-    direct = _direct_backend(subject, point)
+    direct = _advise_direct(subject, point, "does less work for each byte")
     remedies = {
         "spread the work with --num-threads 2 or more, on CPUs of their own": _has_spare_cpus(subject),
-        f"--backend {direct} does less work for each byte": direct,
+        direct: direct,
         "--backend nixl leaves the work to the RDMA devices": _could_use_rdma(subject, point),
     }
     remedy = _possible(remedies) or "the run has no CPU to spare, so only more or faster ones would raise the rate"
@@ -201,18 +206,43 @@ def _can_run(subject: Subject, point: SweepPoint, direct: str) -> bool:
     return _is_local(subject, point) and point.target_seg in ("dram", "vram") and not was_refused
 
 
-def _direct_backend(subject: Subject, point: SweepPoint) -> str | None:
+def _advise_direct(subject: Subject, point: SweepPoint, benefit: str) -> str:
+    """Empty if a backend that maps the peer's memory would not help."""
     direct = subject.words.ipc_backend if uses_vram(point) else "shm"
-    return direct if not point.traits.direct and _can_run(subject, point, direct) else None
+    if point.traits.direct or not _can_run(subject, point, direct):
+        return ""
+    return _unless_tried(f"--backend {direct} {benefit}", point, _same_case_on(subject, point, direct))
+
+
+def _same_case_on(subject: Subject, point: SweepPoint, backend: str) -> list[SweepPoint]:
+    """With any engine."""
+    key = subject.view.key(point)
+    return [
+        each
+        for each in subject.transfers
+        if each.backend == backend
+        and subject.view.key(structs.replace(each, backend=point.backend, engine=point.engine)) == key
+    ]
+
+
+def _unless_tried(advice: str, point: SweepPoint, tried: Sequence[SweepPoint]) -> str:
+    """If the run has followed the advice already, what came of it takes its place."""
+    if not tried:
+        return advice
+    best = max(tried, key=rate_gb_s)
+    name = best.backend + f"'s {best.engine} engine" * bool(best.engine)
+    outcome = f"{name} moved the same blocks at {format_number(best.bandwidth_gb_s)} GB/s in this run"
+    return outcome if rate_gb_s(best) > rate_gb_s(point) else ""
 
 
 def _far_below(subject: Subject, point: SweepPoint) -> Finding:
-    direct, is_local = _direct_backend(subject, point), _is_local(subject, point)
+    caveat = ", unless the sides are in separate containers" * (point.crosses_network is None)  # older files do not say
+    direct, is_local = _advise_direct(subject, point, f"takes the direct route{caveat}"), _is_local(subject, point)
     can_overlap = point.traffic != "ping-pong"
     if is_local and point.traits.local_remedy:
         remedy = point.traits.local_remedy
     elif _is_emulated(subject, point):
-        instead = f"use --backend {direct}" if direct else "`xferbench doctor` shows the routes that there are"
+        instead = direct or "`xferbench doctor` shows the routes that there are"
         remedy = f"{point.traits.emulated_by} found no direct route and emulates one; {instead}"
     elif point.renew:
         remedy = "every transfer is prepared anew; keep handles, or drop --recreate-xfer and --reregister-mem"
@@ -228,9 +258,7 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
     elif point.engine and point.traits.direct:
         remedy = "drop --engine, so that the fastest is taken"
     elif direct:
-        remedy = f"--backend {direct} takes the direct route"
-        if point.crosses_network is None:  # older files do not say
-            remedy += ", unless the sides are in separate containers"
+        remedy = direct
     elif is_local:
         remedy = "look for other load on the machine, and pin both sides with --initiator-cpus and --target-cpus"
     else:
@@ -240,4 +268,5 @@ def _far_below(subject: Subject, point: SweepPoint) -> Finding:
             "check the MTU, and look for a slower hop, a shaper or other traffic on the route": True,
             "use --backend nixl over RDMA": _could_use_rdma(subject, point),
         })  # fmt: skip
-    return Finding("far-below-ceiling", _FAR_BELOW, f", through {point.path}" if point.path else "", remedy)
+    evidence = f", through {point.path}" if point.path else ""
+    return Finding(_FAR_BELOW, "a path is far below what it could carry", evidence, remedy)

@@ -19,8 +19,9 @@ _OUTDATED_GENERATION = 3  # Gen5 cards are sold in Gen4 servers, but a Gen3 slot
 _ON_A_BASEBOARD = re.compile(r"SXM|HBM3|\bH(200|20)$|\bG?B[23]00")  # these have no optional bridges
 
 
-def pcie_remedy(words: Words) -> str:
-    return f"check the slot, any riser and the BIOS; {words.show_pcie} shows the link while a transfer runs"
+def pcie_finding(evidence: str, words: Words) -> Finding:
+    remedy = f"check the slot, any riser and the BIOS; {words.show_pcie} shows the link while a transfer runs"
+    return Finding("pcie-link", "a PCIe link is below its maximum", evidence, remedy, about_hardware=True)
 
 
 def _fabric_remedy(words: Words) -> str:
@@ -60,7 +61,7 @@ def _name(subject: Subject, host: Host, gpu: Gpu) -> str:
 
 def find_slow_pcie(subject: Subject) -> Iterator[Finding]:
     if evidence := [text for used in used_gpus(subject) if (text := pcie_fault(used))]:
-        yield Finding("pcie-link", "a PCIe link is below its maximum", "; ".join(evidence), pcie_remedy(subject.words))
+        yield pcie_finding("; ".join(evidence), subject.words)
 
 
 def pcie_fault(used: UsedGpu) -> str | None:
@@ -137,7 +138,7 @@ def find_links_down(subject: Subject) -> Iterator[Finding]:
 
 
 def links_down_finding(evidence: str, words: Words) -> Finding:
-    return Finding("nvlink-down", f"{words.fabric}s are down", evidence, _fabric_remedy(words))
+    return Finding("nvlink-down", f"{words.fabric}s are down", evidence, _fabric_remedy(words), about_hardware=True)
 
 
 def links_down(host: Host, gpu: Gpu) -> str | None:
@@ -172,7 +173,8 @@ def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
     if cases:
         (evidence, remedy), *rest = cases
         evidence += more_cases(len(rest))
-        yield Finding("gpus-over-pcie", f"two GPUs with {subject.words.fabric}s talk over PCIe", evidence, remedy)
+        title = f"two GPUs with {subject.words.fabric}s talk over PCIe"
+        yield Finding("gpus-over-pcie", title, evidence, remedy, about_hardware=remedy == _fabric_remedy(subject.words))
 
 
 def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> tuple[str, str] | None:

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from xferbench.present.text import counted, format_number, format_share
 from xferbench.present.verdict.gpu_links import UsedGpu, links_down, pcie_fault, used_gpus
@@ -11,15 +12,24 @@ from xferbench.results.model import SweepPoint
 from xferbench.results.wires import GPU_KINDS, Terminal, recorded_crossings
 from xferbench.units import KIB
 
-# For each kind of limit: the share that healthy links reach, and the share under which one is called slow.
-_HEALTHY_SHARES = {
-    "pcie": (0.76, 0.73),
-    "nvlink": (0.74, 0.68),
-    "c2c": (0.65, 0.55),
-    "vram": (0.75, 0.6),
-    "ethernet": (0.93, 0.8),
-    "rdma": (0.9, 0.8),
-    "given": (0.9, 0.8),
+
+class _Shares(NamedTuple):
+    """Of the limit."""
+
+    healthy: float  # what healthy links reach
+    marginal: float  # under this, a link is in doubt
+    slow: float  # under this, it has a fault
+
+
+_SHARES = {
+    # A PCIe link that another program uses gives about 0.7, and one with half its lanes or rate under 0.5.
+    "pcie": _Shares(0.73, 0.73, 0.65),
+    "nvlink": _Shares(0.74, 0.68, 0.68),
+    "c2c": _Shares(0.65, 0.55, 0.55),
+    "vram": _Shares(0.75, 0.6, 0.6),
+    "ethernet": _Shares(0.93, 0.8, 0.8),
+    "rdma": _Shares(0.9, 0.8, 0.8),
+    "given": _Shares(0.9, 0.8, 0.8),
 }
 # Healthy GPU links reach less when acknowledgements share them with data, when several copies draw on one host's
 # memory, or when PCIe peers talk through the CPU.
@@ -50,7 +60,7 @@ def find_other_process(subject: Subject) -> Iterator[Finding]:
     if not disturbed:
         return
     evidence = [f"{used.name} {text}" for used, text in disturbed]
-    slow = [point for point in _slow_points(subject) if any(_is_among(point, used.points) for used, _ in disturbed)]
+    slow = [point for point in _lagging_points(subject) if any(_is_among(point, used.points) for used, _ in disturbed)]
     evidence += [_shortfall(subject, min(slow, key=_share))] if slow else []
     show = subject.words.show_processes
     remedy = f"find it with {show} (on the host, if this is a container), and measure again when it has ended"
@@ -70,21 +80,33 @@ def _foreign_work(used: UsedGpu) -> str | None:
 
 
 def find_slow_link(subject: Subject) -> Iterator[Finding]:
-    """Where no other finding gives the cause."""
+    for kind, points in _unexplained_by_kind(subject).items():
+        if any(map(is_slower_than_healthy, points)):
+            evidence, remedy = _describe_worst(subject, points), _SLOW_LINK_REMEDIES[kind].format(subject.words)
+            yield Finding("slow-link", "a link carries less than a healthy one", evidence, remedy, about_hardware=True)
+
+
+def find_marginal_link(subject: Subject) -> Iterator[Finding]:
+    """A rate alone cannot tell such a link from a healthy one in a busy host."""
+    for kind, points in _unexplained_by_kind(subject).items():
+        if not any(map(is_slower_than_healthy, points)):
+            remedy = f"measure again; if it stays so, {_SLOW_LINK_REMEDIES[kind].format(subject.words)}"
+            yield Finding("marginal-link", "a link is a little slow", _describe_worst(subject, points), remedy)
+
+
+def _unexplained_by_kind(subject: Subject) -> dict[str, list[SweepPoint]]:
+    """The lagging points whose cause no other finding gives."""
     explained = [point for used in used_gpus(subject) for point in _explained_points(subject, used)]
     by_kind: dict[str, list[SweepPoint]] = {}
-    for point in _slow_points(subject):
+    for point in _lagging_points(subject):
         if not _is_among(point, explained):
             by_kind.setdefault(point.limit_kind or "", []).append(point)
-    for kind, points in by_kind.items():
-        worst = min(points, key=_share)
-        evidence = _shortfall(subject, worst) + _other_direction(subject, worst) + more_cases(len(points) - 1)
-        yield Finding(
-            "slow-link",
-            "a link carries less than a healthy one",
-            evidence,
-            _SLOW_LINK_REMEDIES[kind].format(subject.words),
-        )
+    return by_kind
+
+
+def _describe_worst(subject: Subject, points: Sequence[SweepPoint]) -> str:
+    worst = min(list(filter(is_slower_than_healthy, points)) or points, key=_share)
+    return _shortfall(subject, worst) + _other_direction(subject, worst) + more_cases(len(points) - 1)
 
 
 def _explained_points(subject: Subject, used: UsedGpu) -> list[SweepPoint]:
@@ -94,27 +116,27 @@ def _explained_points(subject: Subject, used: UsedGpu) -> list[SweepPoint]:
     return [point for point in used.points if point.limit_kind in kinds]
 
 
-def _slow_points(subject: Subject) -> list[SweepPoint]:
-    """A typical large point of each slow route, unless another route shows that the same way is healthy."""
-    slow, healthy_ways = [], set()
+def _lagging_points(subject: Subject) -> list[SweepPoint]:
+    """A typical large point of each marginal or slow route, unless another route shows that its way is healthy."""
+    lagging, healthy_ways = [], set()
     for points in subject.routes.values():
         if judged := [point for point in points if tests_its_link(point)][-_JUDGED_SIZES:]:
-            typical = sorted(judged, key=_health)[len(judged) // 2]
-            if _health(typical) < 1:
-                slow.append(typical)
-            elif _share(typical) >= _least_share(typical):
+            typical = sorted(judged, key=lambda point: _pace(point, _shares(point).marginal))[len(judged) // 2]
+            least_share = _shares(typical).marginal
+            if _pace(typical, least_share) < 1:
+                lagging.append(typical)
+            elif _share(typical) >= least_share:
                 healthy_ways.add(_way(subject, typical))
-    return [point for point in slow if _way(subject, point) not in healthy_ways]
+    return [point for point in lagging if _way(subject, point) not in healthy_ways]
 
 
-def is_under_its_limit(point: SweepPoint) -> bool:
-    """Whether it is slower than any healthy link of its kind."""
-    return point.status == "ok" and tests_its_link(point) and _health(point) < 1
+def is_slower_than_healthy(point: SweepPoint) -> bool:
+    return point.status == "ok" and tests_its_link(point) and _pace(point, _shares(point).slow) < 1
 
 
 def tests_its_link(point: SweepPoint) -> bool:
     """Whether nothing but the link should hold it back: not the backend, small blocks or a core."""
-    if not point.limit_gb_s or point.limit_kind not in _HEALTHY_SHARES or point.renew or point.traffic == "ping-pong":
+    if not point.limit_gb_s or point.limit_kind not in _SHARES or point.renew or point.traffic == "ping-pong":
         return False
     is_large = point.block_bytes >= _SMALLEST_BLOCK_BYTES
     if not is_large or transfer_bytes(point) / point.limit_gb_s / 1e9 < _start_s(point):
@@ -141,23 +163,24 @@ def _share(point: SweepPoint) -> float:
     return rate_gb_s(point) / (point.limit_gb_s or 1)
 
 
-def _least_share(point: SweepPoint) -> float:
-    share = _HEALTHY_SHARES[point.limit_kind or ""][1]
+def _shares(point: SweepPoint) -> _Shares:
+    """Those of its kind of link, for its traffic."""
+    factor = 1.0
     if point.traffic == "bidirectional":
-        share *= _BOTH_WAYS_FACTOR
+        factor *= _BOTH_WAYS_FACTOR
     if point.limit_kind in GPU_KINDS and point.engine not in (None, "copy"):
-        share *= _NAMED_ENGINE_FACTOR
+        factor *= _NAMED_ENGINE_FACTOR
     if point.limit_kind in ("pcie", "c2c"):
         if len({(part.initiator_device, part.target_device) for part in point.shares}) > 1:
-            share *= _SEVERAL_PAIRS_FACTOR
+            factor *= _SEVERAL_PAIRS_FACTOR
         if point.initiator_seg == point.target_seg and not point.traits.leaves_the_gpus:
-            share *= _PCIE_PEERS_FACTOR
-    return share
+            factor *= _PCIE_PEERS_FACTOR
+    return _Shares(*(factor * share for share in _SHARES[point.limit_kind or ""]))
 
 
-def _health(point: SweepPoint) -> float:
-    """The time that the slowest healthy link would take over the time taken."""
-    allowed_s = _start_s(point) + transfer_bytes(point) / (_least_share(point) * (point.limit_gb_s or 0) * 1e9)
+def _pace(point: SweepPoint, share: float) -> float:
+    """The time that a link which gives that share would take, over the time taken."""
+    allowed_s = _start_s(point) + transfer_bytes(point) / (share * (point.limit_gb_s or 0) * 1e9)
     return allowed_s * rate_gb_s(point) * 1e9 / transfer_bytes(point)
 
 
@@ -173,12 +196,10 @@ def _way(subject: Subject, point: SweepPoint, backwards: bool = False) -> frozen
 
 
 def _shortfall(subject: Subject, point: SweepPoint) -> str:
-    kind = point.limit_kind or ""
-    healthy = _HEALTHY_SHARES[kind][0] * _least_share(point) / _HEALTHY_SHARES[kind][1]
     return (
         f"{subject.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s, "
         f"{format_share(rate_gb_s(point), point.limit_gb_s)} of the {format_number(point.limit_gb_s)} of "
-        f"{point.limit_path}, where healthy links give {healthy:.0%} or more"
+        f"{point.limit_path}, where healthy links give {_shares(point).healthy:.0%} or more"
     )
 
 
@@ -211,7 +232,9 @@ def find_risen_counters(subject: Subject) -> Iterator[Finding]:
     named += [counted(len(totals) - len(named), "more counter")] * (len(totals) > len(named))
     remedies = {_counter_remedy(name): None for name in totals}
     evidence = f"{', '.join(named)} ({subject.extent(points)})"
-    yield Finding("link-errors", "error counters rose during the run", evidence, "; ".join(remedies))
+    yield Finding(
+        "link-errors", "error counters rose during the run", evidence, "; ".join(remedies), about_hardware=True
+    )
 
 
 def _counter_remedy(name: str) -> str:

@@ -27,7 +27,9 @@ def unusable_rdma_ports(host: Host, who: str) -> Iterator[Finding]:
     if down := [port for port in rdma_ports if not port.is_up]:
         evidence = f"on {who}, " + ", ".join(f"{port.name} is in state {port.state}" for port in down)
         remedies = dict.fromkeys(map(_revival, down))
-        yield Finding("rdma-port-down", "an RDMA port is not active", evidence, "; ".join(remedies))
+        yield Finding(
+            "rdma-port-down", "an RDMA port is not active", evidence, "; ".join(remedies), about_hardware=True
+        )
     for obstacle, (meaning, remedy) in _OBSTACLES.items():
         if names := [port.name for port in rdma_ports if port.obstacle == obstacle]:
             evidence = f"{who} has {', '.join(names)}, but {meaning}"
@@ -58,7 +60,8 @@ def find_rdma_unused(subject: Subject) -> Iterator[Finding]:
         "check with `ib_write_bw` that the two sides reach each other over RDMA, and name their devices with "
         "--device-list; with UCX_TLS=rc, UCX fails and says why"
     )
-    yield Finding("rdma-unused", "RDMA was expected, but the data took TCP", "; ".join(evidence), remedy)
+    title, is_down = "RDMA was expected, but the data took TCP", any(cause.about_hardware for cause in causes)
+    yield Finding("rdma-unused", title, "; ".join(evidence), remedy, about_hardware=is_down)
 
 
 def _missed_rdma(subject: Subject, point: SweepPoint) -> bool:
@@ -108,6 +111,7 @@ def find_slow_port(subject: Subject) -> Iterator[Finding]:
             evidence,
             f"reseat or replace the cable, and check the speed set on the switch; {' and '.join(checks)} shows the "
             "link. If the network was built slower than its cards, state its rate with --link-gbit-s",
+            about_hardware=True,
         )
 
 

@@ -9,7 +9,7 @@ from xferbench.gpu import words
 from xferbench.present.text import counted, format_number, format_share
 from xferbench.present.view import Option, view_of
 from xferbench.results.model import Point, Result, SweepPoint
-from xferbench.results.yardsticks import fills_limit, interfaces, limit_path, reference_gb_s, unbeaten
+from xferbench.results.yardsticks import fills_limit, limit_path, reference_gb_s, unbeaten
 from xferbench.system.facts import Gpu, Host
 
 ROLES = ("initiator", "target")
@@ -21,6 +21,7 @@ class Finding:
     title: str
     evidence: str
     remedy: str
+    about_hardware: bool = False  # else about how, or beside what, it was measured
 
 
 @dataclass(frozen=True)
@@ -111,14 +112,24 @@ def yardstick_of(point: SweepPoint) -> Yardstick | None:
     return min((Yardstick(gb_s, name) for name, gb_s in both.items() if gb_s), key=lambda one: one.gb_s, default=None)
 
 
-def via(point: SweepPoint) -> str:
-    return f"via {' to '.join(names)}" if (names := interfaces(point)) else ""
+def carriers(point: SweepPoint) -> str:
+    """The interfaces that carried the data, the initiator's first."""
+    return " to ".join(dict.fromkeys(side.interface for side in point.placement.values() if side.interface))
 
 
 def without_limit(points: Sequence[SweepPoint]) -> str:
-    """Names what has no known limit."""
-    names = (f"{p.initiator_seg}/{p.target_seg} {via(p)}".strip() for p in points if not p.limit_gb_s)
-    return ", ".join(dict.fromkeys(names))
+    """Names each pair of memories that has no known limit once, with the ports if only they lack one."""
+    by_memories: dict[str, list[SweepPoint]] = {}
+    for point in points:
+        by_memories.setdefault(f"{point.initiator_seg}/{point.target_seg}", []).append(point)
+    names = []
+    for memories, alike in by_memories.items():
+        ports = dict.fromkeys(carriers(p) if p.crosses_network else "" for p in alike if not p.limit_gb_s)
+        if ports and all(ports):
+            names.append(f"{memories} via {' or '.join(ports)}")
+        elif ports:
+            names.append(f"some {memories} points" if any(p.limit_gb_s for p in alike) else memories)
+    return ", ".join(names)
 
 
 def more_cases(count: int) -> str:

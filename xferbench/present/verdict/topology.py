@@ -13,8 +13,9 @@ _SLOW_PAIR_SHARE = 0.5
 _FEWEST_PAIRS = 3
 
 
-def peer_remedy(words: Words) -> str:
-    return f"choose GPUs that {words.show_peers} shows as OK, or check the ACS and IOMMU settings"
+def no_peer_access_finding(evidence: str, words: Words) -> Finding:
+    remedy = f"choose GPUs that {words.show_peers} shows as OK, or check the ACS and IOMMU settings"
+    return Finding("no-peer-access", "no peer access", evidence, remedy, about_hardware=True)
 
 
 def find_shared_gpu(subject: Subject) -> Iterator[Finding]:
@@ -48,7 +49,7 @@ def find_no_peer_access(subject: Subject) -> Iterator[Finding]:
     if pairs:
         (first, second), *rest = pairs
         evidence = f"GPU {first} cannot address GPU {second}, so transfers are skipped or go through the host"
-        yield Finding("no-peer-access", "no peer access", evidence + more_cases(len(rest)), peer_remedy(subject.words))
+        yield no_peer_access_finding(evidence + more_cases(len(rest)), subject.words)
 
 
 def find_remote_numa(subject: Subject) -> Iterator[Finding]:
@@ -116,4 +117,5 @@ def find_slow_pair(subject: Subject) -> Iterator[Finding]:
             f"{name} reaches {format_number(rate)} GB/s, and the median pair {format_number(median_gb_s)}"
             + more_cases(len(slow) - 1),
             f"see how that pair is connected with {subject.words.show_topology} and {subject.words.show_fabric}",
+            about_hardware=True,
         )
