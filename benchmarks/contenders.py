@@ -39,6 +39,11 @@ def two_cpus() -> tuple[int, int]:
     return first, second
 
 
+def timing_cpu() -> int:
+    """For both contenders, where one thread does the work: two cores of a virtual machine can differ by half."""
+    return two_cpus()[1]
+
+
 @functools.cache
 def ours(backend: str, **options: object) -> Contender:
     """Every figure comes from a verified point."""
@@ -85,8 +90,7 @@ def _built(source: str, *compiler: str) -> Path:
 def copy_loop(shapes: Sequence[Shape]) -> list[Figures]:
     program = _built("copy_loop.c", "cc", "-O3", "-march=native", "-Wall", "-Werror")
     words = (word for each in shapes for word in (each.block_bytes, each.slots))
-    # On the same CPU as ours: two cores of a virtual machine can differ by half for seconds.
-    lines = _output("taskset", "--cpu-list", two_cpus()[1], program, SECONDS_PER_SHAPE, *words)
+    lines = _output("taskset", "--cpu-list", timing_cpu(), program, SECONDS_PER_SHAPE, *words)
     return [{"gb_s": float(line)} for line in lines.splitlines()]
 
 
@@ -109,8 +113,8 @@ def nixl(mode: str = "plain", **variables: str) -> Contender:
         program = _built("nixl_loop.c", "cc", "-O3", "-Wall", "-Werror", *linking)
         words = (word for each in shapes for word in (each.block_bytes, each.batch, each.slots))
         settings = {"UCX_NET_DEVICES": "lo", "UCX_LOG_FILE": "stderr", **nixl_library.AWS_VARIABLES, **variables}
-        lines = _output(program, shapes[0].source, mode, SECONDS_PER_SHAPE, *words, **settings).splitlines()
-        return [dict(zip(("gb_s", "latency_us"), map(float, line.split()), strict=True)) for line in lines]
+        lines = _output(program, shapes[0].source, mode, SECONDS_PER_SHAPE, timing_cpu(), *words, **settings)
+        return [dict(zip(("gb_s", "latency_us"), map(float, line.split()), strict=True)) for line in lines.splitlines()]
 
     return measure
 

@@ -44,30 +44,28 @@ class Contest:
 
 
 def on_cpu() -> Iterator[Contest]:
-    shm = ours("shm")
+    shm, cma, our_nixl = (ours(name, initiator_cpus=str(contenders.timing_cpu())) for name in ("shm", "cma", "nixl"))
     blocks = [Shape(size, cache=cache) for cache in ("cold", "hot") for size in SIZES]
     pages = Shape(4 * KIB, 1024, layout="strided")
-    on_one_cpu = ours("shm", initiator_cpus=str(contenders.two_cpus()[1]))
     for shape in blocks:
-        yield Contest("c-loop", "shm / plain C loop", shape, on_one_cpu, (copy_loop,), 0.95)
+        yield Contest("c-loop", "shm / plain C loop", shape, shm, (copy_loop,), 0.95)
     for shape in blocks:
         yield Contest("shm", "shm / NIXL", shape, shm, nixl_at_its_best, 2.5)
     yield Contest("shm", "shm / NIXL", pages, shm, nixl_at_its_best, 20)
     for shape in (Shape(4 * KIB), Shape(64 * MIB), pages):
         yield Contest("shm", "shm / plain torch", shape, shm, (plain_torch,))
     for shape in (*map(Shape, SIZES[:3]), pages):
-        yield Contest("nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
-        yield Contest("nixl", "bare C loop over NIXL: with notifications / without", shape, nixl("notify"), (nixl(),))
+        yield Contest("nixl", "nixl / bare C loop over NIXL", shape, our_nixl, (nixl(),), 0.97)
+    for shape in map(Shape, SIZES[:3]):
+        yield Contest("notify", "bare C loop over NIXL: with notifications / without", shape, nixl("notify"), (nixl(),))
 
     pinned = dict(zip(("initiator_cpus", "target_cpus"), map(str, contenders.two_cpus()), strict=True))
     ping_pong, put_latency = ours("shm", traffic="ping-pong", **pinned), ucx_perftest("ucp_put_lat", 200_000)
     for size in (8, 4 * KIB):
         title = "shm ping-pong / ucx_perftest ucp_put_lat"
         yield Contest("ping-pong", title, Shape(size), ping_pong, (put_latency,), 1.0, "turn_us")
-    yield Contest(
-        "cma", "cma / ucx_perftest ucp_put_bw", Shape(MIB), ours("cma"), (ucx_perftest("ucp_put_bw", 2000),), 1.0
-    )
-    yield Contest("cma", "cma / NIXL", pages, ours("cma"), nixl_at_its_best, 3)
+    yield Contest("cma", "cma / ucx_perftest ucp_put_bw", Shape(MIB), cma, (ucx_perftest("ucp_put_bw", 2000),), 1.0)
+    yield Contest("cma", "cma / NIXL", pages, cma, nixl_at_its_best, 3)
     long_run = {"duration": contenders.LONG_SECONDS}
     tcp = ours("tcp", pipeline_depth=16, **pinned, **long_run)
     yield Contest(

@@ -1,10 +1,11 @@
 /* A bare loop over NIXL's C API between two processes: prepared writes, reposted one at a time.
  *
- * nixl_loop dram|vram plain|notify SECONDS [BLOCK_BYTES BATCH SLOTS]...   prints "GB/s median-us" for each shape.
+ * nixl_loop dram|vram plain|notify SECONDS CPU [BLOCK_BYTES BATCH SLOTS]...   prints "GB/s median-us" for each shape.
  * With `notify`, each write carries a notification and the target spins to collect them, as in nixlbench.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -164,11 +165,11 @@ static void measure(const memory ends[2], void *options, double seconds, size_t 
 
 int main(int count, char **words)
 {
-    MUST(count < 7 || count % 3 != 1);
+    MUST(count < 8 || count % 3 != 2);
     is_vram = !strcmp(words[1], "vram");
     const bool notifies = !strcmp(words[2], "notify");
     size_t size_bytes = 0;
-    for (char **shape = words + 4; *shape; shape += 3) {
+    for (char **shape = words + 5; *shape; shape += 3) {
         size_t needed_bytes = span_bytes(atol(shape[0]), atol(shape[1])) * atol(shape[2]);
         size_bytes = needed_bytes > size_bytes ? needed_bytes : size_bytes;
     }
@@ -188,7 +189,10 @@ int main(int count, char **words)
     if (notifies)
         MUST(nixl_capi_create_opt_args(&options) || nixl_capi_opt_args_set_notif_msg(options, "sent", 4) ||
              nixl_capi_opt_args_set_has_notif(options, true));
-    for (char **shape = words + 4; *shape; shape += 3)
+    cpu_set_t cpu = {0};
+    CPU_SET(atoi(words[4]), &cpu);
+    MUST(sched_setaffinity(0, sizeof cpu, &cpu));
+    for (char **shape = words + 5; *shape; shape += 3)
         measure(ends, options, atof(words[3]), atol(shape[0]), atol(shape[1]), atol(shape[2]));
     fflush(stdout);
     _exit(0);
