@@ -43,7 +43,7 @@ def test_a_fraction_of_a_unit_is_rounded_down(read):
     ("text", "message"),
     [
         ("", "0 row"),
-        ("0 0\n0 0", "0 cells above zero"),
+        ("0 0\n0 0", "no cell above zero"),
         ("0 1 1\n5 0\n1 1 0", "line 2 has 2 cell"),
         ("0 5\n5 0\n5 5", "must be square"),
         ("0 -5\n5 0", "line 1, from rank 0 to 1: '-5' is not a size"),
@@ -58,7 +58,7 @@ def test_a_fraction_of_a_unit_is_rounded_down(read):
         (",a,b\nb,5,0\na,0,5", "different orders"),
         ("MiB,a,b\na,0,5\nb,5,0", "heading says MiB"),
         ("iters: 5\ntraffic_pattern:\n  matrix_file: m.txt", "give the matrix_file"),
-        pytest.param(("5 " * 17 + "\n") * 17, "289 cells above zero, and needs 1 to 256", id="too many cells"),
+        pytest.param(("5 " * 17 + "\n") * 17, "over 256 cells above zero", id="too many cells"),
     ],
 )
 def test_a_bad_or_ambiguous_matrix_names_the_cause(read, text, message):

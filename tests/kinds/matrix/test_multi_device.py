@@ -79,6 +79,14 @@ def test_a_traffic_matrix_moves_every_cell_in_each_round(cli, fake_gpu, on_gpus)
     assert devices(read["shares"]) == [(1, 0), (third, 1), (1, third)]
 
 
+def test_ranks_in_dram_share_no_gpu(cli):
+    rows = ["0 " * 1026] * 1026
+    rows[0] = rows[1024] = "0 4K" + " 0" * 1024  # more ranks than a target has devices
+    (cli.folder / "m.txt").write_text("\n".join(rows))
+    (point,) = cli("matrix m.txt --initiator-seg-type dram", *QUICK).verified_points()
+    assert not point["shared_gpu"]
+
+
 def test_a_slow_pair_shows_in_its_own_rate(cli, plugins):
     (cli.folder / "m.txt").write_text("0 8K\n8191 0\n")  # this engine holds blocks of 8 KiB back for 50 ms
     outcome = cli("matrix m.txt --backend faulty --engine late --num-iter 4 --warmup-iter 0", *QUICK, env=plugins)

@@ -152,4 +152,5 @@ class _TrafficCase(Case):
             {(ranks[0], flow.initiator_device) for ranks, flow in zip(self.ranks, self.flows, strict=True)},
             {(ranks[1], flow.target_device) for ranks, flow in zip(self.ranks, self.flows, strict=True)},
         ]
-        return any(len({device for _, device in side}) < len(side) for side in places)
+        on_gpus = (side for side, seg in zip(places, self.segs, strict=True) if seg == "vram")
+        return any(len({device for _, device in side}) < len(side) for side in on_gpus)

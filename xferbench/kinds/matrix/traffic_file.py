@@ -115,8 +115,13 @@ def _traffic(table: list[_Row], comments: str) -> TrafficMatrix:
                 raise UsageError(f"line {row.line}, from rank {sender} to {receiver}: {error}") from None
             if size_bytes:
                 cells.append(Cell(sender, receiver, size_bytes))
-    if not 1 <= len(cells) <= MAX_CONNECTIONS:
-        raise UsageError(f"it has {len(cells)} cells above zero, and needs 1 to {MAX_CONNECTIONS}")
+        if len(cells) > MAX_CONNECTIONS:
+            raise UsageError(
+                f"it has over {MAX_CONNECTIONS} cells above zero, the most that two processes can run at once; "
+                "keep the ranks of the hosts that you measure, or use `xferbench alltoall` under a launcher"
+            )
+    if not cells:
+        raise UsageError("it has no cell above zero")
     return TrafficMatrix(ranks, tuple(cells))
 
 
