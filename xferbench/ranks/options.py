@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xferbench.control.launchers import MAX_RANKS
-from xferbench.settings import choice, integer, seconds, setting, text
+from xferbench.settings import choice, integer, positive_number, seconds, setting, text
 from xferbench.sweep.options import TIMING, RunOptions
 
 MAX_LOCAL_RANKS = 64
@@ -56,6 +56,9 @@ class RankOptions(RunOptions):
         "HOST:PORT",
         "Under a launcher, where rank 0 listens. Default: MASTER_ADDR and MASTER_PORT + 1.",
         changes="nothing",
+    )
+    link_gbit_s: float | None = setting(
+        None, positive_number(100_000), "N", "Has no effect, since ranks get no network limit.", changes="nothing"
     )
 
     def check(self, ranks: int) -> None:
