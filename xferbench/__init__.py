@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from xferbench.kinds.cluster.options import ClusterOptions
     from xferbench.kinds.gemm_scatter.options import GemmScatter
     from xferbench.kinds.kv.options import KvOptions
+    from xferbench.kinds.kv.plan import KvPlan
+    from xferbench.kinds.kv.planner import plan_kv
     from xferbench.kinds.matrix.options import MatrixOptions
     from xferbench.present.compare.gate import Comparison
     from xferbench.ranks.joining import join_ranks
@@ -36,6 +38,7 @@ __all__ = [
     "ExpertParallel",
     "GemmScatter",
     "KvOptions",
+    "KvPlan",
     "MatrixOptions",
     "Result",
     "RunError",
@@ -48,6 +51,7 @@ __all__ = [
     "get_include",
     "join_ranks",
     "load",
+    "plan_kv",
     "plot",
     "report",
     "run",
@@ -64,6 +68,8 @@ _HOMES = {
     "kinds.cluster.options": ("ClusterOptions",),
     "kinds.gemm_scatter.options": ("GemmScatter",),
     "kinds.kv.options": ("KvOptions",),
+    "kinds.kv.plan": ("KvPlan",),
+    "kinds.kv.planner": ("plan_kv",),
     "kinds.matrix.options": ("MatrixOptions",),
     "present.compare.gate": ("Comparison",),
     "api.compare": ("compare",),

@@ -2,8 +2,10 @@ import http.server
 import json
 import threading
 
+import msgspec
 import pytest
 
+import xferbench
 from tests.fixtures.findings import retyped
 from tests.fixtures.samples import make_point, make_result
 from xferbench.errors import UsageError
@@ -27,6 +29,7 @@ MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 4, "n_groups": 2, "ssm_state_si
 KIMI = {"linear_attn_config": {"kda_layers": [1, 2, 3], "num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4}}
 SPARSE = {"sparse_attention_config": {"sparse_index_dim": 16, "sparse_attention_freq": [0, 1, 1, 1]}}
 GLOBAL = {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+SAVED_GLOBAL = {"head_dim": 64, "num_key_value_heads": 1}
 V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_nextn_predict_layers": 1, "head_dim": 512}
 V4 |= {"qk_rope_head_dim": 64, "index_head_dim": 128, "sliding_window": 128}
 BLOCKS = [{"attention": each} for each in ({"n_heads_in_group": 2}, {"no_op": True}, {"n_heads_in_group": 8})]
@@ -43,7 +46,7 @@ def write(tmp_path):
 
 
 def plans_of(warn=lambda _: None, **options):
-    return [each.plan for each in read_handovers(KvOptions(**{"tokens": 256} | options), warn)]
+    return xferbench.plan_kv(KvOptions(**{"tokens": 256} | options), warn=warn)
 
 
 @pytest.mark.parametrize(
@@ -65,13 +68,24 @@ def plans_of(warn=lambda _: None, **options):
         ("minimax_m3", SPARSE, {"tp": 4}, 256 * (4 * 128 + 3 * 32)),
         # Windows; rows and their index at 4 to 1; rows at 128 to 1; the three compressors. Pages are padded to 576.
         ("deepseek_v4", V4, {"tp": 8}, 3 * 2 * 37440 + 37440 + 8640 + 1728 + 2 * 32832 + 2 * 8640 + 16 * 32832),
-        ("gemma4_text", WINDOWED | GLOBAL, {}, 256 * 256 + 3 * 64 * 512),
+        # Its last layer never slides.
+        ("gemma4_text", WINDOWED | GLOBAL, {}, 2 * 256 * 256 + 2 * 64 * 512),
+        ("gemma4_unified_text", WINDOWED | GLOBAL | {"attention_k_eq_v": False}, {}, 2 * 256 * 1024 + 2 * 64 * 512),
+        ("gemma4_text", WINDOWED | {"per_layer_config": dict.fromkeys(("00", "03"), SAVED_GLOBAL)}, {},
+         2 * 256 * 256 + 2 * 64 * 512),
+        ("gemma4_text", WINDOWED | {"per_layer_config": {}}, {}, 2 * 256 * 512 + 2 * 64 * 512),
+        ("gemma4_text", GLOBAL | {"num_hidden_layers": 7}, {"tokens": 1024}, 2 * 1024 * 256 + 5 * 512 * 512),
+        ("gemma3n_text", {"num_hidden_layers": 20}, {"tokens": 1024}, (1024 + 4 * 512) * 512),
         ("gemma4_text", WINDOWED | {"num_kv_shared_layers": 2}, {}, 256 * 4 * 2 * 512 * 2 + 64 * 512),
         ("mimo_v2_flash", WINDOWED | {"v_head_dim": 16}, {}, 256 * 4 * 96 + 3 * 64 * 8 * 96),
         ("mimo_v2_flash", {"hybrid_layer_pattern": [0, 0, 0, 1], "sliding_window": 64, "swa_num_key_value_heads": 2},
-         {}, 3 * 256 * 512 + 64 * 256),
-        ("step3p5", WINDOWED | {"attention_other_setting": {"attention_type": SLIDING, "num_attention_groups": 8}}, {},
+         {}, (3 * 256 * 4 + 64 * 2) * (32 + 128) * 2),
+        ("mimo_v2_flash", WINDOWED | {"v_head_dim": 32, "sliding_window": 65, "sliding_window_size": 64}, {},
          256 * 512 + 3 * 64 * 1024),
+        # Only the query heads of its sliding layers differ, however the config is saved.
+        ("step3p5", WINDOWED | {"attention_other_setting": {"attention_type": SLIDING, "num_attention_groups": 8}}, {},
+         (256 + 3 * 64) * 512),
+        ("step3p5", WINDOWED | {"per_layer_config": {"1": {"num_attention_heads": 12}}}, {}, (256 + 3 * 64) * 512),
         ("step3p5", WINDOWED | {"num_hidden_layers": 2, "num_nextn_predict_layers": 2}, {}, (256 + 64) * 512),
         ("nemotron-nas", {"num_hidden_layers": 3, "block_configs": BLOCKS}, {}, 256 * (4 + 1) * 128),
         ("minimax_m2", {"attn_type_list": [1] * 4}, {}, 4 * 256 * 512),
@@ -83,7 +97,7 @@ def plans_of(warn=lambda _: None, **options):
         ("jamba", {}, {"bytes_per_token": "1K", "tp": 2}, 256 * 512),
     ],
 )  # fmt: skip
-def test_the_bytes_of_256_tokens(write, family, keys, options, total_bytes):
+def test_the_bytes_of_each_family(write, family, keys, options, total_bytes):
     (plan,) = plans_of(model=write(family=family, **keys), **options)
     assert plan.total_bytes == total_bytes == sum(group.total_bytes for group in plan.groups)
     assert plan.request_bytes == total_bytes * plan.tp
@@ -107,6 +121,15 @@ def test_several_models_each_take_their_own_type(write):
     assert [warning.partition(",")[0] for warning in warnings] == ["c is saved in float32"]
     with pytest.raises(UsageError, match="both named a"):
         plans_of(model=[plain, plain / "config.json"])
+
+
+def test_the_python_call_gives_what_the_command_prints(write):
+    options = KvOptions(model=write(dtype="float32"), page_size=(16, 64))
+    with pytest.warns(UserWarning, match="float32"):
+        plans = xferbench.plan_kv(options)
+    assert plans == msgspec.json.decode(describe_plans(options, "json", print), type=list[xferbench.KvPlan])
+    with pytest.raises(UsageError, match="expected KvOptions"):
+        xferbench.plan_kv(xferbench.Sweep())
 
 
 def test_the_plan_shows_each_groups_arithmetic(write):

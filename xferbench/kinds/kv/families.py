@@ -10,11 +10,13 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "gemma": {"head_dim": 256},
     "gemma2": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3_text": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 6},
-    "gemma3n_text": {"head_dim": 256, "num_kv_shared_layers": 15},
-    "gemma4_text": {"head_dim": 256, "global_head_dim": 512},
+    "gemma3n_text": {"head_dim": 256, "sliding_window": 512, "sliding_window_pattern": 5, "num_kv_shared_layers": 15},
+    "gemma4_text": {"head_dim": 256, "sliding_window": 512, "sliding_window_pattern": 6},
+    "gemma4_unified_text": {"head_dim": 256, "sliding_window": 1024, "sliding_window_pattern": 6},
     "gpt_bigcode": {"multi_query": True},
     "gpt_oss": {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
     "llama4_text": {"head_dim": 128, "attention_chunk_size": 8192},
+    "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128},
     "mistral": {"sliding_window": 4096},
     "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
     "olmo3": {"sliding_window": 4096, "sliding_window_pattern": 4},
@@ -22,6 +24,7 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "qwen2_moe": {"use_sliding_window": False},
     "qwen3": {"head_dim": 128, "use_sliding_window": False, "max_window_layers": 28},
     "qwen3_moe": {"use_sliding_window": False},
+    "step3p5": {"head_dim": 128},
 }
 
 # A nested text config may be saved without even these, where they are the class's defaults.
@@ -30,6 +33,8 @@ NESTED_SIZES: dict[str, tuple[int | None, ...]] = {
     "gemma": (28, 3072, 16, 16),
     "gemma2": (26, 2304, 8, 4),
     "gemma3_text": (26, 2304, 8, 4),
+    "gemma3n_text": (35, 2048, 8, 2),
+    "gemma4_text": (30, 2304, 8, 4),
     "llama": (32, 4096, 32, None),
     "mistral": (32, 4096, 32, 8),
     "qwen2": (32, 4096, 32, 32),
@@ -43,9 +48,10 @@ COMPRESSED = ("deepseek_v4", "deepseek_ref")
 GATED_DELTA = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 INDEXED_LATENT = ("deepseek_v32", "glm_moe_dsa")
 INDEXED_HEADS = ("minimax_m3", "minimax_m3_vl", "minimax_m3_text", "minimax_m3_vl_text")
-GEMMA_4 = ("gemma4", "gemma4_text")
+GEMMA_4 = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 MIMO = ("mimo_v2_flash", "mimo_v2")
 STEP = ("step3p5", "step3p7")
+LISTS_LAYER_SIZES = (*GEMMA_4, *STEP)  # transformers saves them with per_layer_config
 
 # Their code has been read, so every key that bears on the cache is understood.
 STUDIED = (

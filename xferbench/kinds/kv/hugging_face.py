@@ -13,7 +13,7 @@ from xferbench.kinds.kv import families, layer_kinds
 from xferbench.kinds.kv.document import Document, read_json, whole
 from xferbench.kinds.kv.dtypes import dtype
 from xferbench.kinds.kv.hub import find_config
-from xferbench.kinds.kv.layers import SIZE_KEYS, describe_attention, groups_of, names_kv_heads
+from xferbench.kinds.kv.layers import SIZE_KEYS, check_listed_sizes, describe_attention, groups_of, names_kv_heads
 from xferbench.kinds.kv.options import CONFIG_FILE, QUANTISATION_FILE
 from xferbench.kinds.kv.paged_cache import PagedCache, Reach, Store
 from xferbench.kinds.kv.plan import Deployment
@@ -37,6 +37,7 @@ def read_model(model: str, is_typed: bool = False) -> PagedCache:
     sizes = dict(zip(families.NESTED_SIZE_KEYS, families.NESTED_SIZES.get(config.family, ()), strict=False))
     config.values = (sizes if len(configs) > 1 else {}) | families.IMPLIED.get(config.family, {}) | config.values
     layers = _layer_count(config)
+    check_listed_sizes(config, layers)
     if len(configs) > 1 and not sizes and not names_kv_heads(config):
         raise config.error("num_key_value_heads is missing, and its default for this model type is not known; add it")
     kv_dtype, note = ("bf16", None) if is_typed else _dtype(configs, path)
@@ -100,8 +101,6 @@ def _nested_configs(outermost: Document) -> list[Document]:
 
 def _refuse_unsupported(configs: list[Document]) -> None:
     text = configs[0]
-    if text.values.get("per_layer_config"):
-        raise text.unsupported("its layers' caches may differ in size (per_layer_config)")
     for config in configs if text.family not in families.STUDIED else ():
         if re.search(r"ForMaskedLM|BertModel", str(config.values.get("architectures"))):
             raise config.error("it is an encoder, which keeps no KV cache")

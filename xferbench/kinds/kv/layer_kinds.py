@@ -29,7 +29,10 @@ _OWN_NAMES: dict[str, dict[str, LayerKind]] = {
 
 def kinds_of(config: Document, layers: int) -> list[LayerKind]:
     own = layers - (config.get(whole(0, layers - 1), "num_kv_shared_layers") or 0)  # the rest read earlier layers'
-    return _kinds(config, layers)[:own] + [NOTHING] * (layers - own)
+    kinds = _kinds(config, layers)
+    if config.family in families.GEMMA_4:
+        kinds[-1] = Reach()  # whatever the config lists
+    return kinds[:own] + [NOTHING] * (layers - own)
 
 
 def _kinds(config: Document, layers: int) -> list[LayerKind]:
@@ -58,7 +61,7 @@ def _block_kind(attention: Document) -> LayerKind:
 
 def _reaches(config: Document, layers: int) -> list[Reach]:
     if config.find("hybrid_layer_pattern"):
-        sliding = Reach("sliding", config.need(count, *WINDOW_KEYS))
+        sliding = _sliding(config)
         return [sliding if each else Reach() for each in per_layer(config, "hybrid_layer_pattern", layers, switch)]
     if config.family in families.MIMO:
         raise config.error("hybrid_layer_pattern is missing (and so is layer_types)")
@@ -80,6 +83,12 @@ def _reaches(config: Document, layers: int) -> list[Reach]:
     if (are_sliding := _sliding_layers(config, layers)) is None:
         return [Reach("unclear", window)] * layers
     return [Reach("sliding", window) if each else Reach() for each in are_sliding]
+
+
+def _sliding(config: Document) -> Reach:
+    # vLLM reads MiMo's sliding_window_size, beside which transformers saves a sliding_window of one more.
+    is_mimo = config.family in families.MIMO
+    return Reach("sliding", (is_mimo and config.get(count, "sliding_window_size")) or config.need(count, *WINDOW_KEYS))
 
 
 def _sliding_layers(config: Document, layers: int) -> list[bool] | None:
@@ -109,7 +118,7 @@ def _listed_kind(config: Document, name: str) -> LayerKind:
     if name in _FULL_LAYERS:
         return Reach()
     if name in _SLIDING_LAYERS:
-        return Reach("sliding", config.need(count, *WINDOW_KEYS))
+        return _sliding(config)
     if name == "chunked_attention":
         return Reach("chunked", config.need(count, "attention_chunk_size"))
     if kind := _OWN_NAMES.get(config.family, {}).get(name):

@@ -1,5 +1,6 @@
 """What each layer of a model keeps, as vLLM allocates it."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,8 +19,11 @@ _KV_HEADS = (
     "num_attention_groups",
 )  # fmt: skip
 _HEAD_SIZE = ("head_dim", "kv_channels", "attention_head_dim", "head_size")
+_PER_LAYER = "per_layer_config"
+_PER_LAYER_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 SIZE_KEYS = (*_KV_HEADS, *_HEAD_SIZE)
 
+_GEMMA_4_GLOBAL_HEAD_SIZE = 512
 _FP8_VALUES_PER_SCALE = 128
 
 
@@ -70,21 +74,37 @@ def names_kv_heads(config: Document) -> bool:
 def _own_sizes(config: Document, layer: int, reach: Reach) -> Document:
     """The config as this layer reads it, in families whose layers differ."""
     own: dict[str, int | None] = {}
-    if config.family in families.GEMMA_4 and reach.kind == "full":
-        own["head_dim"] = config.get(count, "global_head_dim")
+    if config.family in families.LISTS_LAYER_SIZES and config.find(_PER_LAYER):  # in place of the family's own keys
+        own = _listed_sizes(config, layer)
+    elif config.family in families.GEMMA_4 and reach.kind == "full":
+        own["head_dim"] = config.get(count, "global_head_dim") or _GEMMA_4_GLOBAL_HEAD_SIZE
         if config.get(flag, "attention_k_eq_v"):  # K and V still are stored apart: only K is rotated
             own["num_key_value_heads"] = config.get(count, "num_global_key_value_heads")
     elif config.family in families.MIMO and reach.kind == "sliding":
         own = {key: config.get(count, f"swa_{key}") for key in ("num_attention_heads", "head_dim", "v_head_dim")}
         own[_KV_HEADS[0]] = config.get(count, "swa_num_key_value_heads") or 2 * config.need(count, *_KV_HEADS)
-    elif config.family in families.STEP:
-        other = config.section("attention_other_setting")
-        if other.get(str, "attention_type") == f"{reach.kind}_attention":
-            own = {keys[0]: other.get(count, *keys) for keys in (_HEADS, _KV_HEADS, _HEAD_SIZE)}
     elif config.find("block_configs"):
         group = config.item("block_configs", layer).section("attention").need(count, "n_heads_in_group")
         own[_KV_HEADS[0]] = max(1, config.need(count, *_HEADS) // group)
     return config.changed({key: value for key, value in own.items() if value}) if own else config
+
+
+def check_listed_sizes(config: Document, layers: int) -> None:
+    """Refuses a layer that differs in more than its heads."""
+    listed = config.section(_PER_LAYER)
+    if listed.values and config.family not in families.LISTS_LAYER_SIZES:
+        raise config.unsupported(f"its layers' caches may differ in size ({_PER_LAYER})")
+    for number in listed.values:
+        if not re.fullmatch(r"[0-9]{1,4}", number) or int(number) >= layers:
+            raise listed.error(f"{reprlib.repr(number)} is not one of the {layers} layers, which count from 0")
+        if unknown := listed.section(number).values.keys() - {*_PER_LAYER_KEYS}:
+            raise config.unsupported(f"{_PER_LAYER} gives layer {number} its own {reprlib.repr(min(unknown))}")
+
+
+def _listed_sizes(config: Document, layer: int) -> dict[str, int | None]:
+    listed = config.section(_PER_LAYER)
+    number = listed.find(*(str(layer).zfill(digits) for digits in range(1, 5)))
+    return {key: listed.section(number).get(count, key) for key in _PER_LAYER_KEYS} if number else {}
 
 
 def _attention(config: Document, reach: Reach, kv_dtype: str) -> Store:

@@ -85,7 +85,7 @@ class LoadCase(KvCase):
         point.rate, point.arrivals = self.rate, self.source
         return point
 
-    def reference(self) -> None:  # type: ignore[override]
+    def reference(self) -> None:
         return None
 
     def add_stream(self, point: SweepPoint, stream: Stream) -> None:

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import KvPlan
-from xferbench.kinds.kv.planner import read_handovers
+from xferbench.kinds.kv.planner import plan_kv
 from xferbench.present.spreadsheet import format_rows
 from xferbench.present.text import counted
 from xferbench.results import store
@@ -17,10 +17,7 @@ _CSV_FIELDS = tuple(name for name in KvPlan.__struct_fields__ if name != "groups
 
 
 def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], None]) -> str:
-    handovers = read_handovers(options, warn)
-    if excess := next(filter(None, (each.excess for each in handovers)), None):
-        warn(f"this could not be measured: {excess}")
-    plans = [each.plan for each in handovers]
+    plans = plan_kv(options, warn=warn)
     if data_format == "json":
         return store.encode(plans if len(plans) > 1 else plans[0]).decode()
     if data_format == "csv":

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,6 +60,20 @@ class Handover:
             return None
         remedy = "use --kv-layout hnd" if largest.cuts and largest.cuts[0].pieces > 1 else "raise --page-size"
         return f"a transfer of {largest.batch} blocks is over the limit of {MAX_BATCH}; {remedy}, or lower --tokens"
+
+
+def plan_kv(options: KvOptions, *, warn: Callable[[str], None] = warnings.warn) -> list[KvPlan]:
+    """What `xferbench kv --plan` prints: the transfer for each model and each combination of the options' lists."""
+    if not isinstance(options, KvOptions):
+        raise UsageError(f"expected KvOptions, not a {type(options).__name__}")
+    handovers = read_handovers(options, warn)
+    if excess := first_excess(handovers):
+        warn(f"this could not be measured: {excess}")
+    return [each.plan for each in handovers]
+
+
+def first_excess(handovers: list[Handover]) -> str | None:
+    return next(filter(None, (each.excess for each in handovers)), None)
 
 
 def read_handovers(options: KvOptions, warn: Callable[[str], None]) -> list[Handover]:

@@ -10,7 +10,7 @@ from msgspec import structs
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import RankPair
-from xferbench.kinds.kv.planner import Handover
+from xferbench.kinds.kv.planner import Handover, first_excess
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.measure.statistics import unless_beaten
 from xferbench.results.model import SweepPoint
@@ -59,7 +59,7 @@ class KvCase(Case):
         planned = {name: value for name, value in plan.items() if name in KvPoint.__struct_fields__}
         return KvPoint(**planned | self.point_fields())
 
-    def reference(self) -> Case:
+    def reference(self) -> Case | None:
         total_bytes = self.handover.plan.total_bytes
         alone = replace(self, max_sms=None, beside_workload=None)
         return replace(alone, block_bytes=total_bytes, batch=1, layout="contiguous", is_in_one_piece=True)
@@ -111,7 +111,7 @@ class KvStudy(Study):
     kind = "kv"
 
     def __init__(self, options: KvOptions, handovers: list[Handover]) -> None:
-        if excess := next(filter(None, (each.excess for each in handovers)), None):
+        if excess := first_excess(handovers):
             raise UsageError(excess)
         super().__init__(options)
         self._handovers = handovers
