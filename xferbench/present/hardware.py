@@ -15,14 +15,15 @@ from xferbench.units import format_size
 
 SHARED_GPU = "The processes share one GPU: copies between their VRAM measure that card's memory, not a link."
 _UNKNOWN = "unknown hardware"
-_MAX_MACHINES = 4  # beyond these, machines that are alike are described once
+_MAX_MACHINES = 2  # beyond these, machines that are alike are described once
+_MAX_MAKES = 4
 
 
 def describe_setup(result: Result[Any]) -> list[str]:
     """One line for each machine, then one for the build."""
     machines = _roles_by(result.hosts, [(host.machine, _hardware(host)) for host in result.hosts])
     lines = [f"{roles} on {text}" if len(machines) > 1 else text for (_, text), roles in machines.items()]
-    if len(machines) > 2:  # no longer two sides, but a fleet
+    if len(machines) > _MAX_MACHINES:
         lines = [describe_hardware(result)]
     builds = _roles_by(result.hosts, [_build(host.build or result.build) for host in result.hosts])
     if len(builds) > 1:
@@ -56,11 +57,13 @@ def describe_machines(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     if len(set(keys)) > _MAX_MACHINES:
         return _describe_makes(hosts)
     machines: dict[str, dict[str, list[str]]] = {}
-    for key, roles in _roles_by(hosts, keys).items():
+    roles_by_key = _roles_by(hosts, keys)
+    is_ambiguous = len(set(roles_by_key.values())) < len(roles_by_key)
+    for key, roles in roles_by_key.items():
         alike = [host for host, own in zip(hosts, keys, strict=True) if own == key]
         libraries = dict.fromkeys(f"{name} {version}" for host in alike for name, version in host.libraries.items())
         facts = _facts(alike[0]) | {"libraries": [", ".join(libraries)]}
-        machines[f"{roles} {alike[0].hostname}" if roles in machines else roles] = _printable(facts)
+        machines[f"{roles} {alike[0].hostname}" if is_ambiguous else roles] = _printable(facts)
     return machines
 
 
@@ -69,7 +72,7 @@ def _describe_makes(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     makes: dict[str, list[Host]] = {}
     for host in hosts:
         makes.setdefault(_parts(structs.replace(host, memory_bytes=0)), []).append(host)
-    commonest = sorted(makes.values(), key=len, reverse=True)[:_MAX_MACHINES]
+    commonest = sorted(makes.values(), key=len, reverse=True)[:_MAX_MAKES]
     return {f"{alike[0].hostname}, one of {len(alike)} alike": _printable(_facts(alike[0])) for alike in commonest}
 
 

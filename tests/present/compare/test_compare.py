@@ -311,3 +311,13 @@ def test_notes_stand_under_their_rows_so_that_a_terminal_can_show_them(compare):
     shown = compare("a.json b.json", data_format="table").stdout
     assert max(map(len, shown.splitlines())) <= 120
     assert f"SLOWER path was {paths[0]}; is {paths[1]}; reference copy -60%" in " ".join(shown.split())
+
+
+def test_hosts_that_all_rows_share_are_named_in_the_title(compare):
+    save("a.json", [point(), point(op="read")])
+    hosts = make_result([]).hosts
+    for host in hosts:
+        host.hostname = "node8"
+    save("b.json", [point(), point(op="read")], hosts=hosts)
+    shown = compare("a.json b.json", data_format="table").stdout
+    assert "cold cache, on node8\n" in shown and "where and how" not in shown

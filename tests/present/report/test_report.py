@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from msgspec import structs
 
 from tests.fixtures.findings import VRAM, line, on_server, retyped
 from tests.fixtures.fleets import make_fleet
@@ -14,6 +15,7 @@ from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.cli.report import report
 from xferbench.errors import RunError, UsageError
 from xferbench.kinds.alltoall.point import Phase
+from xferbench.present.hardware import describe_machines
 from xferbench.present.plot import draw
 from xferbench.results import store
 from xferbench.results.kinds import KINDS
@@ -285,3 +287,10 @@ def test_every_kind_is_overlaid_and_a_crowded_overlay_keeps_both_runs_of_a_case(
     assert source.count("Difference: ") == len(KINDS) and "12 of 20 cases" in source
     (sweep,) = [chart for chart in charts if chart.is_overlay and len(chart.series) == 24]
     assert len({one.parts[1:] for one in sweep.series}) == 12
+
+
+@pytest.mark.parametrize(("count", "names"), [(2, ["member n0", "member n1"]), (3, ["n0, one of 3 alike"])])
+def test_the_members_of_a_small_fleet_are_named_or_described_once(count, names):
+    host = make_result([]).hosts[0]
+    hosts = [structs.replace(host, role="member", hostname=f"n{number}") for number in range(count)]
+    assert list(describe_machines(hosts)) == names

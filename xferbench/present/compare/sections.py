@@ -18,7 +18,7 @@ _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
 _FLEET_ROWS = 40
 _NOTE = frozenset({"note"})
-_IF_ANY = ("where and how", "latency")  # columns
+_WHERE = "where and how"
 
 
 @dataclass(frozen=True)
@@ -87,18 +87,21 @@ def change_section(kind: str, changes: Sequence[Change]) -> Section:
     name_conditions = conditions_namer([case for change in changes for case in (change.base, change.new) if case])
     rows = [
         {option.title: _option_cell(option, change) for option in options}
-        | {"where and how": name_conditions(change.case)}
+        | {_WHERE: name_conditions(change.case)}
         | _figures(change, unit)
         for change in changes
     ]
-    titles = [title for title in rows[0] if title not in _IF_ANY or any(row[title].strip(MISSING) for row in rows)]
+    is_common = len({row[_WHERE] for row in rows}) == 1
+    is_needed = {_WHERE: not is_common, "latency": any(row["latency"] != MISSING for row in rows)}
+    titles = [title for title in rows[0] if is_needed.get(title, True)]
     sheet = Sheet(
         titles,
         [[row[title] for title in titles] for row in rows],
-        left=frozenset({"where and how", "verdict", "note", *(each.title for each in options if each.number is None)}),
+        left=frozenset({_WHERE, "verdict", "note", *(each.title for each in options if each.number is None)}),
         under=_NOTE,
     )
-    title = ": ".join(filter(None, [kind, view.constants(points, without=options)]))
+    constants = ", ".join(filter(None, [view.constants(points, without=options), rows[0][_WHERE] * is_common]))
+    title = ": ".join(filter(None, [kind, constants]))
     return Section(title + cut, sheet, [VERDICTS.index(change.verdict) for change in changes])
 
 

@@ -83,16 +83,12 @@ def _difference(base: _OverlaidRun, new: _OverlaidRun, title: str) -> Difference
     comparison = compare(base.alone, new.alone)
     in_both = [change for change in comparison.changes if change.base and change.new]
     section = sections.change_section(new.run.result.kind, in_both)
-    columns = [list(map(printable, column)) for column in zip(section.sheet.titles, *section.sheet.rows, strict=True)]
-    # The notes name the hosts, so a column that only repeats them can go.
-    columns = [column for column in columns if column[0] != "where and how" or len(set(column[1:])) > 1]
-    titles, *rows = zip(*columns, strict=True)
     warnings = [f"compare warns: {warning}" for warning in comparison.warnings]
     notes = [*sections.describe_sides(comparison), *warnings, section.title]
     return Difference(
         title=title,
         tally=sections.tallies(comparison)[0],
         notes=list(map(printable, notes)),
-        sheet=replace(section.sheet, titles=titles, rows=rows),
+        sheet=replace(section.sheet, rows=[list(map(printable, row)) for row in section.sheet.rows]),
         points=[point for change in in_both for case in (change.base, change.new) if case for point in case.points],
     )
