@@ -11,6 +11,8 @@ from tests.fixtures.comparing import WOBBLE, point, save
 from tests.fixtures.harness import COMMAND, ROOT, SMALL, environment
 from tests.fixtures.samples import make_point, make_result
 from xferbench.kinds.alltoall.point import AllToAllPoint
+from xferbench.present.compare.sections import describe_interval
+from xferbench.present.compare.statistics import Interval
 from xferbench.results import store
 from xferbench.results.model import Latency
 from xferbench.system.facts import Build
@@ -321,3 +323,10 @@ def test_hosts_that_all_rows_share_are_named_in_the_title(compare):
     save("b.json", [point(), point(op="read")], hosts=hosts)
     shown = compare("a.json b.json", data_format="table").stdout
     assert "cold cache, on node8\n" in shown and "where and how" not in shown
+
+
+@pytest.mark.parametrize(
+    ("percents", "text"), [((3, -100, 6e12), "-100.0% or more"), ((2e4, 19e3, 21e3), "+19000.0% to +21000.0%")]
+)
+def test_an_interval_that_noise_has_blown_up_is_shown_as_open(percents, text):
+    assert describe_interval(Interval(*percents)) == text

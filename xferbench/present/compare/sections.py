@@ -18,6 +18,7 @@ _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
 _FLEET_ROWS = 40
 _NOTE = frozenset({"note"})
+_WIDEST_PERCENT = 10_000  # an interval that reaches further above its change has no end worth printing
 _WHERE = "where and how"
 
 
@@ -114,7 +115,10 @@ def _option_cell(option: Option[Any], change: Change) -> str:
 
 
 def describe_interval(interval: Interval | None) -> str:
-    return MISSING if interval is None else f"{interval.low:+z.1f}% to {interval.high:+z.1f}%"
+    if interval is None:
+        return MISSING
+    is_open = interval.high > _WIDEST_PERCENT + max(interval.change, 0)
+    return f"{interval.low:+z.1f}% " + ("or more" if is_open else f"to {interval.high:+z.1f}%")
 
 
 def _shout(verdict: str) -> str:
