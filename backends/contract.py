@@ -130,7 +130,7 @@ class Link(Resource, abc.ABC):
     """The target's region, if this process maps it. The ceiling is then measured over that very memory."""
 
     interface_address: str | None = None
-    """The local IP address that the data leaves from, if it travels over IP. Its link's rate is the ceiling."""
+    """Backends of the first release set it. Nothing reads it, as the kernel is asked which port carried the data."""
 
     def engines(self, job: Job) -> Sequence[str]:
         """The engines worth a trial when the user names none."""
@@ -145,6 +145,9 @@ class Backend(abc.ABC):
     engines: tuple[str, ...] = ()
     ping_pong = False
     moves_data = True
+
+    follows_ip_route = False
+    """Whether DRAM takes the kernel's route to the peer even where there is RDMA, so that its NIC is known early."""
 
     tidying_s = 0.0
     """How long a run that fails or is interrupted waits for it to remove what would outlast the process."""

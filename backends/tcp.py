@@ -170,7 +170,6 @@ class _TcpLink(Link):
                 connection = socket.create_connection((address, port), setup.timeout_s, source)
                 self.cleanup.enter_context(connection)
                 keyed.introduce(connection, setup.key, number)
-                self.interface_address = connection.getsockname()[0]
                 self._lanes.add(number, connection, f"the target at {Address(address, port)}")
         except OSError as error:
             self.close()
@@ -195,6 +194,7 @@ class Tcp(Backend):
     options = TcpOptions
     engines = (_COPY, _ZERO_COPY)
     ping_pong = True
+    follows_ip_route = True
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
         return _TcpExposure(region, setup)

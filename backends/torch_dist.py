@@ -132,8 +132,6 @@ class _TorchLink(Link):
         super().__init__()
         self._tensor = tensors.tensor_of(region)
         self._shared_gpu = isinstance(region, VramRegion) and region.gpu.uuid == offer["gpu"]
-        if setup.seg == "dram":  # NCCL does not say which way it goes
-            self.interface_address = setup.local_address
         try:
             self._groups = _open_exchangers(setup, lambda lane: self._connect(offer, setup, lane))
         except BaseException:
@@ -172,6 +170,7 @@ def _on_data_address(setup: Setup) -> Setup:
 
 class TorchDist(Backend):
     ping_pong = True
+    follows_ip_route = True
 
     def probe(self, route: Route) -> None:
         words = words_of(route.initiator.host)

@@ -104,7 +104,7 @@ def test_the_target_listens_on_the_control_address_alone_and_wants_the_key(regio
 @pytest.mark.parametrize(("named", "used"), [("127.0.0.3", "127.0.0.3"), ("[::1]", "::1")])
 def test_a_data_address_overrides_the_control_address(named, used):
     with Pair("tcp", data_address=named) as pair:
-        assert pair.exposure.offer["address"] == pair.link.interface_address == used
+        assert pair.exposure.offer["address"] == used
         pair.move("write", blocks_of(4096))
 
 

@@ -90,7 +90,7 @@ def test_gloo_listens_only_on_the_address_of_control(address, hexadecimal):
 def test_data_address_overrides_the_address_of_control_unless_it_is_a_wildcard(given, used):
     with Pair("torch", data_address=given) as pair:
         pair.move("write", blocks_of(100))
-        assert pair.exposure.offer["address"] == pair.link.interface_address == used
+        assert pair.exposure.offer["address"] == used
 
 
 def test_a_wrong_key_cannot_join_the_group():

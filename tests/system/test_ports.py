@@ -8,6 +8,7 @@ import pytest
 from tests.fixtures.library_pairs import setup_for
 from tests.fixtures.samples import make_point, make_result
 from tests.fixtures.stand_in_ports import EDR, NDR, add_interface, add_rails, add_rdma, card, write
+from xferbench import backends
 from xferbench.kinds.sweep import view as sweep
 from xferbench.measure.affinity import Affinity, Home, home_of
 from xferbench.measure.limit import set_limit, settle_route
@@ -15,7 +16,7 @@ from xferbench.present.verdict.assess import assess
 from xferbench.results.model import Placement
 from xferbench.sweep.area import Area
 from xferbench.sweep.case import Case, Flow, Lane
-from xferbench.system import ethtool, ports, traffic
+from xferbench.system import ethtool, network, ports, traffic
 from xferbench.system.counters import CounterWatch
 from xferbench.system.facts import Gpu, Host
 from xferbench.units import MIB
@@ -138,11 +139,19 @@ def test_a_side_belongs_with_its_gpu_or_else_its_nic(sysfs):
     add_rails(sysfs)
     gpus = [Gpu(index=k, name="H100", uuid=f"GPU-{k}", numa_node=k) for k in (0, 1)]
     host = Host(role="target", pid=1, gpus=gpus, ports=ports.describe_ports(), rdma_devices=["mlx5_0"])
-    dram = setup_for("target")
-    assert home_of(host, replace(dram, seg="vram", device=1), "nixl", "GPU-0") == Home(1, "GPU 1")
-    assert home_of(host, dram, "cuda-ipc", "GPU-1") == Home(1, "GPU 1")
-    assert home_of(host, setup_for("target", device_list="mlx5_6"), "nixl", "GPU-far") == Home(1, "mlx5_6")
-    assert home_of(host, setup_for("target", device_list="mlx5_0,mlx5_6"), "nixl", None) is None
+    dram, nixl = setup_for("target"), backends.get("nixl")
+    assert home_of(host, replace(dram, seg="vram", device=1), nixl, "GPU-0") == Home(1, "GPU 1")
+    assert home_of(host, dram, backends.get("cuda-ipc"), "GPU-1") == Home(1, "GPU 1")
+    assert home_of(host, setup_for("target", device_list="mlx5_6"), nixl, "GPU-far") == Home(1, "mlx5_6")
+    assert home_of(host, setup_for("target", device_list="mlx5_0,mlx5_6"), nixl, None) is None
+
+
+@pytest.mark.parametrize(("name", "home"), [("tcp", Home(1, "eth0")), ("torch", Home(1, "eth0")), ("nixl", None)])
+def test_beside_rdma_only_a_backend_that_follows_the_route_belongs_with_its_nic(sysfs, monkeypatch, name, home):
+    add_interface(sysfs, "eth0", 400_000, card(sysfs, 1, 1))
+    monkeypatch.setattr(network, "route_interface", lambda peer: "eth0")
+    host = Host(role="target", pid=1, ports=ports.describe_ports(), rdma_devices=["mlx5_0"])
+    assert home_of(host, setup_for("target"), backends.get(name), None) == home
 
 
 def test_a_side_keeps_to_the_allowed_cpus_of_its_node_until_released(monkeypatch):

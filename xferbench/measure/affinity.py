@@ -3,14 +3,12 @@
 import os
 from dataclasses import dataclass
 
-from xferbench.backends.contract import Setup
+from xferbench.backends.contract import Backend, Setup
 from xferbench.backends.support.data_address import devices_for
 from xferbench.results.wires import hardware_under
 from xferbench.sweep.case import Lane
 from xferbench.system import network
 from xferbench.system.facts import Host
-
-_SOCKET_BACKENDS = ("tcp", "torch")
 
 
 @dataclass(frozen=True)
@@ -19,13 +17,13 @@ class Home:
     device: str
 
 
-def home_of(host: Host, setup: Setup, backend: str, peer_gpu: str | None) -> Home | None:
+def home_of(host: Host, setup: Setup, backend: Backend, peer_gpu: str | None) -> Home | None:
     """By the side's own GPU, else by the peer's if that is in this machine, else by the NIC where that is certain."""
     gpus = host.gpus[setup.device : setup.device + 1] if setup.seg == "vram" else []
     if gpu := next(iter(gpus or [each for each in host.gpus if each.uuid == peer_gpu]), None):
         return None if gpu.numa_node is None else Home(gpu.numa_node, f"GPU {gpu.index}")
     names = list(devices_for(setup))
-    if not names and (backend in _SOCKET_BACKENDS or not host.rdma_devices):
+    if not names and (backend.follows_ip_route or not host.rdma_devices):
         named = setup.options.data_address and network.interface_of(setup.options.data_address)
         names = [named or network.route_interface(setup.peer_address) or ""]
     nodes = {port.numa_node for name in names for port in hardware_under(host, name)}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from xferbench import backends
 from xferbench.backends.contract import Job, Setup
 from xferbench.backends.options import BackendOptions
 from xferbench.backends.support.data_address import check_choice
@@ -30,7 +31,7 @@ from xferbench.system.counters import CounterSource, CounterWatch
 from xferbench.system.facts import Host
 from xferbench.system.traffic import Traffic
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK_ADDRESS = "127.0.0.1"
 
 Prepare = Callable[[Job], Transfer | None]
 
@@ -59,8 +60,8 @@ class Side:
     role: str
     host: Host
     options: BackendOptions = field(default_factory=BackendOptions)
-    local_address: str = _LOOPBACK
-    peer_address: str = _LOOPBACK
+    local_address: str = _LOOPBACK_ADDRESS
+    peer_address: str = _LOOPBACK_ADDRESS
     timeout_s: float = 30.0
     cpus: list[int] = field(default_factory=list)  # empty unless pinned
 
@@ -98,7 +99,7 @@ class Side:
     def move_home(self, connection: int, endpoint: Endpoint, peer_gpu: str | None) -> None:
         """Before allocating, so that an unpinned side's memory lies near its GPU or NIC."""
         if not self.cpus and len(self.host.numa_nodes) > 1:
-            home = home_of(self.host, self.setup(endpoint), endpoint.backend, peer_gpu)
+            home = home_of(self.host, self.setup(endpoint), backends.get(endpoint.backend), peer_gpu)
             self._affinity.move(connection, home, endpoint.lanes)
 
     def watch_gpu(self, connection: int) -> None:
@@ -136,10 +137,11 @@ class Side:
     def _fill(self, sources: list[_LaneArea]) -> None:
         # Most points of a sweep send from the same area as the one before, which still holds its pattern.
         filled = {}
-        for stream in sources:
-            area, key = stream.area, (stream.connection, stream.area.offset, stream.seed)
+        for lane_area in sources:
+            area = lane_area.area
+            key = (lane_area.connection, area.offset, lane_area.seed)
             if self._filled.get(key, 0) < area.end:
-                self.regions[stream.connection].fill(area.offset, area.end - area.offset, stream.seed)
+                self.regions[lane_area.connection].fill(area.offset, area.end - area.offset, lane_area.seed)
             filled[key] = area.end
         self._filled = filled
 
@@ -190,9 +192,9 @@ class Side:
     def poison(self, windows: list[Window], byte: int) -> None:
         """Poison all that the windows' transfers may write, and start counting CPU time."""
         self.check_windows(windows)
-        for stream in self._destinations:
-            for offset, size_bytes in layout.extents(stream.area, windows[stream.lane_index]):
-                self.regions[stream.connection].poison(offset, size_bytes, byte)
+        for lane_area in self._destinations:
+            for offset, size_bytes in layout.extents(lane_area.area, windows[lane_area.lane_index]):
+                self.regions[lane_area.connection].poison(offset, size_bytes, byte)
         self._poisoned = (windows, byte)
         self._traffic.start()
         self._usage_start = (time.process_time(), time.monotonic(), limits.throttled_periods())
@@ -207,20 +209,20 @@ class Side:
         netdevs = {port.name: port.netdev for port in self.host.ports}
         warnings = check_choice(self.options, self.role, {name: netdevs.get(name) for name in carriers})
         poisoned, byte = self._poisoned
-        for stream in self._destinations:
-            index = stream.lane_index
-            if (mismatch := self._check_stream(stream, poisoned[index], written[index], byte)) is not None:
+        for lane_area in self._destinations:
+            index = lane_area.lane_index
+            if (mismatch := self._check_area(lane_area, poisoned[index], written[index], byte)) is not None:
                 return Checked(mismatch, placement)
         return Checked(None, placement, warnings)
 
-    def _check_stream(self, stream: _LaneArea, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
-        area, blocks = stream.area, stream.blocks
+    def _check_area(self, lane_area: _LaneArea, poisoned: Window, written: Window, byte: int) -> Mismatch | None:
+        area, blocks = lane_area.area, lane_area.blocks
         slots = np.concatenate([np.arange(each.start, each.stop) for each in written.slot_ranges(area.slots)])
         destinations, sources = blocks.local[slots].ravel(), blocks.remote[slots].ravel()
         order = destinations.argsort() if area.layout == "scattered" else slice(None)
-        expectation = Expectation(destinations[order], sources[order], area.block_bytes, stream.seed, byte)
+        expectation = Expectation(destinations[order], sources[order], area.block_bytes, lane_area.seed, byte)
         for offset, size_bytes in layout.extents(area, poisoned):
-            if (wrong := self.regions[stream.connection].check(offset, size_bytes, expectation)) is not None:
+            if (wrong := self.regions[lane_area.connection].check(offset, size_bytes, expectation)) is not None:
                 return _locate(wrong, destinations, slots.tolist(), area)
         return None
 
