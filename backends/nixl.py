@@ -5,19 +5,17 @@ Each lane has an agent of its own on both sides, so lanes share no lock and no U
 
 import base64
 import contextlib
-import os
 import re
 
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.options import NIXL_STORAGE_PLUGINS, NixlOptions
 from xferbench.backends.support import nixl_agent, nixl_library, ucx_log
-from xferbench.backends.support.data_address import single_data_address
 from xferbench.backends.support.nixl_agent import Agent
 from xferbench.backends.support.nixl_transfer import FIRST_BYTE, FarEnd, NixlTransfer
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
-from xferbench.system import network
+from xferbench.system.traffic import Traffic
 from xferbench.traits import Traits
 
 _SLOW_READ_WARNING = (
@@ -40,6 +38,7 @@ class _NixlLink(Link):
         self._setup, self._plugin = setup, _plugin(setup)
         self._lanes: list[tuple[Agent, FarEnd]] = []
         self._protocols: dict[str, list[ucx_log.Protocol]] = {}
+        traffic = Traffic()
         try:
             if offer["plugin"] != self._plugin:
                 raise RunError(f"the target uses NIXL's {offer['plugin']} plugin; give both sides one --nixl-backend")
@@ -54,9 +53,8 @@ class _NixlLink(Link):
             self.close()
             raise
         self._complaints = [f"UCX: {each}" for each in ucx_log.of_this_process().take_complaints()]
-        used = {name for table in self._protocols.values() for each in table for name in _transports(each)}
-        if used == {f"tcp/{network.interface_of(address := single_data_address(setup))}"}:
-            self.interface_address = address
+        # Libfabric keeps no such log, and falls back on TCP beside RDMA cards for which NIXL takes no provider.
+        self._libfabric_took_tcp = self._plugin == "LIBFABRIC" and traffic.tcp_bytes() > 0
 
     def _try_out(self, agent: Agent, far: FarEnd) -> None:
         """UCX connects, and chooses how to read and write, on first use. Fetch a byte, and put the same one back."""
@@ -78,7 +76,9 @@ class _NixlLink(Link):
 
     def prepare(self, job: Job) -> Transfer:
         protocol = self._protocol_for(job)
-        how = f"{' + '.join(_transports(protocol))}, {protocol.method}" if protocol else "transport not known"
+        how = "tcp" if self._libfabric_took_tcp else "transport not known"
+        if protocol:
+            how = f"{' + '.join(_transports(protocol))}, {protocol.method}"
         transfer = self._transfer(f"NIXL {self._plugin}, {how}", *self._lanes[job.lane], job)
         reads_vram = job.op == "read" and self._setup.seg == self._setup.peer_seg == "vram"
         transfer.traits = self._traits(protocol, reads_vram)
@@ -94,8 +94,7 @@ class _NixlLink(Link):
         over_sockets = "tcp" in transports
         over_rdma = any(name.partition("_")[0] in _RDMA_TRANSPORTS for name in transports)
         if self._plugin == "LIBFABRIC":
-            over_sockets = os.environ.get("FI_PROVIDER") in ("tcp", "sockets") or not network.rdma_devices()
-            over_rdma = not over_sockets
+            over_sockets, over_rdma = self._libfabric_took_tcp, not self._libfabric_took_tcp
         return Traits(
             fills_link="rdma",
             waits="in post" if over_sockets else "polling",

@@ -130,7 +130,6 @@ def test_the_log_gives_each_size_its_protocol_and_ignores_other_tables():
 def test_over_tcp_the_target_makes_progress_and_the_path_says_so(over_tcp, op):
     with Pair("nixl") as pair:
         assert pair.move(op, blocks_of(70_001, 3, 5), count=2).path.startswith("NIXL UCX, tcp/lo, ")
-        assert pair.link.interface_address == "127.0.0.1"
 
 
 @needs_nixl

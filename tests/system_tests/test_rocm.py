@@ -2,7 +2,6 @@
 
 import ast
 import ctypes
-import os
 import re
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 
 import xferbench
 from tests.fixtures.harness import FIXTURES, SMALL, environment
-from tests.fixtures.parts import require, require_program
+from tests.fixtures.parts import from_conda_forge, installed, require_program
 from tests.fixtures.stand_in_hip import build_hip
 from xferbench.gpu import driver, hip, vmm
 
@@ -21,16 +20,6 @@ pytestmark = pytest.mark.timeout(600)
 SOURCE = Path(xferbench.__file__).parent
 C_SIDE = (SOURCE / "core" / "gpu_hip.c").read_text()
 C_BINDINGS = re.findall(r'(\w+\.\w+) = dlsym\(library, "(\w+)"\)', C_SIDE)
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "xferbench-tests")
-
-
-def installed(name, proof, command):
-    """Outside the environment, so that the other tests do not find it."""
-    folder = CACHE / name
-    if not (folder / proof).exists():
-        done = subprocess.run([*command, folder], capture_output=True, text=True)
-        require(done.returncode == 0, f"{name}, which did not install: {done.stderr[-500:]}")
-    return folder
 
 
 def from_pypi(name, version):
@@ -52,8 +41,8 @@ def headers(triton):
 @pytest.fixture(scope="module")
 def rocm():
     """Environment variables under which a child process finds HIP 6.3's libraries."""
-    command = [require_program("micromamba"), "create", "-y", "-c", "conda-forge", "hip-runtime-amd=6.3.3", "-p"]
-    return {"ROCM_PATH": str(installed("hip-6.3.3", "lib/libhiprtc.so", command)), "CUDA_VISIBLE_DEVICES": ""}
+    folder = from_conda_forge("hip-6.3.3", "lib/libhiprtc.so", "hip-runtime-amd=6.3.3")
+    return {"ROCM_PATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def python(program, *arguments, env):
