@@ -94,7 +94,7 @@ def test_a_frozen_target_outlives_a_backlog_from_an_initiator_that_has_left(cli)
     initiator = soaking(cli, "initiator --target", target.address, SOAK, *SMALL)
     suspend(target, 6, meanwhile=lambda: (initiator.process.kill(), initiator.process.wait()))
     target.wait_for_stderr("failed|Assertion")
-    assert "Assertion" not in target.stderr
+    assert "Assertion" not in target.stderr and "failed: the initiator" in target.stderr, target.stderr
     cli("initiator --target", target.address, POINT, *SMALL).verified_points()
 
 

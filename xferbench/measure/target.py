@@ -14,6 +14,7 @@ from xferbench.control.children import Child
 from xferbench.control.hub import Caller, Hub, Loss
 from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.messages import BadMessage, Bye, Failure, Ping, encode
+from xferbench.errors import describe
 from xferbench.measure import messages as m
 from xferbench.sweep.options import TargetOptions
 
@@ -53,6 +54,7 @@ class Target:
     def serve(self, lifeline: int | None = None, first_within_s: float | None = None) -> None:
         """Serve until a held interrupt is pending, the one run is over, or the descriptor `lifeline` is readable."""
         deadline_s = time.monotonic() + (first_within_s or float("inf"))
+        cause = "the target was interrupted"
         try:
             while not self._is_over and not interrupts.pending():
                 worker_pipe = self._worker.pipe.fileno()
@@ -70,10 +72,13 @@ class Target:
                 elif time.monotonic() > deadline_s:
                     self.failure = f"no initiator came within {first_within_s:g} s"
                     break
+        except Exception as error:
+            cause = f"the target broke down: {describe(error)}"
+            raise
         finally:
             self._is_over = True
             if self._guest is not None:
-                self._dismiss("the target was interrupted")
+                self._dismiss(cause)
             if not self._keeps_worker:
                 self._worker.end()
             self._hub.close()
