@@ -34,11 +34,6 @@ def named_address(setup: Setup) -> str | None:
     return _resolved(setup.options) or address
 
 
-def data_address(setup: Setup) -> str:
-    """The one that control uses, unless the user named another."""
-    return _resolved(setup.options) or setup.local_address
-
-
 def _resolved(options: NetworkOptions) -> str | None:
     if (wanted := options.data_address) is None:
         return None
@@ -50,7 +45,7 @@ def _resolved(options: NetworkOptions) -> str | None:
 
 def single_data_address(setup: Setup, address: str | None = None) -> str:
     """For libraries that tell the peer the address that they bind, so that a wildcard is of no use."""
-    address = address or data_address(setup)
+    address = address or _resolved(setup.options) or setup.local_address
     return setup.local_address if ipaddress.ip_address(address).is_unspecified else address
 
 

@@ -9,12 +9,11 @@ from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver
 from xferbench.gpu.gemm import Gemm
 from xferbench.measure import passes
-from xferbench.measure.pair import Pair
+from xferbench.measure.pair import LOAD_ALLOWANCE_S, Pair
 from xferbench.measure.tally import Span, Tally
 from xferbench.results.model import Beside
 from xferbench.sweep.case import Case
 
-_LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
 _SETTLING_S = 0.5  # a GPU starts a GEMM at a clock that its power limit soon lowers
 _ALONE_S = 0.2
 
@@ -28,7 +27,7 @@ class GemmContest:
 
     def measure(self, pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> None:
         """As `passes.measure`. The GEMM runs alone before and after, so that a drifting clock favours neither."""
-        pair.enter("preparing the GEMM", _LOAD_ALLOWANCE_S)
+        pair.enter("preparing the GEMM", LOAD_ALLOWANCE_S)
         gemm = Gemm(_driving_gpu(pair).index, self._workload)
         passes.measure(pair, self._transfer_alone, lambda: None)
         pair.enter("running the GEMM")

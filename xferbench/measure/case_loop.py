@@ -47,7 +47,7 @@ class CaseLoop:
                 if not group.candidates:
                     assert group.obstacle is not None
                     for index, case in group.cases.items():
-                        self._skip(index, group.blank_point(case), group.obstacle)
+                        self._record(index, _skipped(group.blank_point(case), group.obstacle))
 
     def _run_group(self, group: CaseGroup, pair: Pair) -> bool:
         """False if the pair's backend does not connect."""
@@ -89,7 +89,7 @@ class CaseLoop:
                 measurement.repeat(pair, ceilings, point, self.keep if each is case else lambda _: None)
             except Unavailable as obstacle:
                 pair.release()
-                point.status, point.reason, point.remedy = "skipped", str(obstacle), obstacle.remedy
+                return _skipped(point, obstacle)
             return point
 
         if (foreseen_s := self._foreseen_s(group, index)) > MAX_TRANSFER_S:
@@ -98,7 +98,7 @@ class CaseLoop:
                 f"one transfer would take about {foreseen_s:.1f} s, and default sizes stop at {MAX_TRANSFER_S:g} s",
                 "ask for it with --block-size or --max-block-size",
             )
-            self._skip(index, self._begin(group, index, case, pair.backend), obstacle)
+            self._record(index, _skipped(self._begin(group, index, case, pair.backend), obstacle))
             return
         reference_case = case.reference()
         reference = None if reference_case is None else measure(reference_case)
@@ -140,10 +140,6 @@ class CaseLoop:
         with self._lock:
             self._verified_part = verified_part
 
-    def _skip(self, index: int, point: SweepPoint, obstacle: Unavailable) -> None:
-        point.status, point.reason, point.remedy = "skipped", str(obstacle), obstacle.remedy
-        self._record(index, point)
-
     def _record(self, index: int, point: SweepPoint) -> None:
         with self._lock:
             self._current = None
@@ -167,3 +163,8 @@ class CaseLoop:
                     failed.mismatch = error.mismatch if isinstance(error, DataError) else None
                     self._recorder.record(failed, index)
             self._recorder.conclude(cause, interrupted)
+
+
+def _skipped(point: SweepPoint, obstacle: Unavailable) -> SweepPoint:
+    point.status, point.reason, point.remedy = "skipped", str(obstacle), obstacle.remedy
+    return point

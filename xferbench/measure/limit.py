@@ -75,7 +75,6 @@ def _wire(point: SweepPoint, end: Terminal, direction: str, connections: int) ->
         return None
     rate = f"{_times(len(rates))}{rates[0]:g}" if len(set(rates)) == 1 else f"{sum(rates):g}"
     technology = "RoCE" if (kind, layer) == ("rdma", "Ethernet") else layer
-
     return Wire(kind, f"{rate} Gbit/s {technology}".strip(), sum(rates) / 8, "ports", f"{end.role} {direction}")
 
 

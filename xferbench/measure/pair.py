@@ -33,7 +33,7 @@ from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
 
 T = TypeVar("T")
 
-_LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
+LOAD_ALLOWANCE_S = 120.0  # torch, from a cold network file system
 _GPU_ALLOWANCE_S = 30.0  # making a context, compiling a kernel, building a communicator
 _PREPARE_S_PER_DESCRIPTOR = 20e-6
 _PREPARE_SAMPLES, _PREPARE_SAMPLING_S = 5, 0.05
@@ -90,7 +90,7 @@ class Pair:
     def _open_connection(self, near: m.Endpoint, request: m.Allocate) -> None:
         connection, far, size_bytes = request.connection, request.endpoint, request.size_bytes
         backend, setup = self.backend, self.side.setup(near)
-        self.enter("loading the backend", _LOAD_ALLOWANCE_S)
+        self.enter("loading the backend", LOAD_ALLOWANCE_S)
         versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
         self.libraries = [loaded_libraries() | versions, loaded.libraries]
         if (far.seg, far.vram_allocator) == ("vram", "vmm") and not loaded.knows_vmm:
@@ -258,9 +258,12 @@ class Pair:
             self.links.pop().close()
         try:
             if tell_target:
-                # A far end in this process is closed even after a stop, or its objects would stay in their store.
-                with contextlib.suppress(*[Stopped] * isinstance(self._peer, InProcessPeer)):
+                try:
                     self.enter("closing", self._memory_allowance_s + self._gpu_allowance_s)
+                except Stopped:
+                    # A far end in this process is closed even so, or its objects would stay in their store.
+                    if not isinstance(self._peer, InProcessPeer):
+                        raise
                 ask(self._peer, m.Close(), m.Done)
         finally:
             self.side.close()

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 from xferbench.errors import UsageError
 from xferbench.results.model import SweepPoint
 from xferbench.results.stream import Stream
-from xferbench.sweep.area import MAX_DESCRIPTORS, Area
+from xferbench.sweep.area import LINE_BYTES, MAX_DESCRIPTORS, Area
 from xferbench.sweep.arrivals import Arrivals
 from xferbench.sweep.bounds import MAX_CONNECTIONS, MAX_LANES
 from xferbench.units import format_size, round_up
@@ -202,7 +202,7 @@ def _streams(case: Case, shapes: list[Area]) -> list[tuple[Area, ...]]:
             )
         slots = share_bytes // slot_bytes * 8 // (9 if case.layout == "scattered" else 8)
     else:
-        slots = -(-share_bytes // round_up(payload_bytes, 64))
+        slots = -(-share_bytes // round_up(payload_bytes, LINE_BYTES))
     wanted = pool.hot_slots if case.cache == "hot" else slots
     slots = max(1, min(wanted, pool.most_blocks // count // batch))
     areas: list[Area] = []

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xferbench.errors import RunError, UsageError
 
-DEFAULT_ADDRESS = "127.0.0.1:5555"
 _DEFAULT_PORT = 5555
+DEFAULT_ADDRESS = f"127.0.0.1:{_DEFAULT_PORT}"
 _ADDRESS = re.compile(r"(?:tcp://)?(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.*-]*))(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
 
 

@@ -7,8 +7,8 @@ from xferbench.system.facts import PcieBridge
 from xferbench.system.limits import read_text
 
 DEVICES = Path("/sys/bus/pci/devices")
+ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
-_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}  # by GT/s
 # The ports that QEMU, VMware, Amazon and Google emulate have made-up rates. QEMU's switch poses as one of TI's.
 _EMULATING_VENDORS = {"0x1b36", "0x104c", "0x15ad", "0x1d0f", "0x1ae0"}
@@ -25,7 +25,7 @@ def own_width(address: str) -> int | None:
 
 def bridges_above(address: str) -> list[PcieBridge]:
     """The links from each switch above the device towards the CPU, nearest first."""
-    chain = [each for each in (DEVICES / address).resolve().parents if _ADDRESS.fullmatch(each.name)]
+    chain = [each for each in (DEVICES / address).resolve().parents if ADDRESS.fullmatch(each.name)]
     if any(read_text(each / "vendor") in _EMULATING_VENDORS for each in chain):
         return []
     bridges = []

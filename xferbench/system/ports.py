@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from xferbench.system import ethtool, verbs
+from xferbench.system import ethtool, pcie, verbs
 from xferbench.system.facts import Host, Port
 from xferbench.system.limits import read_text
 
@@ -12,7 +12,6 @@ SYSFS = Path("/sys")
 # What these report as their speed is made up, or is not the share that the hypervisor grants.
 _VIRTUAL_DRIVERS = ("virtio_net", "hv_netvsc", "vmxnet3", "vif", "ena", "gve", "mana", "netdevsim")
 _LINK_LAYERS = {"1": "Ethernet", "32": "InfiniBand"}  # by ARP hardware type
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _RDMA_RATE = re.compile(r"([\d.]+) Gb/sec \((\d+)X")
 _FULL_WIDTH = 4  # two lanes are a product, such as HDR100 or NDR200, but one lane is a fault
 
@@ -101,7 +100,7 @@ def _learn_from_siblings(ports: list[Port]) -> None:
 
 def _located(folder: Path, *, name: str, kind: str, state: str) -> Port:
     device, port = (folder / "device").resolve(), Port(name=name, kind=kind, state=state)
-    if slot := next((each for each in (device, *device.parents) if _PCI_ADDRESS.fullmatch(each.name)), None):
+    if slot := next((each for each in (device, *device.parents) if pcie.ADDRESS.fullmatch(each.name)), None):
         node = read_text(slot / "numa_node")
         port.pci_address, port.numa_node = slot.name, int(node) if node.isdigit() else None
     return port
