@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 
 class XferbenchError(Exception):
+    """The base of all errors that xferbench raises on purpose."""
+
     exit_status = 1
 
 

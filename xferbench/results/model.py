@@ -100,6 +100,8 @@ class Point(Struct, kw_only=True):
 
 
 class SweepPoint(Point, kw_only=True):
+    """One case of a sweep with its figures, which count only if `status` is "ok" for it."""
+
     backend: str
     path: str | None = None  # for people; `traits` says it for programs
     traits: Traits = Traits()
@@ -169,6 +171,8 @@ P = TypeVar("P", bound=Point)
 
 
 class Result(Struct, Generic[P], kw_only=True):
+    """One run, as its file holds it: how it ended, its hosts and its `points`."""
+
     format: int = FORMAT_VERSION
     kind: str
     status: RunStatus = "running"

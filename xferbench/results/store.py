@@ -27,6 +27,7 @@ def encode(result: object) -> bytes:
 
 
 def save(result: Result[Any], path: str | os.PathLike[str]) -> None:
+    """Write a result file, which `load` reads."""
     files.write_atomically(Path(path), encode(result))
 
 

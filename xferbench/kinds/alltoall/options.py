@@ -22,6 +22,8 @@ def experts_per_rank(experts: int, ranks: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class AllToAll(RankOptions):
+    """An MoE layer's dispatch and combine, as `xferbench alltoall` measures them."""
+
     help_title = "Routing"
     common_options = ("ranks", "device", "tokens", "hidden", "experts", "top_k", "dtype", "method")
     kind: ClassVar[str] = "alltoall"

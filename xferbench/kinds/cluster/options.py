@@ -18,6 +18,8 @@ _NOT_FOR_A_FLEET = {
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions(MusterOptions, Sweep):
+    """A sweep between many hosts that names the bad parts, as `xferbench cluster` runs it."""
+
     common_options = ("hosts", "backend", "device_list", "initiator_seg_type", "target_seg_type", "link_gbit_s")
 
     pairs: str = setting(

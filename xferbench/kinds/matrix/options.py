@@ -12,6 +12,8 @@ HOST_PATTERNS = {"host-to-all": "read", "all-to-host": "write"}  # with what the
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixOptions(ShapeOptions):
+    """Every pair of devices, a pattern or a traffic matrix, as `xferbench matrix` measures them."""
+
     common_options = ("backend", "initiator_seg_type", "target_seg_type", "block_size", "op_type")
 
     matrix_file: str | None = setting(

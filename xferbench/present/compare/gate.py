@@ -22,6 +22,8 @@ _TABLE_WARNING = (
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` found: see `passed`, `failures` and `warnings`. `str()` gives the table."""
+
     base: RunSet | None
     new: RunSet
     threshold_percent: float
