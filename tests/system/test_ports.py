@@ -70,6 +70,14 @@ def test_healthy_rails_raise_nothing(sysfs):
     assert limit(two) == (100, "2 x 400 Gbit/s InfiniBand")
 
 
+@pytest.mark.parametrize("given", [None, 400])
+def test_data_that_is_spread_over_rdma_and_tcp_is_not_held_to_one_port(sysfs, given):
+    add_rails(sysfs)
+    result = across("mlx5_0:1", 60, given=given, path="NIXL UCX, rc_mlx5/mlx5_0:1 + tcp/eth0, zero-copy")
+    assert limit(result) == (None, None)
+    assert any("--link-gbit-s" in warning for warning in result.points[0].warnings) == bool(given)
+
+
 @pytest.mark.parametrize("used", ["mlx5_3:1", "mlx5_0:1"])
 def test_an_infiniband_port_that_lags_its_siblings_is_named(sysfs, used):
     add_rails(sysfs, [NDR] * 3 + [EDR] + [NDR] * 4)

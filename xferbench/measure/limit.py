@@ -39,12 +39,16 @@ def set_limit(point: SweepPoint, case: Case, hosts: Sequence[Host]) -> None:
     if point.crosses_network and hosts[0].machine == hosts[-1].machine and not all(map(ports, crossings)):
         crossings = []  # a virtual link between containers may be narrower than any GPU's
     wires.set_limit(point, crossings, ports, in_step)
-    if case.link_gbit_s and not _takes_given_rate(point):
+    if case.link_gbit_s and _is_striped(point):
+        point.warnings.append("--link-gbit-s gives no limit for data that is spread over RDMA and TCP")
+    elif case.link_gbit_s and not _takes_given_rate(point):
         point.warnings.append(f"--link-gbit-s {NO_EFFECT}")
 
 
 def _port_wires(point: SweepPoint, connections: int, given_gbit_s: float | None, crossing: Crossing) -> list[Wire]:
     """All of a point's crossings share each side's ports."""
+    if _is_striped(point):  # a side sees only the kind of port that carried more, and its rate is not the whole
+        return []
     ends = ((crossing.source, "out"), (crossing.destination, "in"))
     if given_gbit_s and _takes_given_rate(point):
         count = min((len(names) for side in point.placement.values() if (names := interfaces_of(side))), default=1)
@@ -54,6 +58,10 @@ def _port_wires(point: SweepPoint, connections: int, given_gbit_s: float | None,
     # One link has two ends; naming the narrower is enough.
     narrowest = min(filter(None, both), key=lambda wire: wire.gb_s, default=None)
     return [narrowest] if narrowest else []
+
+
+def _is_striped(point: SweepPoint) -> bool:
+    return point.traits.over_rdma and point.traits.over_sockets
 
 
 def _takes_given_rate(point: SweepPoint) -> bool:
