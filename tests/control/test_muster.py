@@ -23,6 +23,7 @@ THREE = ["node01", "node02", "node03"]
         "node01:8 binding=user:0,1\nnode02:8\nnode03 ifhn=10.0.0.3\n",
         "node01\nnode01\nnode02\nNODE02\nnode03\n",
         'Hostname,Slots\n"node01",8\n"node02",8\n"node03",8\n,\n',
+        '"Hostname","Slots"\n"node01","8"\n"node02","8"\n"node03","8"\n',
         "node[01,02-03]\n",
         "node01, node02 node03\n",
     ],
@@ -61,6 +62,12 @@ def test_bad_lists_are_refused(given, cause):
 def test_other_words_are_not_taken_for_hosts(tmp_path, content):
     (path := tmp_path / "hosts").write_text(content)
     with pytest.raises(UsageError, match=r"line 1: .* is not one host"):
+        read_hosts(str(path))
+
+
+def test_a_bad_name_comes_with_its_line(tmp_path):
+    (path := tmp_path / "hosts").write_text("node01\n\n-V\n")
+    with pytest.raises(UsageError, match="line 3: '-V' is not a host name"):
         read_hosts(str(path))
 
 

@@ -27,47 +27,46 @@ def read_hosts(file_or_list: str) -> list[str]:
         origin, hosts = f"host file {file_or_list}", _read_file(file_or_list)
     else:
         origin = f"{file_or_list!r} is no file, and as a list it"
-        hosts = _expand_all(_WORD.findall(file_or_list))
+        hosts = {}
+        _add(hosts, dict.fromkeys(_WORD.findall(file_or_list)))
     if len(hosts) < 2:
         raise UsageError(f"{origin} names {'only one host' if hosts else 'no host'}; a cluster needs two or more")
-    return hosts
+    return list(hosts.values())
 
 
-def _read_file(path: str) -> list[str]:
+def _read_file(path: str) -> dict[str, str]:
     lines = files.read_text(path, "host file", max_bytes=MIB).split("\n")
     rows = [(number, words) for number, line in enumerate(lines, 1) if (words := _words(line))]
     if rows and _HEADING.fullmatch(rows[0][1][0]):
         del rows[0]
+    hosts: dict[str, str] = {}
+    seen: set[str] = set()
     for number, words in rows:
         try:
             # Else a title, or a column of racks or addresses, would be taken for hosts.
-            if words[1:] and rows[1:]:
+            if len(words) > 1 and len(rows) > 1:
                 raise UsageError(f"{' '.join(words)[:80]!r} is not one host or range; start a comment with #")
-            for word in words:
-                _count(word)
+            _add(hosts, (word for word in dict.fromkeys(words) if word not in seen))
+            seen.update(words)
         except UsageError as error:
             raise UsageError(f"host file {path}, line {number}: {error}") from None
-    return _expand_all(word for _, words in rows for word in words)
+    return hosts
 
 
 def _words(line: str) -> list[str]:
-    return [
-        word
-        for each in _WORD.findall(_ATTRIBUTE.sub("", line.partition("#")[0].strip()))
-        if (word := each.strip("\"'"))
-    ]
+    unquoted = re.sub("[\"']", " ", line.partition("#")[0])
+    return _WORD.findall(_ATTRIBUTE.sub("", unquoted.strip()))
 
 
-def _expand_all(words: Iterable[str]) -> list[str]:
-    hosts: dict[str, str] = {}
-    for word in dict.fromkeys(words):
+def _add(hosts: dict[str, str], words: Iterable[str]) -> None:
+    """`hosts` has them as they were first given, by their plain names."""
+    for word in words:
         for host in expand(re.sub(r"^([^:]+):[0-9]+$", r"\1", word)):  # MPICH's count of processes
             if not _NAME.fullmatch(host) or host.isdigit():
                 raise UsageError(f"{host[:80]!r} is not a host name")
             hosts.setdefault(without_user(host).lower(), host)
         if len(hosts) > MAX_HOSTS:
             raise UsageError(f"the hosts are over the limit of {MAX_HOSTS}")
-    return list(hosts.values())
 
 
 def _count(pattern: str) -> int:
