@@ -129,6 +129,17 @@ def test_a_nic_that_always_fails_is_named_without_costing_every_round_a_timeout(
     assert sum(point.status == "failed" for point in result.points) == 10
 
 
+@pytest.mark.parametrize("ops", ["write", "write,read"])
+def test_nor_does_a_host_behind_a_firewall_which_passes_as_an_initiator(ops):
+    def spoil(point):
+        if point.target_host == "node4":
+            point.status, point.reason = "failed", "no target answered"
+
+    result = run(spoil, stocks_of(20, 1), block_size="64M", op_type=ops)
+    assert [suspect.host for suspect in result.suspects] == ["node4"]
+    assert len({p.initiator_host for p in result.points if p.status == "failed" and p.stage == "survey"}) == 3
+
+
 def test_missing_parts():
     stocks = stocks_of(5, 2, gpus=2)
     del stocks["node1"].host.ports[1], stocks["node3"].host.gpus[1]

@@ -26,7 +26,7 @@ _LATENCY_BYTES, _OWN_BYTES = 64, 64 * MIB
 _LARGE_BYTES = {0.0: 256 * KIB, 0.25: 4 * MIB, 5.0: 64 * MIB}
 _PROBE_TRANSFERS = 8
 _MOST_PASSES = 6
-_MOST_FAILURES = 3  # in a row, after which a NIC sits out the survey: each may cost a whole --timeout
+_MOST_FAILURES = 3  # partners in a row, after which an end sits out the survey: each may cost a whole --timeout
 _LOAD_S = 1.0
 
 
@@ -34,6 +34,12 @@ class Task(NamedTuple):
     initiator: str
     target: str
     order: Order
+
+    @property
+    def ends(self) -> list[tuple[str, str | None, str]]:
+        """Host, NIC and role. Behind a firewall, a host fails as a target and passes as an initiator."""
+        nic = self.order.nic
+        return [] if self.order.is_own else [(self.initiator, nic, "initiator"), (self.target, nic, "target")]
 
 
 class Fleet(Protocol):
@@ -48,7 +54,7 @@ class Campaign:
         self._points: list[ClusterPoint] = recorder.result.points
         self._inventory: Inventory | None = None
         self._order = Order(backends=options.backend, op="write")  # what all tasks between hosts share
-        self._failures: Counter[tuple[str, str | None]] = Counter()  # by host and NIC
+        self._failures: Counter[tuple[str, str | None, str]] = Counter()  # in a row, by `Task.ends`
         self._warned: set[str] = set()
         self.rounds = 0
 
@@ -93,7 +99,9 @@ class Campaign:
             for point in self._points:
                 point.of_fleet = None if point.stage == "load" else standards.share(point)
             if found.forgiven:
-                self._warn(f"{found.forgiven} measurement(s) were bad at first and passed alone, so nothing is blamed")
+                self._warn(
+                    f"{found.forgiven} measurement(s) were bad at first and passed alone, so they name no suspect"
+                )
             if hosts := sorted({host for leg in found.retests for host in leg[:2]}):
                 shown = ", ".join(hosts[:8]) + " and others" * (len(hosts) > 8)
                 self._warn(f"some pairs were bad, but the run ended before a cause was confirmed: look at {shown}")
@@ -162,7 +170,9 @@ class Campaign:
         return all(host not in self._fleet.lost and self.inventory.has(host, leg.nic) for host in leg[:2])
 
     def _sits_out(self, leg: Leg) -> bool:
-        return any(self._failures[host, leg.nic] >= 2 * _MOST_FAILURES for host in leg[:2])  # in both directions
+        """With all of its operations, or it would seem good by those that pass."""
+        ops = self._options.op_type
+        return any(self._failures[end] >= _MOST_FAILURES * len(ops) for op in ops for end in self._task(leg, op).ends)
 
     def _task(self, leg: Leg, op: Any) -> Task:
         if leg.gpus is not None:
@@ -193,8 +203,8 @@ class Campaign:
                 point.initiator_nic = point.target_nic = task.order.nic
                 point.stage, point.round = stage, self.rounds
             points += outcome.points
-            for key in () if task.order.is_own else ((host, task.order.nic) for host in task[:2]):
-                self._failures[key] = self._failures[key] + 1 if outcome.error else 0
+            for end in task.ends:
+                self._failures[end] = self._failures[end] + 1 if outcome.error else 0
             for warning in outcome.warnings:
                 self._warn(warning)
         return points
@@ -243,18 +253,7 @@ class Campaign:
         for p in points:
             p.pattern = options.pattern
             if p.status == "ok":
-                case = (
-                    p.backend,
-                    p.engine,
-                    p.initiator_seg,
-                    p.target_seg,
-                    p.batch,
-                    p.layout,
-                    p.cache,
-                    p.threads,
-                    p.depth,
-                )
-                loads[case, p.pattern == "incast" and p.receiver].append(p)
+                loads[p.backend, p.case, p.pattern == "incast" and p.receiver].append(p)
         for flows in loads.values():
             rates = [point.bandwidth_gb_s or 0 for point in flows]
             total_gb_s = sum(point.bytes for point in flows) / max(point.seconds for point in flows) / 1e9

@@ -1,5 +1,6 @@
 """The point of `xferbench cluster`."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 from xferbench.results.model import SweepPoint
@@ -32,6 +33,12 @@ class ClusterPoint(SweepPoint, kw_only=True):
     @property
     def receiver(self) -> str:
         return self.target_host if self.op == "write" else self.initiator_host
+
+    @property
+    def case(self) -> Hashable:
+        """What was moved and how, whichever the two ends, the backend and the operation."""
+        shape = self.block_bytes, self.batch, self.layout, self.cache, self.threads, self.depth
+        return self.engine, self.initiator_seg, self.target_seg, shape
 
     @property
     def is_for_latency(self) -> bool:

@@ -67,8 +67,7 @@ class Standards:
     def class_of(self, p: ClusterPoint) -> Hashable:
         ends = (self._inventory.hardware(host, p.initiator_nic) for host in (p.initiator_host, p.target_host))
         way = gpus_of(p) if p.initiator_host == p.target_host else (p.backend, p.initiator_nic)
-        shape = p.block_bytes, p.batch, p.layout, p.cache, p.threads, p.depth
-        return way, *ends, p.op, p.engine, p.initiator_seg, p.target_seg, shape
+        return way, *ends, p.op, p.case
 
     def share(self, point: ClusterPoint) -> float | None:
         speed, usual = _speed(point), self._medians.get(self.class_of(point))
