@@ -1,6 +1,7 @@
 """A result as lines of plain text, which can be printed while its points arrive."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from xferbench.present.hardware import SHARED_GPU, describe_setup
@@ -21,12 +22,13 @@ class Table:
         self._options = [option for option in self._view.options if _needs_column(option, points)]
         self._option_columns = [_option_column(option, points) for option in self._options]
         self.constants = printable(self._view.constants(points, without=self._options))
+        self.points = self._view.fleet.worst(result.points) if self._view.fleet else result.points
+        measured = list(filter(self._view.has_figures, self.points))
         self.columns = self._option_columns + [
-            column
+            replace(column, width=max([column.width, *(len(printable(column.text(point))) for point in measured)]))
             for column in self._view.columns
             if (column.when is None or any(map(column.when, points))) and (repeats > 1 or not column.needs_repeats)
         ]
-        self.points = self._view.fleet.worst(result.points) if self._view.fleet else result.points
         self._repeats = repeats
         self._shared_gpu_planned = any(point.shared_gpu for point in points)
         self._shared_gpu_found = False

@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 
 import pytest
@@ -12,6 +13,8 @@ from xferbench.cli.output import Output
 from xferbench.errors import RunError, UsageError
 from xferbench.kinds.cluster.view import VIEW
 from xferbench.present import progress
+from xferbench.present.table import format_table
+from xferbench.present.verdict.assess import assess
 from xferbench.results import store
 from xferbench.results.model import Suspect
 
@@ -48,6 +51,39 @@ def test_the_suspects_come_first_and_decide_the_status(tmp_path, capsys, slow, s
     assert lines[0].startswith(f"Verdict: {start}")
     assert ("node7 mlx5_1" in lines[2]) == bool(slow)
     assert len(lines) < 40
+
+
+def test_the_table_makes_room_for_slow_rates():
+    result = make_fleet(nodes(3))
+    for point, gb_s in zip(result.points[::2], itertools.cycle([0.000199, 0.00497, 47])):
+        point.bandwidth_gb_s, point.limit_gb_s = gb_s, gb_s * 1.01
+    header, *rows = format_table(result).split("\n\n")[1].splitlines()
+    assert all(row[header.index("GB/s") + 4 :].startswith("  ") for row in rows)
+    assert {row.index("yes") for row in rows} == {header.index("verified")}
+
+
+@pytest.mark.parametrize(
+    ("parts", "title", "remedy"),
+    [
+        ({"host": "node1", "peer": "node2", "nic": "eth0"}, "suspect link: node1 and node2 eth0", "switch ports"),
+        ({"host": "node1", "peer": "node1", "gpu": 2}, "suspect link: node1 GPU 2", "the two GPUs"),
+        ({"nic": "eth0"}, "suspect: the whole fleet on eth0", "what the hosts share"),
+    ],
+)
+def test_each_sort_of_link_has_its_own_remedy(parts, title, remedy):
+    result = make_fleet(nodes(2))
+    result.suspects = [Suspect(kind="link", evidence="slow", **parts)]
+    (finding,) = assess(result).findings
+    assert finding.title == title and remedy in finding.remedy
+
+
+def test_a_run_is_complete_despite_a_failed_pair_but_not_if_too_few_joined(run):
+    finished = structs.replace(make_fleet(nodes(3)), status="failed")
+    finished.points[0].status = "failed"
+    absent = Suspect(kind="unreachable", host="node2", evidence="never joined")
+    unstarted = structs.replace(finished, points=[], suspects=[absent])
+    assert "cluster_complete 1" in run("report", finished, "--format", "prometheus")
+    assert "cluster_complete 0" in run("report", unstarted, "--format", "prometheus")
 
 
 def test_progress_says_the_time_left(monkeypatch):

@@ -32,14 +32,15 @@ def format_exclude(result: Result[ClusterPoint], warn: Callable[[str], None]) ->
         if not is_host_name(host):
             warn(f"{host!r} is a suspect, but not a name that Slurm could know, so the list lacks it")
     if any(suspect.host is None for suspect in result.suspects):
-        warn("the whole fleet is slow, which no list of hosts can mend")
+        warn("the whole fleet is a suspect, which no list of hosts can mend")
     if not _is_complete(result):
         warn("the run was cut short, so the list may lack bad hosts")
     return ",".join(filter(is_host_name, hosts)) + "\n"
 
 
 def _is_complete(result: Result[ClusterPoint]) -> bool:
-    return result.status == "ok" or (result.status == "failed" and bool(result.suspects))
+    """A pair that fails makes the run a failed one, but does not end it."""
+    return result.status == "ok" or (result.status == "failed" and any(p.status == "failed" for p in result.points))
 
 
 def format_prometheus(result: Result[ClusterPoint], _warn: Callable[[str], None]) -> str:

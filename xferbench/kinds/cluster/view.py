@@ -27,12 +27,13 @@ _PATTERN: Option[ClusterPoint] = Option("pattern", lambda p: p.pattern, usual="p
 _PAIRING = (_SENDER, _RECEIVER, sweep.MEMORY)
 
 _REMEDIES = {
-    "host": "look at what all of its NICs share: `xferbench doctor` there shows its load, limits and links",
+    "host": "look at what all of its NICs or GPUs share: `xferbench doctor` there shows its load, limits and links",
     "nic": "check that port's speed and errors (`ethtool`, `ibstat`); then reseat or swap its cable, and then the card",
     "link": "check the switch ports and the route between the two hosts",
     "gpu": "run `xferbench doctor` and `xferbench matrix` on that host, and reseat the GPU if its link is narrow",
     "unreachable": "see that the host is up, can run xferbench, and can reach the coordinator and the others",
 }
+_GPU_LINK_REMEDY = "run `xferbench doctor` and `xferbench matrix` on that host, and check the link between the two GPUs"
 _FLEET_REMEDY = "look at what the hosts share: the switches, the MTU, and whether this backend can fill the link"
 
 
@@ -100,19 +101,24 @@ def _figures(points: Sequence[ClusterPoint]) -> dict[str, str]:
 
 def _findings(subject: Subject) -> Iterator[Finding]:
     for suspect in subject.result.suspects:
-        remedy = _REMEDIES[suspect.kind] if suspect.host else _FLEET_REMEDY
-        yield Finding(
-            f"suspect-{suspect.kind}", printable(_title(suspect)), suspect.evidence, remedy, about_hardware=True
-        )
+        title, remedy = printable(_title(suspect)), _remedy(suspect)
+        yield Finding(f"suspect-{suspect.kind}", title, suspect.evidence, remedy, about_hardware=True)
+
+
+def _remedy(suspect: Suspect) -> str:
+    if suspect.host is None:
+        return _FLEET_REMEDY
+    return _GPU_LINK_REMEDY if suspect.peer == suspect.host else _REMEDIES[suspect.kind]
 
 
 def _title(suspect: Suspect) -> str:
     if suspect.kind == "unreachable":
         return f"{suspect.host} is unreachable"
-    gpu = None if suspect.gpu is None else f"GPU {suspect.gpu}"
-    part = " ".join(filter(None, [suspect.host, suspect.peer and f"and {suspect.peer}", suspect.nic, gpu]))
     if suspect.host is None:
-        return "the whole fleet is slow" + (f" on {part}" if part else "")
+        return "suspect: the whole fleet" + (f" on {suspect.nic}" if suspect.nic else "")
+    peer = None if suspect.peer in (None, suspect.host) else f"and {suspect.peer}"
+    gpu = None if suspect.gpu is None else f"GPU {suspect.gpu}"
+    part = " ".join(filter(None, [suspect.host, peer, suspect.nic, gpu]))
     return f"suspect {suspect.kind.upper() if suspect.kind in ('nic', 'gpu') else suspect.kind}: {part}"
 
 
