@@ -1,4 +1,4 @@
-"""`xferbench cluster` under real sshd, Slurm, Open MPI and MPICH, on three nodes."""
+"""`xferbench cluster` under real sshd, Slurm, Open MPI, MPICH and torchrun, on three nodes."""
 
 import contextlib
 import json
@@ -58,8 +58,20 @@ def through_ssh(cli, site, ssh_config):
     return start
 
 
+@pytest.fixture
+def mpirun(site, ssh_config):
+    command = [require_program("mpirun.openmpi"), "--allow-run-as-root", "--host", ",".join(site.nodes)]
+    command += ["--mca", "plm_rsh_args", f"-F {ssh_config}", "--mca", "plm_rsh_no_tree_spawn", "1"]
+    return (*site.on("login"), *command, "--bind-to", "none", "-x", "XFERBENCH_TOKEN")
+
+
 def verified_pairs(result):
     return {(p["initiator_host"], p["target_host"]) for p in result["points"] if p["status"] == "ok" and p["verified"]}
+
+
+def wait_for_a_point(running):
+    output = running.output
+    wait_until(lambda: output.exists() and verified_pairs(json.loads(output.read_text())), "a point", 90)
 
 
 def check_all_pairs(site, outcome, status=0):
@@ -83,9 +95,7 @@ def test_ssh_names_the_slow_host_and_those_that_it_cannot_log_in_to(cli, site, t
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_on_any_host_not_even_what_is_frozen(site, through_ssh, number):
     running = through_ssh("node[1-3]", "--repeats", "5")
-    wait_until(
-        lambda: running.output.exists() and verified_pairs(json.loads(running.output.read_text())), "a point", 90
-    )
+    wait_for_a_point(running)
     assert not [
         line for line in site.command_lines().values() if any(len(w) == 64 and w.isalnum() for w in line.split())
     ]
@@ -124,11 +134,35 @@ def test_the_sbatch_script_gives_a_list_that_slurm_excludes(cli, site, slurm, sl
     assert sorted(rest.stdout.split()) == ["node1", "node3"]
 
 
-def test_open_mpi(cli, site, ssh_config):
-    mpirun = [require_program("mpirun.openmpi"), "--allow-run-as-root", "--host", ",".join(site.nodes)]
-    mpirun += ["--mca", "plm_rsh_args", f"-F {ssh_config}", "--mca", "plm_rsh_no_tree_spawn", "1"]
-    mpirun += ["--bind-to", "none", "-x", "XFERBENCH_TOKEN"]
-    check_all_pairs(site, cli(*CLUSTER, "--rendezvous node1:29501", prefix=(*site.on("login"), *mpirun), env=SECRET))
+def test_open_mpi(cli, site, mpirun):
+    check_all_pairs(site, cli(*CLUSTER, "--rendezvous node1:29501", prefix=mpirun, env=SECRET))
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_ctrl_c_at_a_launcher_keeps_the_points_and_blames_nobody(cli, site, slurm, mpirun, launcher):
+    prefix = mpirun if launcher == "mpirun" else (*site.on("login"), "srun", "--nodes=3")
+    running = cli.start(*CLUSTER, "--rendezvous node1:29501 --repeats 5", prefix=prefix, env=slurm | SECRET)
+    wait_for_a_point(running)
+    running.process.send_signal(signal.SIGINT)
+    if launcher == "srun":
+        running.wait_for_stderr("one more within")
+        running.process.send_signal(signal.SIGINT)
+    outcome = running.finish()
+    wait_until(lambda: not site.ours(), "all processes to end")
+    assert verified_pairs(outcome.result)
+    assert outcome.result["suspects"] == []
+    assert outcome.result["status"] in ("interrupted", "running")  # a launcher soon kills what it has signalled
+
+
+def test_torchrun(cli, site):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=node1", "--no-python")
+    agents = [
+        cli.start(*CLUSTER, prefix=(*site.on(node), *torchrun, f"--node-rank={rank}"), env=SECRET)
+        for rank, node in enumerate(site.nodes)
+    ]
+    first, *others = (agent.finish() for agent in agents)
+    check_all_pairs(site, first)
+    assert [other.status for other in others] == [0, 0]
 
 
 def test_mpich_inside_slurm(cli, site, slurm):

@@ -43,6 +43,21 @@ def test_an_incast_shares_one_port_and_a_bisection_adds_up(tmp_path):
         assert all(0.7 < point["fairness"] < 1.001 and point["verified"] for point in loads)
 
 
+@pytest.mark.parametrize("backend", ["nixl", "torch"])
+def test_a_library_keeps_to_each_rail(tmp_path, monkeypatch, backend):
+    monkeypatch.setenv("UCX_TLS", "tcp")  # left to itself, UCX finds that the namespaces share a kernel
+    with Fabric(3, 2, MBIT_S) as fabric:
+        fabric.slow_sending(1, "eth1", 0.15)
+        options = f"--backend {backend} --device-list eth0,eth1 --block-size 64K --cache hot --tolerance 60"
+        fabric.start(options.split(), tmp_path)
+        assert fabric.processes[0].wait(110) == 1
+    result = result_in(tmp_path)
+    assert {(point["backend"], point["verified"]) for point in result["points"]} == {(backend, True)}
+    assert [(each["host"], each["nic"], each["direction"]) for each in result["suspects"]] == [
+        ("node1", "eth1", "send")
+    ]
+
+
 def test_a_missing_nic_is_a_suspect(tmp_path):
     with Fabric(3, 2, MBIT_S) as fabric:
         fabric.run_on(2, "ip", "link", "delete", "eth1")

@@ -11,7 +11,7 @@ from typing import Any
 
 from xferbench.control import meeting as m
 from xferbench.control.hub import Caller, Hub, Loss
-from xferbench.control.liveness import DIED, PING_INTERVAL_S
+from xferbench.control.liveness import DIED, JOIN_ALLOWANCE_S, PING_INTERVAL_S
 from xferbench.control.messages import BadMessage, Bye, Failure, Message, Ping, encode
 from xferbench.control.secret import TOKEN_VARIABLE
 from xferbench.errors import PeerLost, RunError, Unavailable, UsageError, XferbenchError
@@ -44,7 +44,7 @@ class Chair:
         *,
         reports: Any = m.ToChair,
         may_idle: bool = False,
-        join_allowance_s: float = m.JOIN_ALLOWANCE_S,
+        join_allowance_s: float = JOIN_ALLOWANCE_S,
     ) -> None:
         """`reports` is the union of the further messages that ranks may send, which `serve` passes on.
 

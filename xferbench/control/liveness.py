@@ -3,6 +3,7 @@
 import time
 
 PING_INTERVAL_S = 0.1
+JOIN_ALLOWANCE_S = 10.0  # beyond the timeout, for a process to start
 DIED = "died or closed the connection"
 
 

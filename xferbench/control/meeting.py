@@ -8,15 +8,13 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta
 
 from xferbench.control.launchers import MAX_RANKS
-from xferbench.control.liveness import PING_INTERVAL_S
+from xferbench.control.liveness import JOIN_ALLOWANCE_S, PING_INTERVAL_S
 from xferbench.control.member import Member
 from xferbench.control.messages import MAX_MESSAGE_BYTES, Bye, Failure, Message, Name, decode, encode
 from xferbench.errors import PeerLost, RunError
 from xferbench.system.address import Address
 
 T = TypeVar("T")
-
-JOIN_ALLOWANCE_S = 10.0  # beyond the timeout, for a process to start
 
 
 class Join(Message):

@@ -28,12 +28,12 @@ def find_token(token_file: str | os.PathLike[str] | None = None) -> str | None:
 
 @functools.lru_cache(maxsize=1)  # a cluster's member connects once for each pair
 def derive_keys(token: str) -> tuple[KeyPair, KeyPair]:
-    """The target's pair and the initiator's."""
+    """The hub's pair and its members'."""
     import zmq
     from zmq.utils import z85
 
     material = hashlib.pbkdf2_hmac(
         "sha512", token.encode(errors="surrogateescape"), b"xferbench control", _STRETCH_ROUNDS
     )
-    target, initiator = z85.encode(material[:32]), z85.encode(material[32:])
-    return KeyPair(zmq.curve_public(target), target), KeyPair(zmq.curve_public(initiator), initiator)
+    hub, member = z85.encode(material[:32]), z85.encode(material[32:])
+    return KeyPair(zmq.curve_public(hub), hub), KeyPair(zmq.curve_public(member), member)

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from collections import Counter
 
 import pytest
 
@@ -15,12 +16,12 @@ from xferbench.sweep.study import SweepStudy
 QUICK = "--tolerance 99 --block-size 64K --total-buffer-size 1M --num-iter 4 --warmup-iter 1 -o result.json"
 
 
-def start(cli, size, *options, last="", env=None):
+def start(cli, size, *options, last="", env=None, basis=QUICK):
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = f"--rendezvous 127.0.0.1:{free.getsockname()[1]}"
     return [
         cli.start(
-            "cluster", place, QUICK, *options, own, env={"RANK": str(rank), "WORLD_SIZE": str(size)} | (env or {})
+            "cluster", place, basis, *options, own, env={"RANK": str(rank), "WORLD_SIZE": str(size)} | (env or {})
         )
         for rank, own in enumerate([""] * (size - 1) + [last])
     ]
@@ -35,6 +36,35 @@ def test_three_hosts_measure_their_gpus_and_each_other(cli, fake_gpu):
     assert (len(pairs), {pair[2:] for pair in pairs}) == (6, {("tcp", "vram")})
     assert [other.finish().status for other in others] == [0, 0]
     assert not cli.survivors()
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+def test_three_members_share_a_real_gpu(cli):
+    """With the default memory and sizes. Links that they slow for each other pass when each is measured alone."""
+    first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    options = "--backend tcp --tolerance 99 --total-buffer-size 256M -o result.json"
+    coordinator, *others = start(cli, 3, basis=options, env=first_gpu)
+    outcome = coordinator.finish(280)
+    assert outcome.result["suspects"] == []
+    ways = Counter((p["stage"], p["backend"], p["initiator_seg"], p["target_seg"]) for p in outcome.verified_points())
+    assert {way: count for way, count in ways.items() if way[0] != "retest"} == {
+        ("own", "cuda-ipc", "dram", "vram"): 3,
+        ("own", "cuda-ipc", "vram", "dram"): 3,
+        ("survey", "tcp", "vram", "vram"): 6 * 2,
+    }
+    assert [other.finish().status for other in others] == [0, 0]
+    assert not cli.survivors()
+
+
+@pytest.mark.long
+def test_members_that_hear_of_ctrl_c_before_the_coordinator_are_no_suspects(cli):
+    coordinator, *others = start(cli, 3, "--repeats 20")
+    wait_until(coordinator.output.exists, "the first points", 60)
+    for other in others:
+        other.process.send_signal(signal.SIGINT)
+    outcome = coordinator.finish()
+    assert (outcome.status, outcome.result["suspects"]) == (130, [])
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from xferbench import interrupts
 from xferbench.control.hub import Caller, Hub, Loss
-from xferbench.control.liveness import DIED
+from xferbench.control.liveness import DIED, JOIN_ALLOWANCE_S
 from xferbench.control.messages import BadMessage, Bye, Failure, Message
 from xferbench.control.muster import Muster
 from xferbench.errors import XferbenchError
@@ -72,7 +72,7 @@ class Coordinator:
 
     def gather(self) -> dict[str, Stock]:
         """Starts the members, and waits until all have joined or none has for too long."""
-        muster, limit_s = self._muster, self._options.timeout + member.JOIN_ALLOWANCE_S
+        muster, limit_s = self._muster, self._options.timeout + JOIN_ALLOWANCE_S
         muster.start(member.__name__, self._hub.address.port)
         joined_s, causes = time.monotonic(), dict[Caller, str]()
         while len(self._joined.keys() | self._absent.keys()) < muster.size and time.monotonic() < joined_s + limit_s:
@@ -184,6 +184,9 @@ class Coordinator:
         self.lost[name] = cause
         self._hub.send(self._callers[name], m.Dismiss())  # in case it wakes up
         self._hub.drop(self._callers[name])
+        # With no pair left, the run would end before the launcher's Ctrl-C came here, and blame all who had it first.
+        if cause == m.INTERRUPTED and len(self._callers.keys() - self.lost.keys()) < 2:
+            raise _CtrlC
 
 
 def _cause_of(event: Loss | Bye | BadMessage) -> str:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from xferbench import interrupts
 from xferbench.control import children
 from xferbench.control.children import Child, Pipe
-from xferbench.control.liveness import PING_INTERVAL_S, Liveness
+from xferbench.control.liveness import JOIN_ALLOWANCE_S, PING_INTERVAL_S, Liveness
 from xferbench.control.member import Member
 from xferbench.control.messages import Failure, Message
 from xferbench.control.muster import Summons
@@ -27,8 +27,6 @@ from xferbench.sweep.options import TargetOptions
 from xferbench.system import descriptors
 from xferbench.system.address import Address, is_loopback, listen
 
-JOIN_ALLOWANCE_S = 10.0  # beyond the timeout, for processes to start
-
 
 class _Left(Exception):
     """A signal has come, or the process that started this one has gone."""
@@ -39,8 +37,12 @@ class _Line(Member[m.Command]):
     advice_if_absent = "check the address and any firewall, or give --rendezvous"
 
     def __init__(self, summons: Summons, timeout_s: float, check_stop: Callable[[], None]) -> None:
-        self.ping_interval_s, self.check_stop = m.ping_interval_s(timeout_s), check_stop
+        self.ping_interval_s = m.ping_interval_s(timeout_s)
         super().__init__(summons.address, summons.token, timeout_s, m.Command, check_stop, JOIN_ALLOWANCE_S)
+
+    def tend(self) -> None:
+        super().tend()
+        self._check_stop()
 
     def _take(self, message: m.Command) -> None:
         if isinstance(message, m.Dismiss):
@@ -63,6 +65,7 @@ class _Crew:
         self._targets: list[threading.Thread] = []
         self._lifeline: tuple[int, ...] = ()
         self._nic: str | None = None
+        self._may_use_nccl = False  # until the host's GPUs are known
 
     def serve(self, ip: str, request: m.BeTarget) -> m.Serving:
         self._stop_serving()
@@ -89,7 +92,6 @@ class _Crew:
         try:
             while not select.select([child.pipe], [], [], PING_INTERVAL_S)[0]:
                 line.tend()
-                line.check_stop()
                 if not children.is_stopped(child.pid):
                     liveness.hear()
                 elif silence := liveness.silence():
@@ -99,7 +101,9 @@ class _Crew:
             child.end(PING_INTERVAL_S)
             cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
             reply = m.OrderDone([], f"the initiator's process {cause}")
-        if isinstance(reply, m.OrderDone) and reply.error and not _is_all_skipped(reply):
+        if isinstance(reply, m.StockTaken):
+            self._may_use_nccl = "torch" in self._options.backend and bool(reply.stock.host.gpus)
+        elif isinstance(reply, m.OrderDone) and reply.error and not _is_all_skipped(reply):
             self._replace_initiator()
         return reply
 
@@ -120,7 +124,7 @@ class _Crew:
 
     def _change_rail(self, nic: str | None) -> None:
         """NCCL chooses its interface once for each process."""
-        if nic and self._nic not in (None, nic) and "torch" in self._options.backend:
+        if nic and self._nic not in (None, nic) and self._may_use_nccl:
             self.close()
             self._initiator = self._start_initiator()
         self._nic = nic or self._nic
