@@ -1,31 +1,48 @@
-"""Links that are shaped, between two network namespaces. Load only slows a run, so the rates are upper bounds."""
+"""Links that are shaped, between two network namespaces. The rates are upper bounds."""
+
+import subprocess
+import sys
 
 import pytest
 
 from xferbench import Sweep, run
 from xferbench.measure import case_loop
-from xferbench.measure.passes import _sustained
+from xferbench.measure.passes import _sustained, _without_head_start
 
 SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
 WRITE = "--op-type write --target-seg-type dram"
+PAUSING = """
+import time
+from xferbench.__main__ import main
+from xferbench.sweep.case import Case
+Case.before_timing = lambda case: time.sleep(0.1)  # fills the shaper's bucket, as a slow check would
+main()
+"""
 
 
-def initiator_over(cli, hosts, shaper):
+def initiator_over(cli, hosts, shaper, prefix=(), **how):
     for host in hosts:
         host.run("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", *shaper.split(), "latency", "50ms")
     near, far = hosts
-    cli.target(listen=f"{far.ip}:5555", prefix=far.prefix, env=SECRET)
-    return lambda *options: cli.start(f"initiator --target {far.ip}:5555", *options, prefix=near.prefix, env=SECRET)
+    cli.target(listen=f"{far.ip}:5555", prefix=far.prefix + prefix, env=SECRET)
+    how |= {"prefix": near.prefix + prefix, "env": SECRET}
+    return lambda *options: cli.start(f"initiator --target {far.ip}:5555", *options, **how)
 
 
 @pytest.mark.netns
 def test_no_point_claims_what_a_shaper_saved_up(cli, two_hosts):
-    start = initiator_over(cli, two_hosts, "rate 100mbit burst 1m")
+    """Sides that load has slowed to nearly the link's rate spend its savings evenly, which no round shows."""
+    ahead_of_load = ("chrt", "--rr", "1")
+    if subprocess.run([*ahead_of_load, "true"]).returncode:  # some containers forbid it
+        ahead_of_load = ()
+    pausing = (sys.executable, "-P", "-c", PAUSING)
+    start = initiator_over(cli, two_hosts, "rate 100mbit burst 1m", ahead_of_load, program=pausing)
     sweep = "--backend tcp --target-seg-type dram --total-buffer-size 16M"
     points = start(sweep, "--block-size 16K,256K").finish().verified_points()
     for options in ("--num-threads 2 --pipeline-depth 3", "--duration 0.5"):
         points += start(sweep, WRITE, "--block-size 16K", options).finish().verified_points()
-    assert max(point["bandwidth_gb_s"] for point in points) <= 0.0125
+    rates_gb_s = [point["bandwidth_gb_s"] for point in points]
+    assert max(rates_gb_s) <= 0.0125, rates_gb_s
 
 
 @pytest.mark.netns
@@ -55,3 +72,12 @@ def test_default_sizes_stop_where_a_transfer_takes_too_long(monkeypatch):
 )
 def test_rounds_that_spend_savings_do_not_count(seconds, timed):
     assert _sustained(seconds, least_s=1) == timed
+
+
+@pytest.mark.parametrize(
+    ("seconds", "timed"),
+    [([0.1, 0.4, 1, 1, 1, 1], 4), ([0.8, 0.1, 1, 1], 2), ([9, 0.1, 1, 1, 1, 1], 6), ([1, 1.01, 1, 1, 3, 1], 6)],
+    ids=["two rounds of savings", "after a late start", "an early drop", "no savings"],
+)
+def test_a_soak_leaves_out_savings_but_no_drop(seconds, timed):
+    assert _without_head_start(seconds) == timed

@@ -62,14 +62,14 @@ def measure(pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> N
         for total in (schedule.timed_count, schedule.warm_up_count)
     ]
     is_apart = pair.side.local_address != pair.side.peer_address
-    crosses_network = is_apart and not (_is_quick(pair) or pair.backend.own_target_seg)
+    may_be_shaped = is_apart and not (_is_quick(pair) or pair.backend.own_target_seg)
 
     pair.enter("warming up")
     if warm_up_count:
         pair.run([warm_up_count] * lanes)
     if timed_count is None:
         pace = calibrate(pair, window_s, warm_up_s=2 * window_s)
-        if crosses_network:
+        if may_be_shaped:
             pace = _past_the_burst(pair, pace, window_s)
         counts, latency_count = pace.counts(window_s), _latency_count(pace, measure_s)
     else:
@@ -79,12 +79,13 @@ def measure(pair: Pair, tally: Tally, after_soak_check: Callable[[], None]) -> N
         latency_count = min(timed_count, _MAX_FIXED_LATENCY_SAMPLES // lanes)
 
     tally.begin_repeat()
-    is_unbroken = crosses_network and pair.can_run_rounds
+    is_unbroken = may_be_shaped and pair.can_run_rounds
     if duration_s is not None:
         while tally.repeat_seconds < duration_s:
             if is_unbroken:
                 windows_left = math.ceil((duration_s - tally.repeat_seconds) / pace.burst_s(counts))
-                _unbroken(pair, tally, counts, 1 + min(windows_left, _WINDOWS), _without_head_start)
+                rounds = 1 + min(max(windows_left, _WINDOWS // 2), _WINDOWS)  # enough to outlast the savings
+                _unbroken(pair, tally, counts, rounds, _without_head_start)
             else:
                 _one_by_one(pair, tally, counts, _SOAK_WINDOWS_PER_CHECK, lambda: tally.repeat_seconds >= duration_s)
             after_soak_check()
@@ -132,8 +133,10 @@ def _sustained(seconds: list[float], least_s: float) -> int:
 
 
 def _without_head_start(seconds: list[float]) -> int:
-    """A soak must not miss a drop, so it leaves out no round but the first, and that only if it was the quicker."""
-    return len(seconds) - (seconds[0] < seconds[1])
+    """As `_sustained`, for a soak. That must not miss a drop, so no round is left out unless an early one was quick."""
+    early = range(1, min(len(seconds) // 2, len(seconds) - 2) + 1)
+    first = max((end for end in early if seconds[end - 1] * _HEAD_START_RATIO < median(seconds[end:])), default=0)
+    return len(seconds) - max(range(first + 1), key=lambda start: fmean(seconds[start:]))
 
 
 def _is_enough(tally: Tally, limit_s: float) -> bool:
