@@ -25,6 +25,19 @@ def test_dir_lists_the_api_and_every_kinds_options_are_in_it():
     assert [name for name in dir(xferbench) if not name.startswith("_")] == sorted(xferbench.__all__)
     public = [getattr(xferbench, name) for name in xferbench.__all__]
     assert all(kind.options in public for kind in KINDS.values())
+    # A dataclass without a docstring is given its signature as one.
+    assert [each.__name__ for each in public if not each.__doc__ or each.__doc__.startswith(f"{each.__name__}(")] == []
+
+
+def test_options_print_what_was_given_and_no_secret():
+    sweep = xferbench.Sweep(block_size="4K,8K", repeats=3, backend_param={"secret_key": "sesame", "region": "x"})
+    assert repr(sweep) == "Sweep(block_size='4096,8192', repeats='3', backend_param=['secret_key=HIDDEN', 'region=x'])"
+    assert repr(xferbench.AllToAll()) == "AllToAll()"
+
+
+def test_a_number_as_a_label_leaves_a_file_that_loads(tmp_path):
+    xferbench.run(xferbench.Sweep(block_size="4K", **QUICK), output=tmp_path / "result.json", label=7)
+    assert xferbench.load(tmp_path / "result.json").label == "7"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +85,7 @@ def test_a_result_prints_briefly_and_has_the_columns_of_its_csv(path):
     assert repr(result).startswith(f"<Result {result.kind}") and len(repr(result)) < 100
     assert all(30 < len(repr(point)) < 250 for point in result.points)
     assert "Verdict: " in result._repr_html_()
-    titles, *rows = csv.reader(io.StringIO(xferbench.report(result, data_format="csv")))
+    titles, *rows = csv.reader(io.StringIO(xferbench.report(result, data_format="CSV")))
     frame = result.to_dataframe()
     assert (list(frame.columns), len(frame)) == (titles, len(rows))
     assert frame["verified"].tolist() == [point.verified for point in result.points]

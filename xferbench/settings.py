@@ -58,6 +58,14 @@ class Settings:
     help_title: ClassVar[str] = COMMON  # of the options that a class itself brings in; it is not inherited
     common_options: ClassVar[tuple[str, ...]] = ()  # those that the help lists first, whatever their group
 
+    def __init_subclass__(cls) -> None:
+        if "__repr__" not in vars(cls):  # else `dataclass` writes one with every field, secrets included
+            cls.__repr__ = Settings.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        given = (f"{name}={texts[0] if len(texts) == 1 else texts!r}" for name, texts in self.texts().items())
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)

@@ -33,7 +33,8 @@ def report(
     """
     output, sources = None if output is None else Path(output), listed(results)
     kinds = tuple(KINDS) if kind is None else settings.many(settings.choice("kind", *KINDS))(kind)
-    data_format = data_format or ("table" if output is None else _SUFFIXES.get(output.suffix.lower()))
+    implied = "table" if output is None else _SUFFIXES.get(output.suffix.lower())
+    data_format = settings.word(data_format) if data_format else implied
     if data_format is None:
         raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")
     found = collect(sources, lambda error: warn(f"left out: {error}"), tables=True)
