@@ -7,7 +7,15 @@ import click
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
 from xferbench.cli.help import epilog
-from xferbench.cli.options import SettingsCommand, format_option, settings_options, target_option, token_file_option
+from xferbench.cli.options import (
+    PATH,
+    SettingsCommand,
+    checked,
+    format_option,
+    settings_options,
+    target_option,
+    token_file_option,
+)
 from xferbench.cli.output import print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError, unknown_choice
@@ -27,9 +35,10 @@ _EXAMPLES = {
 )
 @target_option("Probe the way to a running target instead of this machine alone.")
 @token_file_option
-@click.option("--timeout", type=settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S), default="10", metavar="SECONDS",
-              show_default=True, help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
-@click.option("--gpu-checks", type=click.Path(path_type=Path), metavar="FILE",
+@click.option("--timeout", type=checked(settings.seconds(MIN_TIMEOUT_S, MAX_TIMEOUT_S)), default="10",
+              metavar="SECONDS", show_default=True,
+              help="Longest stall of a probe. Each backend gets six times that in all.")  # fmt: skip
+@click.option("--gpu-checks", type=PATH, metavar="FILE",
               help="Instead, run short checks of all that uses a GPU, and write them to this file.")  # fmt: skip
 @format_option(["table", "json"])
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")

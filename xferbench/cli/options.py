@@ -47,6 +47,18 @@ _verbose_option = click.option(
 )  # fmt: skip
 
 
+def checked(parse: settings.Parser[Any]) -> settings.Parser[Any]:
+    """A parser as an option's type. Older versions of click would show the value and drop the complaint."""
+
+    def convert(value: Any) -> Any:
+        try:
+            return parse(value)
+        except UsageError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
 def format_option(formats: Collection[str], **attributes: Any) -> Decorator:
     """The command gets `data_format`."""
     choice, help_text = click.Choice(list(formats), case_sensitive=False), "What to print on standard output."
