@@ -19,7 +19,9 @@ from tests.fixtures.nixlbench_commands import CI, VRAM
 
 TINY = "--max_block_size 8192 --num_iter 16 --warmup_iter 16"
 ENDLESS = "--backend shm --start_block_size 1M --max_block_size 1M --num_iter 1000000000 --warmup_iter 0"
-needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl_cu13"), reason="needs the nixl extra")
+needs_nixl = pytest.mark.skipif(
+    not any(map(importlib.util.find_spec, ("nixl_cu13", "nixl_cu12"))), reason="needs the nixl extra"
+)
 
 
 def free_port():
