@@ -32,6 +32,7 @@ GLOBAL = {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_e
 SAVED_GLOBAL = {"head_dim": 64, "num_key_value_heads": 1}
 V4 = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_nextn_predict_layers": 1, "head_dim": 512}
 V4 |= {"qk_rope_head_dim": 64, "index_head_dim": 128, "sliding_window": 128}
+INDEXED, RATES = "indexed_attention", {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 BLOCKS = [{"attention": each} for each in ({"n_heads_in_group": 2}, {"no_op": True}, {"n_heads_in_group": 8})]
 
 
@@ -101,6 +102,26 @@ def test_the_bytes_of_each_family(write, family, keys, options, total_bytes):
     (plan,) = plans_of(model=write(family=family, **keys), **options)
     assert plan.total_bytes == total_bytes == sum(group.total_bytes for group in plan.groups)
     assert plan.request_bytes == total_bytes * plan.tp
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "changed"),
+    [
+        ("deepseek_v32", LATENT | {"index_head_dim": 128}, {"layer_types": [INDEXED] * 4}),
+        ("minimax_m3_vl_text", SPARSE,
+         {"sparse_attention_config": None, "index_head_dim": 16, "layer_types": [FULL] + [INDEXED] * 3}),
+        ("minimax_m3_vl_text", SPARSE,
+         {"sparse_attention_config": None, "index_head_dim": 16, "layer_types": [FULL] + ["minimax_m3_sparse"] * 3}),
+        ("deepseek_v4", V4, {"compress_ratios": None, "compress_rates": RATES, "layer_types": [SLIDING, *RATES]}),
+        ("kimi_linear", LATENT | KIMI,
+         {"linear_attn_config": None, "layer_types": [LINEAR] * 3 + [FULL], "linear_num_heads": 4, "linear_head_dim": 8,
+          "linear_conv_kernel_dim": 4}),
+    ],
+)  # fmt: skip
+def test_a_config_that_transformers_saved_again_plans_the_same(write, family, published, changed):
+    assert plans_of(model=write(family=family, **published)) == plans_of(
+        model=write(family=family, **published | changed)
+    )
 
 
 def test_a_request_is_all_stages_and_no_other_request(write):

@@ -92,6 +92,7 @@ def test_ranks_may_have_any_numbers_and_comments_any_words(read, text):
         ("# size_mb\n0 5\n5 0", "says mb"),
         (",8,9\n8,,7\n9,7,", "ranks or sizes"),
         (",8,9\n0,0,7\n1,7,0", "different ranks"),
+        (",1048576,4096\n2500000,0,1500\n65536,12,0", "write 0 in the corner"),
         ("# in units of 1 MiB\n0 5\n5 0", "says MiB"),
         (",8,9\n9,0,5\n8,5,0", "different orders"),
         (",4096,4096\n4096,0,5\n4096,5,0\n5,5,5", "must be square"),

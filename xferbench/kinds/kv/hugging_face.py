@@ -17,7 +17,7 @@ from xferbench.kinds.kv.layers import SIZE_KEYS, check_listed_sizes, describe_at
 from xferbench.kinds.kv.options import CONFIG_FILE, QUANTISATION_FILE
 from xferbench.kinds.kv.paged_cache import PagedCache, Reach, Store
 from xferbench.kinds.kv.plan import Deployment
-from xferbench.present.text import printable
+from xferbench.present.text import counted, printable
 from xferbench.settings import word
 
 MAX_LAYERS = 4096
@@ -124,7 +124,7 @@ def _layer_count(config: Document) -> int:
 def _other_layers(config: Document, layers: int) -> str:
     phrases = {layer_kinds.STATE: "with a state", layer_kinds.NOTHING: "with no cache"}
     return "".join(
-        f", {count} layers {f'{kind.kind} at {kind.tokens}' if isinstance(kind, Reach) else phrases[kind]}"
+        f", {counted(count, 'layer')} {f'{kind.kind} at {kind.tokens}' if isinstance(kind, Reach) else phrases[kind]}"
         for kind, count in Counter(layer_kinds.kinds_of(config, layers)).items()
         if not isinstance(kind, Reach) or kind.kind in ("sliding", "chunked")
     )

@@ -14,6 +14,7 @@ NOTHING: LayerKind = "nothing"
 
 WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size")
 LIST_KEYS = ("layers_block_type", "hybrid_override_pattern", "layer_types", "attention_layers")
+INDEXED_LAYERS = ("indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _FULL_LAYERS, _SLIDING_LAYERS = ("full_attention", "attention", "global"), ("sliding_attention", "local")
 _GATED_DELTA_LAYERS: dict[str, LayerKind] = {"linear_attention": STATE}
@@ -22,8 +23,7 @@ _OWN_NAMES: dict[str, dict[str, LayerKind]] = {
     | dict.fromkeys(("-", "E", "mlp", "moe"), NOTHING),
     "kimi_linear": _GATED_DELTA_LAYERS,
     **dict.fromkeys(families.GATED_DELTA, _GATED_DELTA_LAYERS),
-    **{family: {"deepseek_sparse_attention": Reach()} for family in families.INDEXED_LATENT},
-    **{family: {"minimax_m3_sparse": Reach()} for family in families.INDEXED_HEADS},
+    **dict.fromkeys((*families.INDEXED_LATENT, *families.INDEXED_HEADS), dict.fromkeys(INDEXED_LAYERS, Reach())),
 }
 
 

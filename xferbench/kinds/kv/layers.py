@@ -8,7 +8,7 @@ from dataclasses import replace
 from xferbench.kinds.kv import families, states
 from xferbench.kinds.kv.document import Document, count, count_or_zero, switch
 from xferbench.kinds.kv.dtypes import value_bytes, vector_bytes
-from xferbench.kinds.kv.layer_kinds import STATE, kinds_of, per_layer
+from xferbench.kinds.kv.layer_kinds import INDEXED_LAYERS, STATE, kinds_of, per_layer
 from xferbench.kinds.kv.paged_cache import Groups, Reach, Store
 from xferbench.settings import flag
 
@@ -39,8 +39,7 @@ def groups_of(config: Document, layers: int, kv_dtype: str) -> Groups:
 
 def _stores(config: Document, layers: int, kv_dtype: str) -> list[list[Store]]:
     if config.family in families.COMPRESSED:
-        ratios = per_layer(config, "compress_ratios", layers, count_or_zero)
-        return [_compressed(config, ratio, kv_dtype) for ratio in ratios]
+        return [_compressed(config, ratio, kv_dtype) for ratio in _compress_ratios(config, layers)]
     stores: list[list[Store]] = []
     for layer, (kind, index) in enumerate(zip(kinds_of(config, layers), _indexes(config, layers), strict=True)):
         if isinstance(kind, Reach):
@@ -156,10 +155,16 @@ def _indexes(config: Document, layers: int) -> Sequence[Store | None]:
         index = _fp8_index(config)
         return [index if is_own else None for is_own in _has_own_index(config, layers)]
     sparse = config.section("sparse_attention_config")
+    if (
+        config.family in families.INDEXED_HEADS and not sparse.values and config.find("layer_types")
+    ):  # as transformers saves it
+        kinds = per_layer(config, "layer_types", layers, str)
+        return [
+            _plain_index(config.need(count, "index_head_dim")) if kind in INDEXED_LAYERS else None for kind in kinds
+        ]
     if not sparse.values or sparse.get(flag, "use_sparse_attention") is False:
         return [None] * layers
-    size = sparse.need(count, "sparse_index_dim")
-    index = Store(name="index", head_bytes=2 * size, head_text=f"{size} values x 2 B")
+    index = _plain_index(sparse.need(count, "sparse_index_dim"))
     are_sparse = per_layer(sparse, "sparse_attention_freq", layers, count_or_zero)
     key = "sparse_disable_index_value"
     if sparse.find(key) and (1, False) in zip(are_sparse, per_layer(sparse, key, layers, switch), strict=True):
@@ -180,6 +185,10 @@ def _has_own_index(config: Document, layers: int) -> list[bool]:
     return [max(layer + 1 - (2 if offset is None else offset), 0) % period == 0 for layer in range(layers)]
 
 
+def _plain_index(size: int) -> Store:
+    return Store(name="index", head_bytes=2 * size, head_text=f"{size} values x 2 B")
+
+
 def _fp8_index(config: Document, tokens_per_entry: int = 1, alignment_bytes: int = 1) -> Store:
     size = config.need(count, "index_head_dim")
     scale_bytes = 4 * max(1, size // _FP8_VALUES_PER_SCALE)
@@ -190,6 +199,14 @@ def _fp8_index(config: Document, tokens_per_entry: int = 1, alignment_bytes: int
         tokens_per_entry=tokens_per_entry,
         alignment_bytes=alignment_bytes,
     )
+
+
+def _compress_ratios(config: Document, layers: int) -> list[int]:
+    """The tokens in a row of each layer. transformers saves them as each layer's type, and a rate for each type."""
+    if config.find("compress_ratios") or not config.find("compress_rates"):
+        return per_layer(config, "compress_ratios", layers, count_or_zero)
+    rates, kinds = config.section("compress_rates"), per_layer(config, "layer_types", layers, str)
+    return [0 if kind == "sliding_attention" else rates.need(count, kind) for kind in kinds]
 
 
 def _compressed(config: Document, ratio: int, kv_dtype: str) -> list[Store]:

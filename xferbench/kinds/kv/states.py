@@ -34,10 +34,14 @@ def _gated_delta(config: Document) -> list[Store]:
 
 
 def _kimi_delta(config: Document) -> list[Store]:
-    linear = config.section("linear_attn_config")
-    heads, size = linear.need(count, "num_heads"), linear.need(count, "head_dim")
+    if (linear := config.section("linear_attn_config")).values:
+        heads, size, kernel = (linear.need(count, key) for key in ("num_heads", "head_dim", "short_conv_kernel_size"))
+    else:  # as transformers saves it
+        heads, size, kernel = (
+            config.need(count, f"linear_{key}") for key in ("num_heads", "head_dim", "conv_kernel_dim")
+        )
     return [
-        _convolution("Q, K and V", 3, heads, size, linear.need(count, "short_conv_kernel_size")),
+        _convolution("Q, K and V", 3, heads, size, kernel),
         _recurrent(heads, size, size, DTYPE_BYTES["fp32"]),
     ]
 

@@ -166,7 +166,10 @@ def _without_labels(rows: list[_Row]) -> list[_Row]:
     if is_numbered and _rank_numbers(columns):
         columns, names = (list(map(str, _rank_numbers(each))) for each in (columns, names))
         if set(columns) != set(names):
-            raise UsageError("its rows and its columns name different ranks; give each rank a row and a column")
+            raise UsageError(
+                "its first row and column look like labels, but name different ranks; "
+                "give each rank a row and a column, or write 0 in the corner if they are sizes"
+            )
     if columns != names and sorted(columns) == sorted(names):
         raise UsageError("its rows and its columns name the ranks in different orders")
     return [_Row(row.line, row.cells[1:]) for row in body]
