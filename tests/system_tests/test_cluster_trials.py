@@ -58,6 +58,18 @@ def test_a_library_keeps_to_each_rail(tmp_path, monkeypatch, backend):
     ]
 
 
+@pytest.mark.long
+def test_a_host_behind_a_firewall_is_named_with_advice_that_fits(tmp_path):
+    rule = "type filter hook input priority 0; iifname != lo tcp flags & (syn | ack) == syn drop;"
+    with Fabric(3, 2, MBIT_S) as fabric:
+        fabric.run_on(2, require_program("nft"), f"table inet wall {{ chain in {{ {rule} }}; }}")
+        fabric.start([*OPTIONS.split(), "--device-list", "eth0", "--timeout", "5", "--tolerance", "99"], tmp_path)
+        assert fabric.processes[0].wait(100) == 1
+    (suspect,) = result_in(tmp_path)["suspects"]
+    assert (suspect["host"], suspect["direction"]) == ("node2", "receive")
+    assert "any firewall" in suspect["evidence"] and "xferbench target" not in suspect["evidence"]
+
+
 def test_a_missing_nic_is_a_suspect(tmp_path):
     with Fabric(3, 2, MBIT_S) as fabric:
         fabric.run_on(2, "ip", "link", "delete", "eth1")

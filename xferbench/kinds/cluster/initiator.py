@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from xferbench.control import children
 from xferbench.control.children import Pipe
+from xferbench.control.member import Member
 from xferbench.control.messages import Message
 from xferbench.errors import describe
 from xferbench.kinds.cluster import messages as m
@@ -93,6 +94,8 @@ def main(member: Pipe) -> None:
         member.receive(m.Go)
 
     children.die_with_parent()
+    # The user starts no target here, and this process reaches no other kind of hub.
+    Member.advice_if_absent = "check any firewall, as the hosts must reach each other on any port"
     with contextlib.suppress(ConnectionError):  # the member closed the pipe
         options, token = member.receive(tuple)
         while True:
