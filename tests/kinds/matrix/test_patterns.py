@@ -53,6 +53,11 @@ def test_one_gpu_has_no_others(cli, fake_gpu):
     assert "needs two GPUs" in cli("matrix --pattern all-to-one", TINY, env=fake_gpu | {"FAKE_GPUS": "1"}).error
 
 
+def test_without_gpus_the_advice_is_one_that_the_command_takes(cli):
+    error = cli("matrix --pattern host-to-all", TINY, env={"CUDA_VISIBLE_DEVICES": ""}).error
+    assert "needs GPUs" in error and "use --pattern pairs" in error and "seg-type" not in error
+
+
 @pytest.mark.parametrize("given", [{"op_type": "read"}, {"target_seg_type": "vram"}, {"matrix_file": "traffic.txt"}])
 def test_what_a_pattern_sets_cannot_be_given_too(given):
     with pytest.raises(UsageError, match="does not go with"):

@@ -38,6 +38,9 @@ def gpu_numbers(host: Host, devices: int | None) -> range:
 
 def flow_sets(pattern: str, hosts: Hosts, devices: int | None) -> list[tuple[Flow, ...]]:
     """Each set is one point."""
+    for host in hosts[: 1 if pattern in HOST_PATTERNS else 2]:
+        if not host.gpus:
+            raise Unavailable(f"--pattern {pattern} needs GPUs, and the {host.role} has none", "use --pattern pairs")
     near = gpu_numbers(hosts[0], devices)
     if pattern in HOST_PATTERNS:
         return [tuple(Flow(gpu, gpu) for gpu in near)]
