@@ -94,8 +94,9 @@ def test_a_frozen_target_outlives_a_backlog_from_an_initiator_that_has_left(cli)
     initiator = soaking(cli, "initiator --target", target.address, SOAK, *SMALL)
     suspend(target, 6, meanwhile=lambda: (initiator.process.kill(), initiator.process.wait()))
     target.wait_for_stderr("failed|Assertion")
-    assert "Assertion" not in target.stderr and "failed: the initiator" in target.stderr, target.stderr
-    cli("initiator --target", target.address, POINT, *SMALL).verified_points()
+    following = cli("initiator --target", target.address, POINT, *SMALL)
+    assert "Assertion" not in target.stderr and target.process.poll() is None, (target.process.poll(), target.stderr)
+    following.verified_points()
 
 
 @pytest.mark.long
