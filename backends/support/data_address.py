@@ -2,12 +2,14 @@
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 
 from xferbench.backends.contract import Setup
 from xferbench.backends.options import NetworkOptions
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver
-from xferbench.system import network
+from xferbench.system import network, ports
+from xferbench.system.facts import Port
 
 NO_EFFECT = "had no effect: the data crossed no port"
 
@@ -52,13 +54,13 @@ def single_data_address(setup: Setup, address: str | None = None) -> str:
 def require_route(setup: Setup, source: str, peer: str) -> None:
     """Before connecting, since a peer's reverse-path filter answers a wrong route with silence."""
     if (interface := network.route_interface(peer, source)) is not None:
-        check_choice(setup.options, setup.role, {interface: None})
+        check_choice(setup.options, setup.role, [interface])
 
 
-def check_choice(options: NetworkOptions, role: str, carriers: dict[str, str | None]) -> list[str]:
+def check_choice(options: NetworkOptions, role: str, carriers: list[str], described: Sequence[Port] = ()) -> list[str]:
     """Refuses data that takes another port than the user chose, and gives warnings for choices without effect.
 
-    `carriers` are the interfaces and RDMA ports that the data takes, the latter with their IP interfaces.
+    `carriers` are the interfaces and RDMA ports that the data takes, and `described` are all of the host's.
     """
     choices = {}
     if options.device_list and "all" not in options.device_list:
@@ -67,7 +69,8 @@ def check_choice(options: NetworkOptions, role: str, carriers: dict[str, str | N
         choices[f"--data-address {options.data_address}, of {holder},"] = {str(holder)}
     warnings = []
     for option, chosen in choices.items():
-        others = [name for name, netdev in carriers.items() if not {name, name.partition(":")[0], netdev} & chosen]
+        chosen.update(ports.rdma_ports_under(chosen, described))
+        others = [name for name in carriers if not {name, name.partition(":")[0]} & chosen]
         if not carriers or others == [network.LOOPBACK]:
             warnings.append(f"the {role}'s {option} {NO_EFFECT}")
         elif wrong := [name for name in others if ":" not in name]:

@@ -53,16 +53,8 @@ def ucx_variables(setup: Setup) -> dict[str, str]:
         return {}
     if (interface := network.interface_of(address)) is None:
         raise RunError(f"no interface of this host has --data-address {address}")
-    return {"UCX_NET_DEVICES": ",".join([*_rdma_ports_under(interface), interface])}
-
-
-def _rdma_ports_under(interface: str) -> list[str]:
-    """UCX matches names literally, so an interface's own would leave it TCP alone."""
-    described = {port.name: port for port in ports.describe_ports()}
-    interfaces = [interface]
-    for name in interfaces:  # a VLAN may lie on a bond, and that on ports
-        interfaces += described[name].members if name in described else ()
-    return [port.name for port in described.values() if port.kind == "rdma" and port.netdev in interfaces]
+    # UCX matches names literally, so the interface's own would leave it TCP alone.
+    return {"UCX_NET_DEVICES": ",".join([*ports.rdma_ports_under([interface], ports.describe_ports()), interface])}
 
 
 def _create(name: str, configuration: _Configuration) -> c_void_p:

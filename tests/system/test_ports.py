@@ -9,6 +9,8 @@ from tests.fixtures.library_pairs import setup_for
 from tests.fixtures.samples import make_point, make_result
 from tests.fixtures.stand_in_ports import EDR, NDR, add_interface, add_rails, add_rdma, card, write
 from xferbench import backends
+from xferbench.backends.support.data_address import check_choice
+from xferbench.backends.support.nixl_agent import ucx_variables
 from xferbench.kinds.sweep import view as sweep
 from xferbench.measure.affinity import Affinity, Home, home_of
 from xferbench.measure.limit import set_limit, settle_route
@@ -141,6 +143,25 @@ def test_rdma_carriers_and_their_errors_come_from_the_ports_counters(sysfs, monk
     write(rails[2] / "counters", port_xmit_data=MIB // 4, symbol_error=7, port_xmit_wait=900)
     write(rails[5] / "counters", port_rcv_data=72, symbol_error=3)
     assert (watch.stop(MIB), errors.risen()) == (["mlx5_2:1"], {"mlx5_2:1 symbol_error": 7})
+
+
+@pytest.mark.parametrize(("interface", "rdma_port"), [("eth0.7", "mlx5_0:1"), ("data0", "mlx5_1:1")])
+def test_a_data_address_on_a_vlan_or_a_partition_means_the_rdma_port_under_it(sysfs, monkeypatch, interface, rdma_port):
+    roce, infiniband = card(sysfs, 1, 0), card(sysfs, 2, 0)
+    add_interface(sysfs, "eth0", 400_000, roce)
+    add_interface(sysfs, "eth0.7", 400_000, lower=["eth0"])
+    add_rdma(sysfs, "mlx5_0", NDR, roce, netdev="eth0")
+    add_rdma(sysfs, "mlx5_1", NDR, infiniband)
+    for name, index in (("ib0", 4), ("data0", 5)):
+        folder = write(add_interface(sysfs, name, 400_000, infiniband), type=32, dev_port=0, ifindex=index, iflink=4)
+        (write(infiniband / "net") / name).symlink_to(folder)
+    monkeypatch.setattr(network, "interface_of", lambda address: interface)
+    setup, described = setup_for("target", data_address="192.0.2.1"), ports.describe_ports()
+    assert ucx_variables(setup) == {"UCX_NET_DEVICES": f"{rdma_port},{interface}"}
+    assert check_choice(setup.options, "target", [rdma_port], described) == []
+    (warning,) = check_choice(setup.options, "target", ["mlx5_0:1", "mlx5_1:1"], described)
+    assert "was not kept to" in warning
+    assert [port.netdev for port in described if port.kind == "rdma"] == ["eth0", "ib0"]
 
 
 def test_a_side_belongs_with_its_gpu_or_else_its_nic(sysfs):

@@ -206,8 +206,7 @@ class Side:
             raise RunError("nothing was poisoned, so there is nothing to check")
         carriers = self._traffic.stop(burst_bytes(self.lanes, [window.count for window in written]))
         placement = self._placement(carriers)
-        netdevs = {port.name: port.netdev for port in self.host.ports}
-        warnings = check_choice(self.options, self.role, {name: netdevs.get(name) for name in carriers})
+        warnings = check_choice(self.options, self.role, carriers, self.host.ports)
         poisoned, byte = self._poisoned
         for lane_area in self._destinations:
             index = lane_area.lane_index

@@ -1,6 +1,7 @@
 """This machine's network interfaces and RDMA ports, as they run now and as they were built."""
 
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from xferbench.system import ethtool, pcie, verbs
@@ -45,6 +46,13 @@ def nixl_can_use_rdma(host: Host) -> bool:
     )
 
 
+def rdma_ports_under(interfaces: Iterable[str], described: Sequence[Port]) -> list[str]:
+    members, names = {port.name: port.members for port in described}, list(interfaces)
+    for name in names:  # a VLAN may lie on a bond, and that on ports
+        names += [member for member in members.get(name, ()) if member not in names]
+    return [port.name for port in described if port.kind == "rdma" and port.netdev in names]
+
+
 def folder_of(port: str) -> Path:
     device, is_rdma, number = port.partition(":")
     return SYSFS / (f"class/infiniband/{device}/ports/{number}" if is_rdma else f"class/net/{device}")
@@ -54,13 +62,23 @@ def _interface(folder: Path) -> Port:
     port = _located(folder, name=folder.name, kind="ethernet", state=read_text(folder / "operstate"))
     port.link_layer = _LINK_LAYERS.get(read_text(folder / "type"), "")
     lower = sorted(each.name.removeprefix("lower_") for each in folder.glob("lower_*"))
-    port.members = read_text(folder / "bonding/active_slave").split() or lower
+    port.members = read_text(folder / "bonding/active_slave").split() or lower or _partition_parents(folder)
     is_hardware = (folder / "device").exists() and (folder / "device/driver").resolve().name not in _VIRTUAL_DRIVERS
     if is_hardware and not port.members:
         mbit_s = read_text(folder / "speed")
         port.gbit_s = int(mbit_s) / 1000 if mbit_s.isdigit() and int(mbit_s) else None
         port.built_gbit_s = max(ethtool.fastest_mode_gbit_s(port.name) or 0, port.gbit_s or 0) or None
     return port
+
+
+def _partition_parents(folder: Path) -> list[str]:
+    """An InfiniBand partition's interface, such as ib0.8001, shares a device with ib0 and has no `lower_` link."""
+    parent = read_text(folder / "iflink")
+    return [
+        each.name
+        for each in folder.glob("device/net/*")
+        if parent and each.name != folder.name and read_text(each / "ifindex") == parent
+    ]
 
 
 def _rdma_port(folder: Path, interfaces: dict[str, Port]) -> Port:
@@ -87,7 +105,7 @@ def _rdma_port(folder: Path, interfaces: dict[str, Port]) -> Port:
 
 
 def _sibling_interface(device: Path, number: str) -> str | None:
-    folders = sorted(device.glob("device/net/*"))
+    folders = [each for each in sorted(device.glob("device/net/*")) if not _partition_parents(each)]
     return next((each.name for each in folders if read_text(each / "dev_port") == str(int(number) - 1)), None)
 
 
