@@ -74,6 +74,9 @@ class Transfer:
     own_loop = 0
     """For a transfer that a GPU issues: the address of a C function that runs a whole burst, as in core/loop.c."""
 
+    stays_on_gpu = False
+    """Whether one kernel lasts for many transfers."""
+
     def __init__(self, path: str) -> None:
         self.path = path  # the route that the bytes really take, in a few words
         self.traits = Traits()

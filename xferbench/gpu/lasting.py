@@ -34,6 +34,8 @@ class _Issuer(ctypes.Structure):
 class _ResidentTransfer(NativeTransfer):
     """The kernel is on the GPU only during a burst: while it is there, nothing that waits for the GPU can end."""
 
+    stays_on_gpu = True
+
     def __init__(self, state: _Resident, activate: Callable[[], None]) -> None:
         super().__init__("resident", state, "xb_resident_post", "xb_resident_poll", activate)
 
@@ -73,5 +75,5 @@ def set_up_device(draft: Draft) -> NativeTransfer:
     draft.device.set_bytes(lines, 0, lines_bytes)
     state = _Issuer(draft.copy, lines, lines + lines_bytes, _LAUNCH_TRANSFERS, draft.zeroed_pinned(8))
     transfer = draft.transfer("device", "xb_issuer_post", "xb_issuer_poll", state)
-    transfer.own_loop = core.address_of("xb_issuer_run")
+    transfer.own_loop, transfer.stays_on_gpu = core.address_of("xb_issuer_run"), True
     return transfer

@@ -45,15 +45,11 @@ class Chain(Transfer):
         return True
 
 
-def _stays_on_the_gpu(part: Transfer) -> bool:
-    return bool(part.own_loop) or part.path.startswith("resident")
-
-
 def chained(parts: Iterable[Transfer]) -> Transfer:
     """If making a part fails, those before it are closed."""
     with contextlib.ExitStack() as on_failure:
         made = [on_failure.enter_context(contextlib.closing(part)) for part in parts]
-        if made[1:] and any(map(_stays_on_the_gpu, made)):
+        if made[1:] and any(part.stays_on_gpu for part in made):
             raise Unavailable(
                 "an engine whose kernel stays on the GPU moves blocks of one size", "use another --engine"
             )
