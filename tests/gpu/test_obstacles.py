@@ -42,5 +42,5 @@ def test_of_two_installed_nvrtc_wheels_the_drivers_is_loaded(cli, fake_gpu, tmp_
         library.parent.mkdir(parents=True)
         shutil.copy(Path(fake_gpu["LD_LIBRARY_PATH"], "libcuda.so.1"), library)
     script = "from xferbench.gpu.cuda import Cuda; print(Cuda().load_compiler()._name)"
-    outcome = cli(program=(sys.executable, "-c", script), env=fake_gpu | variables | {"PYTHONPATH": str(tmp_path)})
+    outcome = cli(program=(sys.executable, "-Pc", script), env=fake_gpu | variables | {"PYTHONPATH": str(tmp_path)})
     assert outcome.stdout.strip() == str(wheels[major]), outcome.stderr
