@@ -1,5 +1,7 @@
 """The GPU engines beyond what every backend passes, on the stand-in driver and on a GPU."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -104,3 +106,13 @@ def test_the_gpus_check_finds_each_wrong_byte_that_the_hosts_does(block_bytes, c
         found = [check(region, *span, expectation) for check in (VramRegion.check, StagedRegion.check)]
         assert [wrong and wrong.offset for wrong in found] == [offset, offset]
     region.close()
+
+
+def test_lasting_kernels_refuse_a_transfer_with_blocks_of_two_sizes(cli, fake_gpu):
+    latent = {"model_type": "deepseek_v32", "kv_lora_rank": 256, "qk_rope_head_dim": 32, "index_head_dim": 128}
+    model = cli.folder / "config.json"
+    model.write_text(json.dumps(latent | {"num_hidden_layers": 2, "num_attention_heads": 8, "dtype": "bfloat16"}))
+    options = "--tokens 64 --op-type write --total-buffer-size 2M --engine kernel,resident,device"
+    kernel, *lasting = cli("kv --model", model, options, IN_VRAM, BRIEF, env=fake_gpu).points
+    assert kernel["verified"]
+    assert ["blocks of one size" in point["reason"] for point in lasting] == [True, True]
