@@ -3,7 +3,6 @@
 The two engines find each other directly, so there is no metadata server. All lanes share one engine on each side.
 """
 
-import functools
 import importlib
 import os
 from collections import deque
@@ -27,7 +26,6 @@ _WHEELS = tuple(f"mooncake-transfer-engine{build}" for build in ("-cuda13", "", 
 _OLDEST = (0, 3, 13)  # in earlier ones, a TCP write is done once it is sent
 _MAX_QUEUED_BLOCKS = 65535  # the most that its TCP transport can be told to hold
 _WAIT_IN_TIMEOUTS = 10  # its own limit is for a whole transfer; the watchdog ends a stalled run much sooner
-_QUIET = {"MC_LOG_LEVEL": "ERROR"}  # some builds read it as they load, and others as an engine starts
 _OTHER_TRANSPORTS = ("MC_USE_TENT", "MC_USE_TEV1", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")
 
 
@@ -43,10 +41,18 @@ def _version() -> str:
     )
 
 
-@functools.cache
-def _bindings() -> Any:
+def _address(setup: Setup, rdma_ports: list[Port]) -> str:
+    return single_data_address(setup, None if rdma_ports else named_address(setup))
+
+
+def _process_variables(address: str) -> dict[str, str]:
+    """It reads these once: some builds as they load, and others as the first engine starts."""
+    return {"MC_LOG_LEVEL": "ERROR"} | ({"MC_USE_IPV6": "1"} if ":" in address else {})
+
+
+def _bindings(address: str) -> Any:
     try:
-        with environment.defaults(_QUIET):
+        with environment.defaults(_process_variables(address)):
             return importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise Unavailable(f"Mooncake does not load: {error}", "install libibverbs, libnuma and libcurl") from None
@@ -75,8 +81,8 @@ def _rdma_ports(setup: Setup) -> list[Port]:
 class _MooncakeEngine:
     def __init__(self, region: Region, setup: Setup, rdma_ports: list[Port]) -> None:
         self.region, self._role = region, setup.role
-        address = single_data_address(setup, None if rdma_ports else named_address(setup))
-        variables = _QUIET | {
+        address = _address(setup, rdma_ports)
+        variables = _process_variables(address) | {
             "MC_FORCE_HCA" if rdma_ports else "MC_FORCE_TCP": "1",  # left alone, it falls back without a word
             "MC_DISABLE_HIP": "1",
             "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # else each block opens a connection
@@ -85,7 +91,7 @@ class _MooncakeEngine:
         }
         devices = ",".join(dict.fromkeys(port.name.partition(":")[0] for port in rdma_ports))
         with environment.defaults(variables):
-            self.raw: Any = _bindings().TransferEngine()
+            self.raw: Any = _bindings(address).TransferEngine()
             failed = self.raw.initialize(str(Address(address, 1)), "P2PHANDSHAKE", _protocol(rdma_ports), devices)
         try:
             if failed:
@@ -195,9 +201,9 @@ class Mooncake(Backend):
         for name in _OTHER_TRANSPORTS:
             if name in os.environ:
                 raise Unavailable(f"{name} chooses a transport that a point could not name", "unset it")
-        if setup.seg == "vram" and not (_bindings().SUPPORT_CUDA or _bindings().SUPPORT_HIP):
+        bindings = _bindings(_address(setup, _rdma_ports(setup)))
+        if setup.seg == "vram" and not (bindings.SUPPORT_CUDA or bindings.SUPPORT_HIP):
             raise Unavailable("this build of Mooncake moves DRAM only", f"install {_WHEELS[0]} in its place")
-        _bindings()
         return {"mooncake": version}
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
