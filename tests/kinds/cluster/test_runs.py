@@ -41,12 +41,12 @@ def test_three_hosts_measure_their_gpus_and_each_other(cli, fake_gpu):
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
 def test_three_members_share_a_real_gpu(cli):
-    """With the default memory and sizes. Links that they slow for each other pass when each is measured alone."""
+    """It needs the GPU to itself. Links that the members slow for each other pass when each is measured alone."""
     first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     options = "--backend tcp --tolerance 99 --total-buffer-size 256M -o result.json"
     coordinator, *others = start(cli, 3, basis=options, env=first_gpu)
     outcome = coordinator.finish(280)
-    assert outcome.result["suspects"] == []
+    assert [suspect["evidence"] for suspect in outcome.result["suspects"]] == []
     ways = Counter((p["stage"], p["backend"], p["initiator_seg"], p["target_seg"]) for p in outcome.verified_points())
     assert {way: count for way, count in ways.items() if way[0] != "retest"} == {
         ("own", "cuda-ipc", "dram", "vram"): 3,
