@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.fixtures.harness import ROOT, SMALL, environment
 from tests.fixtures.packages import examples, install
 
@@ -24,6 +26,7 @@ def test_the_example_backend_verifies(cli):
     assert {point["path"] for point in points} == {"memmove"}
 
 
+@pytest.mark.system
 def test_the_example_in_c_builds_and_the_shipped_suite_passes_it_and_fails_a_broken_one(cli):
     page, python = (ROOT / "docs/writing-a-backend.md").read_text(), examples("writing-a-backend.md")
     source, command = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("c", "sh"))

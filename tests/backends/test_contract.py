@@ -27,7 +27,7 @@ def places():
         if name not in DRAM_ONLY | SAME_PAIRS_ONLY | words.other_backends(driver.words()):  # NCCL has its own test
             yield pytest.param(name, "gpu", id=f"{name}-gpu", marks=pytest.mark.gpu)
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"hip-ipc"}:
-            yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu", marks=MARKS.get(name, ()))
+            yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu", marks=pytest.mark.system)
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"cuda-ipc"}:
             yield pytest.param(name, "fake_hip", id=f"{name}-fake-hip", marks=pytest.mark.long)
 

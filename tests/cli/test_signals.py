@@ -89,6 +89,7 @@ def test_ranks_say_that_they_were_suspended(cli):
     assert "was suspended" in running.finish(limit_s=20).error
 
 
+@pytest.mark.system
 def test_a_frozen_target_outlives_a_backlog_from_an_initiator_that_has_left(cli):
     target = cli.target()
     initiator = soaking(cli, "initiator --target", target.address, SOAK, *SMALL)

@@ -121,6 +121,7 @@ def test_an_interrupted_target_says_so_and_its_port_is_free_at_once(cli):
     assert cli.target(listen=target.address).address == target.address
 
 
+@pytest.mark.system
 def test_ctrl_c_in_each_phase_leaves_a_result_and_the_target_ready_at_once(cli):
     target = cli.target()
     sweep = f"initiator --target {target.address} --block-size 4K,8K,16K --op-type write --target-seg-type dram"

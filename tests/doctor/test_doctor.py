@@ -46,6 +46,7 @@ def test_each_backend_is_tried_on_each_pair_and_the_rest_have_cause_and_remedy(c
     assert not list(folder.iterdir()) and not cli.survivors()
 
 
+@pytest.mark.system
 def test_a_backend_that_breaks_hides_no_other_backend_and_no_other_pair(cli, fake_gpu):
     outcome = cli("doctor --json --backend idle,half-installed,crashes,shm", env=fake_gpu | AILING)
     assert outcome.status == 1
@@ -59,6 +60,7 @@ def test_a_backend_that_breaks_hides_no_other_backend_and_no_other_pair(cli, fak
     assert {probes[key]["status"] for key in [("shm", "dram/dram"), ("crashes", "vram/vram")]} == {"ok"}
 
 
+@pytest.mark.system
 def test_a_backend_that_hangs_is_ended_and_the_other_pairs_are_still_tried(cli, monkeypatch):
     monkeypatch.setattr(trial, "LIMIT_IN_TIMEOUTS", 2)
     monkeypatch.setenv("PYTHONPATH", AILING["PYTHONPATH"])

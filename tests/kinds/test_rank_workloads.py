@@ -68,6 +68,7 @@ def test_gemm_scatter_takes_iris_flags_verifies_and_fails_on_a_missing_tile(cli)
     assert 0 < fused["error_over_tolerance"] < 1
 
 
+@pytest.mark.system
 def test_faults_in_dispatch_and_combine_fail_the_run(cli):
     outcome = cli(
         "alltoall --device cpu --ranks 2 --method eager --tokens 21,22,23,24,25,26 --hidden 8 --experts 4 --top-k 1",
@@ -109,6 +110,7 @@ def test_group_limited_routing_keeps_each_token_in_its_groups():
     assert batch.traffic[0] == pytest.approx([2000 * 4 / 8] * 8, rel=0.1)
 
 
+@pytest.mark.system
 def test_a_users_layer_agrees_with_one_process(cli):
     for lines in run_expert_layer(cli, "torch eager", [each | NO_GPU for each in torchrun_variables(2)]):
         assert lines == ["torch agrees on cpu with heap", "eager agrees on cpu with heap"]
@@ -135,6 +137,7 @@ def test_expert_parallel_refuses_misuse():
     assert received.tokens.sum() == 8  # still mapped
 
 
+@pytest.mark.system
 def test_what_needs_a_gpu_is_skipped_or_refused_with_a_pointer_to_recorded_results(cli):
     refused = cli.start("gemm-scatter --ranks 1 --device cuda", env=NO_GPU)
     command = "alltoall --ranks 1 --tokens 3 --method torch,eager,graph,step --collectives gloo --routing group-limited"

@@ -62,6 +62,7 @@ def test_a_backend_that_blocks_for_ever_ends_with_phase_size_and_batch(cli, plug
     assert not cli.survivors()
 
 
+@pytest.mark.system
 def test_an_import_that_holds_the_gil_past_the_timeout_is_not_taken_for_a_freeze(cli, plugins):
     cli(
         FAULTY, "--engine healthy --timeout 1.5", *SMALL, env=plugins | {"FAULTY_HOLDS_THE_GIL_S": "3"}

@@ -52,6 +52,7 @@ def test_ctrl_c_keeps_the_verified_windows(cli):
     assert cli("report", outcome.output, "-o report.html").status == 0
 
 
+@pytest.mark.system
 def test_a_lost_target_leaves_the_timeline_on_the_failed_point(cli):
     running = soak_under_way(cli)
     os.kill(json.loads(running.output.read_text())["hosts"][1]["worker_pid"], signal.SIGKILL)

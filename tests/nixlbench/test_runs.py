@@ -273,6 +273,7 @@ def test_when_one_process_ends_the_other_exits_1(cli, asio, rank, number):
     wait_until(lambda: not cli.survivors(), "the workers to end")
 
 
+@pytest.mark.system
 def test_a_frozen_rank_0_is_given_up(cli, asio):
     initiator, target = measuring(cli, asio, "--timeout 4")
     initiator.process.send_signal(signal.SIGSTOP)

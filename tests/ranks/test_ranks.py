@@ -166,6 +166,7 @@ def under_way(running):
         (None, signal.SIGINT, 130, "interrupted"),
     ],
 )
+@pytest.mark.system
 def test_a_job_ends_in_good_order(cli, victim, signal_number, status, words):
     running = cli.start(LONG_JOB, "--ranks 2 --timeout 2")
     pids = under_way(running)
