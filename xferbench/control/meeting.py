@@ -90,7 +90,6 @@ class Meeting(Member[FromChair]):
     """One thread asks. Another, of its own, keeps the chair informed and notices the end."""
 
     hub_name = "rank 0"
-    advice_if_absent = "check the address and any firewall, or give --rendezvous"
 
     rank: int  # known once `begin` returns, as is `own_ip`
     own_ip: str

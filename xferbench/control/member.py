@@ -31,7 +31,6 @@ class Member(Generic[M]):
     """Two threads may share it: the one that asks, and one that calls `tend` meanwhile."""
 
     hub_name = "the target"
-    advice_if_absent = "start `xferbench target` there, and check the address and any firewall"
     max_message_bytes = m.MAX_MESSAGE_BYTES
     ping_interval_s = PING_INTERVAL_S
 
@@ -43,6 +42,7 @@ class Member(Generic[M]):
         receives: Any,
         check_stop: Callable[[], None] = lambda: None,
         allowance_s: float = 0.0,
+        absence_advice: str = "check the address and any firewall, or give --rendezvous",
     ) -> None:
         """Waits for the hub to appear, for `allowance_s` beyond the timeout.
 
@@ -51,7 +51,7 @@ class Member(Generic[M]):
         self.address, self.timeout_s = address, timeout_s
         self._receives, self._check_stop = receives | m.Ping, check_stop
         self._hub = f"{self.hub_name} at {address}"
-        reached, self.local_address, needs_secret = self._find_hub(timeout_s + allowance_s)
+        reached, self.local_address, needs_secret = self._find_hub(timeout_s + allowance_s, absence_advice)
         self.peer_address = reached.host
         if needs_secret and token is None:
             raise RunError(f"{self._hub} needs a secret; set {TOKEN_VARIABLE} or give --token-file")
@@ -109,7 +109,7 @@ class Member(Generic[M]):
             self._context.term()
             self._lost = self._lost or PeerLost(f"this process has left {self._hub}")
 
-    def _find_hub(self, within_s: float) -> tuple[Address, str, bool]:
+    def _find_hub(self, within_s: float, advice: str) -> tuple[Address, str, bool]:
         """Connects as a plain socket first: ZeroMQ would hide both a wrong port and the hub's need for a secret."""
         deadline_s = time.monotonic() + within_s
         while True:
@@ -131,7 +131,7 @@ class Member(Generic[M]):
             if time.monotonic() > deadline_s:
                 raise PeerLost(
                     f"no {self.hub_name.removeprefix('the ')} answered at {self.address} "
-                    f"within {within_s:g} s ({cause}); {self.advice_if_absent}"
+                    f"within {within_s:g} s ({cause}); {advice}"
                 )
             self._check_stop()
             time.sleep(_RETRY_S)

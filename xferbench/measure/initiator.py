@@ -139,8 +139,10 @@ class _Supervisor:
             watchdog.note_failure(error)
 
     def _greet(self, address: Address) -> messages.Welcome:
-        options, watchdog = self._study.options, self._watchdog
-        member = Member[messages.Reply](address, self._token, options.timeout, messages.Reply, watchdog.check_stop)
+        options, advice, watchdog = self._study.options, self._study.absence_advice, self._watchdog
+        member = Member[messages.Reply](
+            address, self._token, options.timeout, messages.Reply, watchdog.check_stop, absence_advice=advice
+        )
         self._member = member
         try:
             watchdog.enter("greeting the target", _START_ALLOWANCE_S)

@@ -29,6 +29,7 @@ class Study(ABC):
 
     kind = "sweep"
     size_advice = "lower the block size, the batch size or --total-buffer-size"  # when memory is short
+    absence_advice = "start `xferbench target` there, and check the address and any firewall"  # when none answers
     prefers_vram = True  # where no memory type is named; otherwise all pairs of types are measured
 
     def __init__(self, options: PairOptions) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from xferbench.control import children
 from xferbench.control.children import Pipe
-from xferbench.control.member import Member
 from xferbench.control.messages import Message
 from xferbench.errors import describe
 from xferbench.kinds.cluster import messages as m
@@ -43,6 +42,8 @@ class _ClusterCase(Case):
 
 
 class _OrderStudy(SweepStudy):
+    absence_advice = "check any firewall, as the hosts must reach each other on any port"
+
     def __init__(self, options: ClusterOptions, order: m.Order, keep_in_step: Callable[[], None]) -> None:
         sweep = Sweep(seed=options.seed, timeout=options.timeout) if order.is_own else options.part(Sweep)
         if order.is_own:
@@ -94,8 +95,6 @@ def main(member: Pipe) -> None:
         member.receive(m.Go)
 
     children.die_with_parent()
-    # The user starts no target here, and this process reaches no other kind of hub.
-    Member.advice_if_absent = "check any firewall, as the hosts must reach each other on any port"
     with contextlib.suppress(ConnectionError):  # the member closed the pipe
         options, token = member.receive(tuple)
         while True:

@@ -34,7 +34,6 @@ class _Left(Exception):
 
 class _Line(Member[m.Command]):
     hub_name = "the coordinator"
-    advice_if_absent = "check the address and any firewall, or give --rendezvous"
 
     def __init__(self, summons: Summons, timeout_s: float, check_stop: Callable[[], None]) -> None:
         self.ping_interval_s = m.ping_interval_s(timeout_s)
