@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xferbench.gpu.words import Words, words_of
 from xferbench.present.text import format_number
@@ -159,7 +159,7 @@ def links_down(host: Host, gpu: Gpu) -> str | None:
 
 def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
     """Pairs that a matrix visits, or a backend that was chosen for its sockets, are meant to go that way."""
-    cases: dict[tuple[str, str], None] = {}
+    findings: dict[Finding, None] = {}
     for point in subject.transfers if subject.one_machine and not subject.view.visits_every_pair else ():
         if point.limit_kind not in ("pcie", "c2c") or point.traits.fills_link == "ip" or point.crosses_network:
             continue
@@ -167,23 +167,27 @@ def find_gpus_over_pcie(subject: Subject) -> Iterator[Finding]:
             near, far = stream.source.gpu, stream.destination.gpu
             if near is None or far is None or near.uuid == far.uuid:
                 continue
-            if case := _unused_nvlinks(point, stream.source.host, near, far):
-                first, second = sorted((near.index, far.index))
-                cases[f"GPU {first} and GPU {second} talk over {point.limit_path}, {case[0]}", case[1]] = None
-    if cases:
-        (evidence, remedy), *rest = cases
-        evidence += more_cases(len(rest))
-        title = f"two GPUs with {subject.words.fabric}s talk over PCIe"
-        yield Finding("gpus-over-pcie", title, evidence, remedy, about_hardware=remedy == _fabric_remedy(subject.words))
+            if finding := _unused_nvlinks(point, stream.source.host, near, far):
+                findings[finding] = None
+    if findings:
+        gravest = max(findings, key=lambda finding: finding.about_hardware)
+        yield replace(gravest, evidence=gravest.evidence + more_cases(len(findings) - 1))
 
 
-def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> tuple[str, str] | None:
-    """The rest of the evidence, and the remedy."""
-    words = words_of(host)
+def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> Finding | None:
+    words, (first, second) = words_of(host), sorted((near.index, far.index))
     links, peers = f"{words.fabric}s", {link.peer for link in near.nvlinks if link.up}
+
+    def finding(cause: str, remedy: str, about_hardware: bool = False) -> Finding:
+        evidence = f"GPU {first} and GPU {second} talk over {point.limit_path}, as {cause}"
+        return Finding("gpus-over-pcie", f"two GPUs with {links} talk over PCIe", evidence, remedy, about_hardware)
+
     if point.traits.leaves_the_gpus and peers & {NVSWITCH, far.pci_address}:
-        return f"as {point.backend} takes the path {point.path}", f"--backend {words.ipc_backend} uses their {links}"
+        remedy = f"--backend {words.ipc_backend} uses their {links}"
+        return finding(f"{point.backend} takes the path {point.path}", remedy)
     if partner := next((gpu for gpu in host.gpus if gpu.pci_address in peers), None):
         pair = f"--initiator-device {near.index} --target-device {partner.index}"
-        return f"as their {links} lead elsewhere", f"choose GPUs that {links} join, such as {pair}"
-    return (f"as their {links} are down", _fabric_remedy(words)) if links_down(host, near) else None
+        return finding(f"their {links} lead elsewhere", f"choose GPUs that {links} join, such as {pair}")
+    if links_down(host, near):
+        return finding(f"their {links} are down", _fabric_remedy(words), about_hardware=True)
+    return None
