@@ -38,7 +38,8 @@ class _NixlLink(Link):
         self._setup, self._plugin = setup, _plugin(setup)
         self._lanes: list[tuple[Agent, FarEnd]] = []
         self._protocols: dict[str, list[ucx_log.Protocol]] = {}
-        traffic = Traffic()
+        # Libfabric logs no protocols, and falls back on TCP beside RDMA cards for which NIXL takes no provider.
+        traffic = Traffic() if self._plugin == "LIBFABRIC" else None
         try:
             if offer["plugin"] != self._plugin:
                 raise RunError(f"the target uses NIXL's {offer['plugin']} plugin; give both sides one --nixl-backend")
@@ -53,8 +54,7 @@ class _NixlLink(Link):
             self.close()
             raise
         self._complaints = [f"UCX: {each}" for each in ucx_log.of_this_process().take_complaints()]
-        # Libfabric keeps no such log, and falls back on TCP beside RDMA cards for which NIXL takes no provider.
-        self._libfabric_took_tcp = self._plugin == "LIBFABRIC" and traffic.tcp_bytes() > 0
+        self._libfabric_took_tcp = traffic is not None and traffic.tcp_bytes() > 0
 
     def _try_out(self, agent: Agent, far: FarEnd) -> None:
         """UCX connects, and chooses how to read and write, on first use. Fetch a byte, and put the same one back."""
