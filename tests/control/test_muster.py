@@ -24,6 +24,7 @@ THREE = ["node01", "node02", "node03"]
         "node01\nnode01\nnode02\nNODE02\nnode03\n",
         'Hostname,Slots\n"node01",8\n"node02",8\n"node03",8\n,\n',
         '"Hostname","Slots"\n"node01","8"\n"node02","8"\n"node03","8"\n',
+        "Hostname;Slots\nnode01;8\nnode02;8\nnode03;8\nTotal;24\n",
         "node[01,02-03]\n",
         "node01, node02 node03\n",
     ],

@@ -18,6 +18,7 @@ _PATTERN = re.compile(r"(?:[\w.:@-]|\[[0-9,/-]+\])+", re.ASCII)
 _WORD = re.compile(r"(?:\[[^\[\]]*\]|[^\s,;])+")
 _ATTRIBUTE = re.compile(r"(?<=[\s,;])(?:[\w-]+\s*=\s*[^\s,;]+|[0-9]+)(?![^\s,;])(?![^\[]*\])")  # slots=8, or just 8
 _HEADING = re.compile(r"(host|node|server|machine)[ _-]?(name|list)?s?:?|names?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _MAX_LINE_CHARACTERS = 128 * 1024
 
 
@@ -38,7 +39,7 @@ def _read_file(path: str) -> dict[str, str]:
     lines = files.read_text(path, "host file", max_bytes=MIB).split("\n")
     rows = [(number, words) for number, line in enumerate(lines, 1) if (words := _words(line))]
     if rows and _HEADING.fullmatch(rows[0][1][0]):
-        del rows[0]
+        rows = [(number, words) for number, words in rows[1:] if not _TOTAL.fullmatch(" ".join(words))]
     hosts: dict[str, str] = {}
     seen: set[str] = set()
     for number, words in rows:
