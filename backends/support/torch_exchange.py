@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xferbench.backends.contract import Setup
+from xferbench.backends.support.data_address import named_address
 from xferbench.backends.support.torch_group import open_gloo, open_nccl
 from xferbench.backends.support.torch_store import PairStore
 from xferbench.core.transfer import progress
@@ -97,7 +98,8 @@ class Nccl(Exchanger):
     def __init__(self, connection: socket.socket, setup: Setup) -> None:
         self.name = driver.words().collectives
         super().__init__(connection, setup, torch.device("cuda", setup.device))
-        self._group = open_nccl(self._store, self._rank, 2, setup.local_address, _TRANSFER_TIMEOUT)
+        is_ip_chosen = named_address(setup) == setup.local_address
+        self._group = open_nccl(self._store, self._rank, 2, setup.local_address, _TRANSFER_TIMEOUT, is_ip_chosen)
 
     def ask(self, request: Sequence[Tensor], response: Sequence[Tensor]) -> Finish:
         self._enqueue(self._group.send, request)

@@ -37,11 +37,14 @@ def open_gloo(
     return gloo(store, rank, size, options)
 
 
-def open_nccl(store: Store, rank: int, size: int, own_ip: str, timeout: timedelta) -> Any:
-    """On ROCm builds of torch, the same calls reach RCCL."""
+def open_nccl(store: Store, rank: int, size: int, own_ip: str, timeout: timedelta, is_ip_chosen: bool = False) -> Any:
+    """On ROCm builds of torch, the same calls reach RCCL.
+
+    An address that the user chose counts for more than NCCL_SOCKET_IFNAME, which sites set for all jobs.
+    """
     # NCCL reads this once for each process, while it waits for the peers, so it cannot be taken back.
-    if interface := network.interface_of(own_ip):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if (interface := network.interface_of(own_ip)) and (is_ip_chosen or "NCCL_SOCKET_IFNAME" not in os.environ):
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout
