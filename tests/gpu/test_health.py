@@ -199,6 +199,23 @@ def test_gpus_that_no_bridge_joins(hosts_of):
     assert list(found) == ["gpus-over-pcie"] and "--target-device 1" in found["gpus-over-pcie"].remedy
 
 
+def test_links_that_are_down_count_for_more_than_a_pair_that_no_bridge_joins(hosts_of):
+    machine = machines.bridged_a100()
+    for card in machine.cards[2:4]:
+        card.nvlinks = [None] * 12
+    for card in machine.cards:
+        card.name = "NVIDIA A100-SXM4-80GB"
+    hosts = hosts_of(machine)
+    found = findings(hosts, [limited(hosts, flows=[flow], bandwidth_gb_s=20) for flow in ((0, 2), (2, 3))])
+    assert found["gpus-over-pcie"].about_hardware and "are down (1 more case" in found["gpus-over-pcie"].evidence
+
+
+def test_a_small_block_is_held_to_what_healthy_links_give_at_its_size(hosts_of):
+    hosts = hosts_of(machines.hgx_h100())
+    found = findings(hosts, [limited(hosts, "dram vram", [(0, 0)], block_bytes=MIB, bandwidth_gb_s=26.5)])
+    assert "42% of the 63.0 of PCIe 5.0 x16, where healthy links give 44% or more" in found["marginal-link"].evidence
+
+
 @pytest.mark.parametrize("fields", [{"backend": "torch-copy"}, {"renew": "register"}, {"batch": 1024}])
 def test_a_link_is_not_blamed_for_the_software(hosts_of, fields):
     hosts = hosts_of(machines.hgx_h100())

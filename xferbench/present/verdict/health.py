@@ -61,7 +61,8 @@ def find_other_process(subject: Subject) -> Iterator[Finding]:
         return
     evidence = [f"{used.name} {text}" for used, text in disturbed]
     slow = [point for point in _lagging_points(subject) if any(_is_among(point, used.points) for used, _ in disturbed)]
-    evidence += [_shortfall(subject, min(slow, key=_share))] if slow else []
+    if worst := min(slow, key=_share, default=None):
+        evidence.append(describe_shortfall(subject.name(worst), worst))
     show = subject.words.show_processes
     remedy = f"find it with {show} (on the host, if this is a container), and measure again when it has ended"
     yield Finding("other-process", "another process is using the GPU or its link", "; ".join(evidence), remedy)
@@ -90,8 +91,12 @@ def find_marginal_link(subject: Subject) -> Iterator[Finding]:
     """A rate alone cannot tell such a link from a healthy one in a busy host."""
     for kind, points in _unexplained_by_kind(subject).items():
         if not any(map(is_slower_than_healthy, points)):
-            remedy = f"measure again; if it stays so, {_SLOW_LINK_REMEDIES[kind].format(subject.words)}"
-            yield Finding("marginal-link", "a link is a little slow", _describe_worst(subject, points), remedy)
+            yield marginal_link_finding(subject, kind, _describe_worst(subject, points))
+
+
+def marginal_link_finding(subject: Subject, limit_kind: str, evidence: str) -> Finding:
+    remedy = f"measure again; if it stays so, {_SLOW_LINK_REMEDIES[limit_kind].format(subject.words)}"
+    return Finding("marginal-link", "a link is a little slow", evidence, remedy)
 
 
 def _unexplained_by_kind(subject: Subject) -> dict[str, list[SweepPoint]]:
@@ -106,7 +111,8 @@ def _unexplained_by_kind(subject: Subject) -> dict[str, list[SweepPoint]]:
 
 def _describe_worst(subject: Subject, points: Sequence[SweepPoint]) -> str:
     worst = min(list(filter(is_slower_than_healthy, points)) or points, key=_share)
-    return _shortfall(subject, worst) + _other_direction(subject, worst) + more_cases(len(points) - 1)
+    shortfall = describe_shortfall(subject.name(worst), worst)
+    return shortfall + _other_direction(subject, worst) + more_cases(len(points) - 1)
 
 
 def _explained_points(subject: Subject, used: UsedGpu) -> list[SweepPoint]:
@@ -132,6 +138,11 @@ def _lagging_points(subject: Subject) -> list[SweepPoint]:
 
 def is_slower_than_healthy(point: SweepPoint) -> bool:
     return point.status == "ok" and tests_its_link(point) and _pace(point, _shares(point).slow) < 1
+
+
+def is_in_doubt(point: SweepPoint) -> bool:
+    """Whether it is marginal, or worse."""
+    return point.status == "ok" and tests_its_link(point) and _pace(point, _shares(point).marginal) < 1
 
 
 def tests_its_link(point: SweepPoint) -> bool:
@@ -195,11 +206,12 @@ def _way(subject: Subject, point: SweepPoint, backwards: bool = False) -> frozen
     return frozenset((point.limit_path, *(reversed(pair) if backwards else pair)) for pair in ends)
 
 
-def _shortfall(subject: Subject, point: SweepPoint) -> str:
+def describe_shortfall(name: str, point: SweepPoint) -> str:
+    healthy_share = _share(point) / _pace(point, _shares(point).healthy)  # less for a size whose start counts
     return (
-        f"{subject.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s, "
+        f"{name} reaches {format_number(point.bandwidth_gb_s)} GB/s, "
         f"{format_share(rate_gb_s(point), point.limit_gb_s)} of the {format_number(point.limit_gb_s)} of "
-        f"{point.limit_path}, where healthy links give {_shares(point).healthy:.0%} or more"
+        f"{point.limit_path}, where healthy links give {healthy_share:.0%} or more at that size"
     )
 
 
