@@ -12,6 +12,8 @@ from xferbench.kinds.cluster.standards import RETESTS, LegHistory, Standards, gp
 from xferbench.present.verdict.health import is_slower_than_healthy
 from xferbench.results.model import Suspect
 
+_GPU_LEEWAY = 0.75  # a NIC that reads a GPU over a narrow link may lose more than a copy engine does
+
 
 @dataclass(frozen=True)
 class Blame:
@@ -28,19 +30,7 @@ def blame(points: Sequence[ClusterPoint], inventory: Inventory, standards: Stand
         if not (history.fault and (leg.sender in lost or leg.receiver in lost))
     }
     suspects, retests = blame_gpus({leg: each for leg, each in histories.items() if leg.gpus}, inventory, standards)
-    # A GPU's slow way to its host explains whatever is slow through it.
-    slow_gpus = {
-        (leg.sender, gpu)
-        for leg, history in histories.items()
-        if leg.gpus and None in leg.gpus and history.fault
-        for gpu in leg.gpus
-        if gpu is not None
-    }
-    between = {
-        leg: history
-        for leg, history in histories.items()
-        if not leg.gpus and not (history.fault and slow_gpus.intersection(_gpu_ends(history.fault)))
-    }
+    between = _unexplained_by_gpus(histories, standards)
     working = {point.initiator_nic for point in points if point.status == "ok" and point.sender != point.receiver}
     suspects += _dead_rails(between, working)
     network = NetworkBlame(
@@ -57,8 +47,19 @@ def blame(points: Sequence[ClusterPoint], inventory: Inventory, standards: Stand
     return Blame([*inventory.lacking(), *suspects], retests, forgiven)
 
 
-def _gpu_ends(point: ClusterPoint) -> Iterator[tuple[str, int | None]]:
-    return zip((point.initiator_host, point.target_host), gpus_of(point), strict=True)
+def _unexplained_by_gpus(histories: dict[Leg, LegHistory], standards: Standards) -> dict[Leg, LegHistory]:
+    """The legs between hosts. A GPU's way to its host explains those that it slows about as much as it is slow."""
+    gpu_shares: dict[tuple[str, int | None], float] = {}  # of the fleet's rate, and 0 for one that fails
+    for leg, history in histories.items():
+        if leg.gpus and None in leg.gpus and history.fault and standards.is_behind_the_fleet(history.fault):
+            end = leg.sender, next(gpu for gpu in leg.gpus if gpu is not None)
+            gpu_shares[end] = min(gpu_shares.get(end, 1), standards.share(history.fault) or 0)
+
+    def is_explained(fault: ClusterPoint) -> bool:
+        ends = gpu_shares.keys() & zip((fault.initiator_host, fault.target_host), gpus_of(fault), strict=True)
+        return any((standards.share(fault) or 0) >= _GPU_LEEWAY * gpu_shares[end] for end in ends)
+
+    return {leg: each for leg, each in histories.items() if not (leg.gpus or (each.fault and is_explained(each.fault)))}
 
 
 def _dead_rails(histories: dict[Leg, LegHistory], working: Collection[str | None]) -> list[Suspect]:

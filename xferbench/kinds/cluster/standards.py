@@ -73,12 +73,14 @@ class Standards:
         speed, usual = _speed(point), self._medians.get(self.class_of(point))
         return speed / usual if speed and usual else None
 
-    def is_bad(self, point: ClusterPoint) -> bool:
+    def is_behind_the_fleet(self, point: ClusterPoint) -> bool:
         if point.status != "ok":  # what no host like it can run is nobody's fault
             return point.status == "failed" or self.class_of(point) in self._medians
-        if point.initiator_host == point.target_host and is_slower_than_healthy(point):
-            return True
         return (self.share(point) or 1) < self._least(point)
+
+    def is_bad(self, point: ClusterPoint) -> bool:
+        is_own = point.initiator_host == point.target_host
+        return self.is_behind_the_fleet(point) or (is_own and is_slower_than_healthy(point))
 
     def histories(self, points: Iterable[ClusterPoint]) -> dict[Leg, LegHistory]:
         runs: dict[tuple[Leg, int], list[ClusterPoint]] = defaultdict(list)
