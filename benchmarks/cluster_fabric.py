@@ -77,7 +77,7 @@ class Fabric:
             with (folder / f"{self.names[n]}.log").open("wb") as log:
                 self.processes[n] = subprocess.Popen(
                     ["ip", "netns", "exec", self._spaces[n], *named, *command],
-                    env=os.environ | variables | {"RANK": str(n)},
+                    env=os.environ | variables | {"RANK": str(n), "NCCL_HOSTID": self.names[n]},  # they may share a GPU
                     cwd=folder,
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -1,6 +1,7 @@
 """Real members on namespace hosts with shaped NICs."""
 
 import json
+import os
 import signal
 import time
 
@@ -56,6 +57,27 @@ def test_a_library_keeps_to_each_rail(tmp_path, monkeypatch, backend):
     assert [(each["host"], each["nic"], each["direction"]) for each in result["suspects"]] == [
         ("node1", "eth1", "send")
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(420)
+def test_nccl_keeps_to_each_rail_whatever_the_site_has_set(tmp_path, monkeypatch):
+    """NCCL reads its interface once for each process. The hosts share one GPU, which must be idle."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ctl")
+    with Fabric(3, 2, MBIT_S) as fabric:
+        fabric.slow_sending(1, "eth1", 0.3)
+        options = "--backend torch --device-list eth0,eth1 --block-size 256K --total-buffer-size 64M --tolerance 40"
+        fabric.start(options.split(), tmp_path)
+        assert fabric.processes[0].wait(400) == 1
+    result = result_in(tmp_path)
+    planted = [each for each in result["suspects"] if each["kind"] != "gpu"]  # the real card's link may be slow
+    assert [(each["host"], each["nic"], each["direction"]) for each in planted] == [("node1", "eth1", "send")]
+    pairs = [point for point in result["points"] if point["initiator_nic"]]
+    assert sum(point["stage"] == "survey" for point in pairs) == 6 * 2
+    for point in pairs:
+        assert point["verified"] and point["path"].startswith("NCCL") and point["target_seg"] == "vram"
+        assert {side["interface"] for side in point["placement"].values()} == {point["initiator_nic"]}
 
 
 @pytest.mark.long

@@ -6,7 +6,9 @@ import pytest
 
 from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
 from xferbench.kinds.cluster.standards import gpus_of
+from xferbench.present.verdict.assess import assess
 from xferbench.results.model import Mismatch
+from xferbench.traits import Traits
 
 
 def slow(where, share=0.5):
@@ -167,3 +169,60 @@ def on_gpu(point, host, gpu):
 )
 def test_links_within_a_host(where, suspect):
     assert named(run(slow(where, 0.86), stocks_of(4, 2, gpus=4), tolerance=7)) == [suspect]
+
+
+def pcie_at(share_of):
+    def spoil(point):
+        if point.sender == point.receiver:
+            point.limit_gb_s, point.limit_kind, point.limit_path = 63.0, "pcie", "PCIe 5.0 x16"
+            point.bandwidth_gb_s, point.traits = 63.0 * share_of(point), Traits(fills_link="gpu")
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("share_of", "codes", "extent"),
+    [
+        (lambda p: 0.8, [], None),
+        (lambda p: 0.69, ["marginal-link"], "8 of 8 links within hosts, on 4 hosts; node0 DRAM to GPU 0 reaches"),
+        (lambda p: 0.7 if p.sender == "node2" else 0.75, ["marginal-link"], "2 of 8 links within hosts, on 1 host;"),
+        (lambda p: 0.7 if p.sender == "node2" else 0.85, ["suspect-gpu"], None),
+        (lambda p: 0.5, ["suspect-gpu"] * 4, None),
+        (lambda p: 0.5 if p.stage == "own" else 0.8, [], None),
+        (lambda p: 0.5 if p.stage == "own" else 0.69, ["marginal-link"], "8 of 8 links"),
+    ],
+)
+def test_pcie_links_a_little_under_healthy_ones_are_in_doubt_unless_they_are_suspects(share_of, codes, extent):
+    verdict = assess(run(pcie_at(share_of), stocks_of(4, 1, gpus=1)))
+    assert ([finding.code for finding in verdict.findings], verdict.is_healthy) == (codes, not codes)
+    assert verdict.is_sound == ("suspect-gpu" not in codes)
+    if extent:
+        assert verdict.findings[0].evidence.startswith(extent)
+
+
+@pytest.mark.parametrize(
+    ("gpu_share_of", "nic_share", "gpu_hosts", "is_nic_named"),
+    [
+        (lambda p: 0.6, 0.8, 4, True),  # all are under the limit, so none is why one pair is slower than the others
+        (lambda p: 0.4 if p.sender == "node1" else 0.8, 0.45, 1, False),
+        (lambda p: 0.4 if p.sender == "node1" else 0.8, 0.2, 1, True),
+    ],
+)
+def test_a_slow_gpu_hides_no_nic_that_it_cannot_explain(gpu_share_of, nic_share, gpu_hosts, is_nic_named):
+    def spoil(point):
+        pcie_at(gpu_share_of)(point)
+        slow(lambda p: p.sender == "node1" != p.receiver, nic_share)(point)
+
+    suspects = named(run(spoil, stocks_of(4, 1, gpus=1)))
+    assert [suspect[0] for suspect in suspects[:gpu_hosts]] == ["gpu"] * gpu_hosts
+    assert suspects[gpu_hosts:] == [("nic", "node1", "mlx5_0", None, "send")] * is_nic_named
+
+
+def test_under_nccl_each_rail_is_finished_first_since_a_change_restarts_the_processes():
+    stocks = stocks_of(6, 3, gpus=1)
+    for stock in stocks.values():
+        stock.addresses = {port.name: "" for port in stock.host.ports}
+    rails = [port.name for port in stocks["node0"].host.ports]
+    result = run(lambda point: None, stocks, backend="torch", device_list=",".join(rails), block_size="64M")
+    taken = [point.initiator_nic for point in result.points if point.stage == "survey"]
+    assert taken == [rail for rail in rails for _ in range(6 * 5)]

@@ -72,7 +72,7 @@ class Campaign:
         is_large = len(stocks) > schedule.MAX_HOSTS_FOR_ALL or options.pattern != "pairs"
         is_quick = options.pairs == "quick" or (options.pairs == "auto" and is_large)
         own = schedule.side_by_side(schedule.own_legs(name, len(stock.host.gpus)) for name, stock in stocks.items())
-        survey = [schedule.round_of(each, self.inventory.rails) for each in schedule.pair_rounds([*stocks], is_quick)]
+        survey = self._plan_survey(is_quick)
         legs = [leg for steps in (own, *survey) for step in steps for leg in step]
         recorder.plan([self._blank_point(self._task(leg, options.op_type[0]), "survey") for leg in legs], 1)
         recorder.show()
@@ -108,6 +108,17 @@ class Campaign:
         if not self._points and not interrupted:
             error = error or "no pair could be measured"
         self._recorder.conclude(error, interrupted)
+
+    def _plan_survey(self, is_quick: bool) -> list[Round]:
+        """Every rail in each round, so that a run that ends early has seen them all. But under NCCL, a change of rail
+        restarts the processes, which takes many times as long as measuring."""
+        rails, hosts = self.inventory.rails, self.inventory.hosts
+        is_rail_by_rail = any(map(self._options.may_use_nccl, hosts.values()))
+        return [
+            schedule.round_of(meetings, some_rails)
+            for some_rails in ([[rail] for rail in rails] if is_rail_by_rail else [rails])
+            for meetings in schedule.pair_rounds([*hosts], is_quick)
+        ]
 
     def _choose_the_way(self, stocks: Mapping[str, Stock]) -> None:
         """The backend, memory and sizes. They are the same for all, so that a host that cannot keep up shows."""

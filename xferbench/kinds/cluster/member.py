@@ -101,7 +101,7 @@ class _Crew:
             cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
             reply = m.OrderDone([], f"the initiator's process {cause}")
         if isinstance(reply, m.StockTaken):
-            self._may_use_nccl = "torch" in self._options.backend and bool(reply.stock.host.gpus)
+            self._may_use_nccl = self._options.may_use_nccl(reply.stock.host)
         elif isinstance(reply, m.OrderDone) and reply.error and not _is_all_skipped(reply):
             self._replace_initiator()
         return reply

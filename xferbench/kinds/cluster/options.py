@@ -7,6 +7,7 @@ from xferbench.control.muster import MusterOptions
 from xferbench.errors import UsageError
 from xferbench.settings import choice, many, option_name, positive_number, setting, size, text
 from xferbench.sweep.options import Sweep
+from xferbench.system.facts import Host
 from xferbench.version import __version__
 
 _NOT_FOR_A_FLEET = {
@@ -67,6 +68,9 @@ class ClusterOptions(MusterOptions, Sweep):
         """What every host of a run must agree on."""
         texts = {option_name(name): " ".join(texts) for name, texts in self.part(Sweep).texts().items()}
         return {"release": __version__} | texts
+
+    def may_use_nccl(self, host: Host) -> bool:
+        return "torch" in self.backend and bool(host.gpus)
 
     @property
     def has_sizes(self) -> bool:
