@@ -55,6 +55,7 @@ print(isinstance(sweep, xferbench.Sweep), sweep.stripes + 1, xferbench.run(sweep
     assert heard(cli) == ["7 None"] * 2
 
 
+@pytest.mark.system
 def test_they_are_part_of_a_cases_identity(cli, env):
     for name, options in {"a": "--stripes 2", "b": "--stripes 2 --stripe-key k", "c": "--stripes 3", "d": ""}.items():
         assert cli(f"run --backend striped -o {name}.json", options, *POINT, env=env).verified_points()

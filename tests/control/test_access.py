@@ -231,6 +231,7 @@ def footprint(pid):
 
 
 @pytest.mark.parametrize("runs", [6, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
+@pytest.mark.system
 def test_a_targets_memory_and_descriptors_stay_flat(cli, runs):
     target = cli.target()
     _, descriptors = footprint(target.process.pid)  # now, as just after a run it may be between two workers

@@ -100,6 +100,7 @@ def test_the_other_side_names_the_cause_in_time(cli, two_hosts, backend, fault, 
 @pytest.mark.parametrize(
     ("number", "cause"), [(signal.SIGKILL, "worker was killed"), (signal.SIGSTOP, "worker was frozen")]
 )
+@pytest.mark.system
 def test_a_target_outlives_its_worker(cli, number, cause):
     target = cli.target()
     sweep = f"initiator --target {target.address} --block-size 4K --op-type write --target-seg-type dram"

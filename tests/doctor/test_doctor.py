@@ -25,6 +25,7 @@ def probes_of(outcome):
     return {(each["backend"], f"{each['initiator_seg']}/{each['target_seg']}"): each for each in probes}
 
 
+@pytest.mark.system
 def test_each_backend_is_tried_on_each_pair_and_the_rest_have_cause_and_remedy(cli, fake_gpu):
     (folder := cli.folder / "files").mkdir()
     variables = fake_gpu | {"FAKE_GPU_NO_PEERS": "1"}
@@ -79,6 +80,7 @@ def test_ctrl_c_ends_the_probes(cli):
     wait_until(lambda: not cli.survivors(), "the probes to end")
 
 
+@pytest.mark.system
 def test_a_target_is_probed_and_described(cli, fake_gpu):
     target = cli.target(env=fake_gpu | {"XFERBENCH_TOKEN": "a shared secret"})
     outcome = cli("doctor --backend shm --target", target.address, env={"XFERBENCH_TOKEN": "a shared secret"})

@@ -21,6 +21,7 @@ def test_a_gpu_that_admits_one_process_skips_only_the_cases_that_need_two(cli, f
     assert all("-c DEFAULT" in point["reason"] for point in outcome.points[2:])
 
 
+@pytest.mark.system
 def test_a_driver_older_than_nvrtc_is_named_and_its_kernels_are_not_advised(cli, fake_gpu):
     old = fake_gpu | {"FAKE_GPU_OLD_DRIVER": "1"}
     shape = "--initiator-seg-type vram --target-seg-type vram --op-type write --block-size 64 --batch-size 1024"

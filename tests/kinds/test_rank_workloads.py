@@ -23,6 +23,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 FAULTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(PROGRAMS / "faults"), os.environ.get("PYTHONPATH")]))}
 
 
+@pytest.mark.system
 def test_alltoall_verifies_on_shapes_that_do_not_divide(cli):
     outcome = cli(
         "alltoall --device cpu --ranks 4 --tokens 9 --hidden 131 --experts 10 --top-k 3 --dtype bf16,fp8",
@@ -49,6 +50,7 @@ def test_alltoall_verifies_on_shapes_that_do_not_divide(cli):
     assert not cli.survivors()
 
 
+@pytest.mark.system
 def test_gemm_scatter_takes_iris_flags_verifies_and_fails_on_a_missing_tile(cli):
     outcome = cli(
         "gemm-scatter --device cpu --num_ranks 3 -m 50 -n 111 -k 33",
@@ -148,6 +150,7 @@ def test_what_needs_a_gpu_is_skipped_or_refused_with_a_pointer_to_recorded_resul
     assert "xferbench report results/ --latest --kind gemm-scatter" in refused.finish().error
 
 
+@pytest.mark.system
 def test_a_shape_that_does_not_fit_is_refused_before_anything_is_allocated(cli):
     outcome = cli("gemm-scatter --ranks 1 --device cpu -m 1000000 -n 1000000")
     assert outcome.status == 2

@@ -52,6 +52,7 @@ def test_a_failure_exits_1_in_every_format_and_stdout_stays_whole(cli, plugins, 
         assert len(outcome.stdout.splitlines()) == 3
 
 
+@pytest.mark.system
 def test_a_backend_that_blocks_for_ever_ends_with_phase_size_and_batch(cli, plugins):
     running = cli.start(FAULTY, "--engine block --timeout 2", *SMALL, env=plugins)
     outcome = running.finish(limit_s=30)

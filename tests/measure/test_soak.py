@@ -40,6 +40,7 @@ def test_a_soak_has_a_timeline(cli):
     assert min(moment["gb_s"] for moment in point["timeline"]) == point["worst_window_gb_s"]
 
 
+@pytest.mark.system
 def test_ctrl_c_keeps_the_verified_windows(cli):
     running = soak_under_way(cli)
     running.process.send_signal(signal.SIGINT)

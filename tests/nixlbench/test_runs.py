@@ -122,6 +122,7 @@ def measuring(cli, *flags):
 
 
 @needs_nixl
+@pytest.mark.system
 def test_nixls_ci_line_runs_and_cloudai_can_read_it(cli, runtime):
     line = "--backend UCX --op_type READ --initiator_seg_type DRAM --target_seg_type DRAM --check_consistency"
     outcome = passed(start(cli, 2, runtime, CI, line))
@@ -135,6 +136,7 @@ def test_nixls_ci_line_runs_and_cloudai_can_read_it(cli, runtime):
 
 
 @needs_nixl
+@pytest.mark.system
 def test_ucx_with_threads(cli, etcd):
     line = "--backend UCX --num_threads 2 --enable_pt --progress_threads 1 --large_blk_iter_ftr 1"
     (point,) = passed(start(cli, 2, etcd.flags, line, "--max_block_size 4096 --num_iter 3 --warmup_iter 0")).points
@@ -149,6 +151,7 @@ def test_ucx_with_threads(cli, etcd):
         (f"--backend POSIX --posix_api_type POSIXAIO --posix_kernel_queue_size 64 {TINY}", "POSIX AIO"),
     ],
 )
+@pytest.mark.system
 def test_posix_runs_alone(cli, runtime, line, engine):
     (running,) = start(cli, 1, runtime, line, "--filepath", cli.folder)
     if running.finish().status and re.search("cannot be used here|O_DIRECT", running.stderr):
@@ -199,6 +202,7 @@ def test_rows_come_in_order_from_buffers_no_larger_than_they_touch(cli, asio):
         ("--mode MG --scheme tp --num_initiator_dev 2 --num_target_dev 4", 2, [(0, 0), (0, 1), (1, 2), (1, 3)]),
     ],
 )
+@pytest.mark.system
 def test_every_pairs_bytes_are_counted(cli, etcd, line, processes, devices):
     outcome = passed(start(cli, processes, etcd.flags, "--backend shm", TINY, line))
     point, cells = outcome.points[-1], [float(cell) for cell in outcome.stdout.splitlines()[-1].split()]
@@ -241,6 +245,7 @@ def test_both_sides_name_a_different_setting(cli, runtime):
         assert all(word in outcome.error for word in ("different settings", "--backend is", "shm", "null"))
 
 
+@pytest.mark.system
 def test_a_crashed_rank_0_does_not_hold_up_its_successor(cli, etcd):
     (crashed,) = start(cli, 1, etcd.flags, "--backend shm")
     (key,) = wait_until(etcd.keys, "the key")
@@ -255,6 +260,7 @@ def test_a_crashed_rank_0_does_not_hold_up_its_successor(cli, etcd):
     passed(successors + start(cli, 1, etcd.flags, "--backend shm", TINY))
 
 
+@pytest.mark.system
 def test_two_runs_started_together_take_turns(cli, etcd):
     outcomes = [each.finish() for each in [cli.start("nixlbench --backend shm", etcd.flags, TINY) for _ in range(4)]]
     assert [outcome.status for outcome in outcomes] == [0] * 4, [outcome.stderr for outcome in outcomes]
@@ -262,6 +268,7 @@ def test_two_runs_started_together_take_turns(cli, etcd):
 
 
 @pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (0, signal.SIGINT), (1, signal.SIGTERM)])
+@pytest.mark.system
 def test_when_one_process_ends_the_other_exits_1(cli, asio, rank, number):
     running = measuring(cli, asio)
     running[rank].process.send_signal(number)
