@@ -134,3 +134,45 @@ def test_a_port_that_is_down_fails_if_it_is_expected_and_may_else_be_a_spare():
     assert result.verdict.outcome == "pass"
     result.options = {"expect_nics": ["1"]}
     assert named(result, "fail") == ["mlx5_0"]
+
+
+@pytest.mark.parametrize(
+    ("tests", "gpus", "factor", "outcome"),
+    [(["H2D", "D2H"], 2, 0.84, "inconclusive"), (["GEMM"], 3, 0.75, "inconclusive"), (["H2D"], 3, 0.75, "fail")],
+)
+def test_slow_gpus_do_not_pass_for_being_many(tests, gpus, factor, outcome):
+    slow = [f"GPU {n}" for n in range(gpus)]
+    result = change(checked(server()), tests, slow, factor)
+    assert (result.verdict.outcome, named(result)) == (outcome, slow)
+
+
+def test_a_virtual_machines_gpus_may_be_far_from_its_memory():
+    result = change(checked(server()), ["H2D", "D2H"], ["GPU 0", "GPU 1"], 0.84)
+    for gpu in result.hosts[0].gpus:
+        gpu.passthrough = True
+    assert (result.verdict.outcome, named(result, "warn")) == ("pass", ["GPU 0", "GPU 1"])
+
+
+def test_most_nics_under_the_mark_fail_beside_one_that_is_healthy():
+    slow = ["mlx5_0", "mlx5_1", "mlx5_2"]
+    assert named(change(checked(server()), ["NIC loopback", "GPUDirect", "NIC to NIC"], slow, 0.7), "fail") == slow
+
+
+def test_a_good_server_does_not_excuse_a_link_under_the_mark():
+    result = change(checked(server()), ["H2D"], ["GPU"], 0.75, like_speed=47)
+    assert result.verdict.outcome == "inconclusive"
+
+
+def test_another_job_may_be_what_slows_a_switch_under_load():
+    result = change(checked(behind_two_switches()), ["H2D at once"], ["GPU 2", "GPU 3"], 0.5)
+    change(result, ["NIC loopback"], ["mlx5_2"], status="skipped", is_busy=True, cause="another program is using it")
+    assert (result.verdict.outcome, named(result)) == ("inconclusive", [])
+
+
+def test_a_server_that_may_lack_a_rail_passes_only_if_it_is_said_to_be_built_so():
+    host = server()
+    del host.ports[3]
+    result = checked(host)
+    assert (result.verdict.outcome, named(result)) == ("inconclusive", ["NIC of GPU 3"])
+    result.options = {"expect_nics": ["3"]}
+    assert result.verdict.outcome == "pass"

@@ -11,10 +11,12 @@ from msgspec import structs
 import xferbench
 from tests.fixtures.harness import ROOT
 from tests.fixtures.judged import checked, server
+from xferbench.errors import UsageError
 from xferbench.kinds.check import runner, worker
 from xferbench.kinds.check.options import CheckOptions
 from xferbench.kinds.check.steps import steps_for
 from xferbench.present.view import view_of
+from xferbench.results import store
 from xferbench.system.facts import Gpu, Host
 
 
@@ -38,14 +40,14 @@ def test_the_work_grows_linearly_beyond_eight_gpus():
     assert sum(map(len, rounds_of(16))) == 2 * sum(map(len, rounds_of(8)))
 
 
-def faults_named(alter, quick=False):
+def faults_named(alter, quick=False, last_description=None):
     """Runs a check whose worker answers with a healthy server's points, after `alter` has changed each step."""
     result = checked(server())
     healthy, result.points = {(point.test, point.subject): point for point in result.points}, []
 
     def ask(request, *_):
         if isinstance(request, worker.Describe):
-            return server(), {}
+            return (result.points and last_description) or server(), {}
         return (alter([structs.replace(healthy[p.test, p.subject], attempts=p.attempts) for p in request]),)
 
     def record(point, index=None, **_):
@@ -75,6 +77,21 @@ def test_a_slower_repeat_of_a_gemm_keeps_its_wrong_results():
     assert "3 of its results wrong" in faults_named(alter)["GPU 1"]
 
 
+def test_a_part_that_is_gone_at_the_end_fails():
+    last = server()
+    del last.gpus[1], last.ports[2]
+    assert list(faults_named(list, last_description=last)) == ["GPU 1", "mlx5_2"]
+
+
+def test_only_a_server_that_passed_can_be_the_good_one(tmp_path):
+    result = checked(server())
+    for point in result.points:
+        point.bandwidth_gb_s = 42 if point.test == "H2D" else point.bandwidth_gb_s
+    store.save(result, path := tmp_path / "marginal.json")
+    with pytest.raises(UsageError, match="did not pass"):
+        runner.run(CheckOptions(like=str(path)), Mock())
+
+
 def test_the_exports_name_the_failed_part():
     result = checked(server())
     result.hosts[0].gpus[2].health.remap_failed = True
@@ -91,7 +108,7 @@ def test_without_a_gpu_it_is_inconclusive_or_fails_as_expected(cli):
     outcome = cli("check", "--quick", "--expect-gpus", "8", "-o", "bad.json", env=hidden)
     assert outcome.status == 1 and "0 of 8 GPUs are present" in outcome.stdout
     refused = cli("check", "--like", "bad.json")
-    assert refused.status == 2 and "failed its own check" in refused.stderr
+    assert refused.status == 2 and "did not pass its own check" in refused.stderr
 
 
 @pytest.mark.system

@@ -46,6 +46,9 @@ def check_host(
         down = {nic_part(host, port) for port in rails if not port.is_up}  # these are expected, so they are no spares
         yield from (replace(one, status="fail") for one in known if one.code == "rdma-port-down" and one.part in down)
     if like is None:
+        for one in known if "expect_nics" not in options else ():
+            if one.code == "rail-missing" and one.status == "warn":
+                yield Evidence(one.part, "untested", "whether it is built in (give --expect-nics)", blocks_pass=True)
         return
     for gpu in host.gpus:
         yield from _differences(gpu_part(host, gpu), gpu, like.gpus, _GPU_FIELDS)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xferbench.judge.gpu_links import slow_uplink
-from xferbench.judge.missing_rails import check_missing
+from xferbench.judge.missing_rails import MISSING_CARD_REMEDY, check_missing
 from xferbench.judge.parts import nic_part
 from xferbench.judge.result_index import ROLES, ResultIndex
 from xferbench.judge.thresholds import MOST_TWINS
@@ -18,7 +18,9 @@ from xferbench.results.rails import card_of, rail_ports_of, rails_of, shares_swi
 from xferbench.system.facts import Host, Port
 from xferbench.system.pcie import as_it_runs, link_gb_s
 
+GONE = "gone"  # the state of a port that a check's closing description lacks
 _DOWN_STATES = {"down": "down", "lowerlayerdown": "down", "init": "stuck in INIT", "armed": "stuck in ARMED"}
+_DOWN_STATES[GONE] = "gone, though it was up when the run began"
 _PORT_RATE = "port-rate", "a network port is below its rate"
 _NIC_PCIE = "nic-pcie-link", "a NIC's PCIe link is below its rate"
 _RDMA_TRANSPORT = re.compile(r"\b(ib|rc|dc|ud|srd)(_\w+)?\b")  # in UCX_TLS
@@ -48,7 +50,8 @@ def check_host(host: Host, like: Sequence[Host]) -> Iterator[Evidence]:
             yield Evidence(part, "untested", "is a management port, which carries no data")
         elif port.kind == "rdma":
             is_rail = port in rail_ports
-            yield from _check_state(host, port, is_rail and _is_needed(host, port, rail_ports, peers))
+            is_needed = port.state == GONE or (is_rail and _is_needed(host, port, rail_ports, peers))
+            yield from _check_state(host, port, is_needed)
             yield from _check_rate(host, port, peers if is_rail else [])
             yield from _check_pcie(host, port, peers if is_rail else [])
             if is_rail:
@@ -104,6 +107,8 @@ def unusable_rdma_ports(host: Host, who: str) -> Iterator[Finding]:
 
 
 def _port_down_remedy(port: Port) -> str:
+    if port.state == GONE:
+        return MISSING_CARD_REMEDY
     if port.link_layer == "InfiniBand" and port.state in ("init", "armed"):
         return "start a subnet manager, such as opensm, since the link itself is there"
     bring_up = f"run `ip link set {port.netdev} up`, and " if port.netdev and port.link_layer == "Ethernet" else ""

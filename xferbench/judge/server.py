@@ -28,6 +28,7 @@ _THROUGH_UPLINKS = ("H2D", "D2H", "NIC loopback")
 _BETWEEN_TWO = ("P2P", "NIC to NIC")
 _SLOW = "slow-link", "a link carries less than a healthy one"
 _BROKEN = "failed-test", "a part hung, reported an error or delivered wrong bytes"
+_SHARED = "another job may share its uplink or the host's memory"
 _CABLE_REMEDY = "check the cable, the optics and the switch port, and look for other traffic on the fabric"
 _BROKEN_REMEDY = "look for its lines in `dmesg`; reset it or reboot, and have it replaced if it fails again"
 
@@ -92,7 +93,7 @@ def check_run(index: ResultIndex, others: Sequence[Evidence]) -> Iterator[Eviden
             seen = f"{point.test} speed (another program was using the GPU)"
             evidence += [Evidence(part, "untested", seen, blocks_pass=True) for part in loaded]
         elif has_other_job and not point.fault and point.test in (*_THROUGH_UPLINKS, "NIC to NIC"):
-            seen = f"{point.test} speed (another job may share its uplink or the host's memory)"
+            seen = f"{point.test} speed ({_SHARED})"
             evidence.append(Evidence(_devices(host, point)[0], "untested", seen, blocks_pass=True))
         elif point.fault or not (is_disturbed(point) or numa_crossing(index, point)):
             shortfalls.append(shortfall)
@@ -101,7 +102,10 @@ def check_run(index: ResultIndex, others: Sequence[Evidence]) -> Iterator[Eviden
         evidence += _rated(host, point)
     yield from evidence
     yield from _blame(host, points, shortfalls, [*others, *evidence])
-    yield from _check_at_once(host, points, {gpu for one in shortfalls for gpu in one.point.gpus[:1]} | busy)
+    excused = busy | {gpu for one in shortfalls for gpu in one.point.gpus[:1]}
+    for one in _check_at_once(host, points, excused):
+        seen = f"the speed of all GPUs at once ({_SHARED})"
+        yield replace(one, status="untested", seen=seen, remedy="") if has_other_job else one
 
 
 def _devices(host: Host, point: CheckPoint) -> list[Part]:
@@ -157,20 +161,21 @@ def _shortfall(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -> _
     if point.test == "P2P" and point.limit_kind != "nvlink":  # many healthy CPUs forward peer traffic slowly
         return _Shortfall(point, "warn", seen, blocks_pass=False) if by_limit in ("warn", "fail") else None
     share = (t.LIKE_DRAM if point.test == "DRAM" else t.LIKE_PARTS).value
-    if point.speed < share * (usual := statistics.median_high(likes or [0])):
-        seen += f"; like parts give {format_number(usual)}"
-        # A virtual machine may hide that half of its GPUs are far from its memory.
-        is_half = point.test in ("H2D", "D2H") and statistics.median_low(likes) < share * usual
-        is_majority = len(likes) >= t.FEWEST_LIKE_PARTS.value and not (is_half and by_limit == "pass")
-        has_two_signs = bool(point.nics) and by_limit == "warn"  # so that the slower of only two NICs can fail
-        if by_limit == "fail" or has_two_signs or (is_majority and point.test != "DRAM"):
-            return _Shortfall(point, "fail", seen)
-        return _Shortfall(point, "warn", seen, blocks_pass=by_limit != "pass" or not is_half)
+    if faster := [other for other in likes if point.speed < share * other]:
+        seen += f"; like parts give {format_number(statistics.median_high(faster))}"
+        # Half of the GPUs or more may be far from the memory by design, which a virtual machine hides.
+        may_be_far = point.test in ("H2D", "D2H") and 2 * len(faster) <= len(likes)
+        is_excused = may_be_far and any(gpu.passthrough for gpu in host.gpus)
+        is_outvoted = 2 * len(faster) >= len(likes) >= t.FEWEST_LIKE_PARTS.value and point.test != "DRAM"
+        if by_limit == "pass" and may_be_far:
+            return _Shortfall(point, "warn", seen, blocks_pass=not is_excused)
+        is_sure = is_outvoted or by_limit == "fail" or (by_limit == "warn" and not is_excused)
+        return _Shortfall(point, "fail" if is_sure else "warn", seen)
     if point.like_speed and point.speed < share * point.like_speed:
         seen += f"; a good server gives {format_number(point.like_speed)}"
         return _Shortfall(point, "warn" if point.test == "DRAM" else "fail", seen)
-    # A virtual machine shares its host's memory with others, and a server that is known to be good may give no more.
-    if is_near_enough or (by_limit == "warn" and point.like_speed):
+    # A virtual machine shares its host's memory with others.
+    if is_near_enough:
         return None
     return _Shortfall(point, by_limit, seen) if by_limit in ("warn", "fail") else None
 

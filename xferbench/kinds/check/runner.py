@@ -11,7 +11,7 @@ from msgspec import structs
 from xferbench import interrupts
 from xferbench.control.children import Child, can_fork
 from xferbench.errors import Unavailable, UsageError
-from xferbench.judge import server
+from xferbench.judge import nics, server
 from xferbench.kinds.check import worker
 from xferbench.kinds.check.options import CheckOptions
 from xferbench.kinds.check.steps import Step, counters_point, steps_for
@@ -25,6 +25,7 @@ from xferbench.system.facts import Host, UnusableGpu
 _START_TIMEOUTS = 3  # a new process gets this many timeouts to start the driver, which is slow with many GPUs
 _MOST_ATTEMPTS = 3
 _POLL_S = 0.05
+_RESET = "look for the driver's lines in `dmesg`, and reset the GPUs or reboot"
 
 
 class _WorkerLost(Exception):
@@ -92,8 +93,8 @@ def _load_like(path: str) -> Result[CheckPoint]:
     like = store.load(path)
     if like.kind != "check" or not like.hosts:
         raise UsageError(f"--like {path}: it holds no result of `xferbench check`")
-    if like.verdict.outcome == "fail":
-        raise UsageError(f"--like {path}: that server failed its own check; name a good one")
+    if like.verdict.outcome != "pass":
+        raise UsageError(f"--like {path}: that server did not pass its own check; name a good one")
     return like
 
 
@@ -204,20 +205,25 @@ class _ServerCheck:
         except _WorkerLost as lost:
             whole.status, whole.reason = "skipped" if broken else "failed", str(lost)
         else:
-            _add_later_faults(host, after)
+            _add_later_faults(host, after, self._process.has_driver_hung)
             risen = {name: counters.get(name, 0) - count for name, count in self._first_counters.items()}
             whole.placement = {"initiator": Placement(counters={name: n for name, n in risen.items() if n > 0})}
         if self._process.has_driver_hung and not broken:
-            remedy = "look for the driver's lines in `dmesg`, and reset the GPUs or reboot"
-            host.unusable_gpus.append(UnusableGpu(pci_address="", cause="the driver does not answer", remedy=remedy))
+            host.unusable_gpus.append(UnusableGpu(pci_address="", cause="the driver does not answer", remedy=_RESET))
         self._recorder.record(whole)
 
 
-def _add_later_faults(host: Host, after: Host) -> None:
+def _add_later_faults(host: Host, after: Host, were_gpus_hidden: bool) -> None:
     gpus, ports = {gpu.uuid: gpu for gpu in after.gpus}, {port.name: port for port in after.ports}
-    for gpu in host.gpus:
-        later = gpus.get(gpu.uuid, gpu)
-        gpu.health = later.health
-        gpu.nvlinks = min(gpu.nvlinks, later.nvlinks or gpu.nvlinks, key=lambda links: sum(link.up for link in links))
-    host.ports = [ports.get(port.name, port) if port.is_up else port for port in host.ports]
     host.unusable_gpus += [gpu for gpu in after.unusable_gpus if gpu not in host.unusable_gpus]
+    named = {gpu.pci_address for gpu in after.unusable_gpus}  # an empty address stands for all GPUs
+    for gpu in host.gpus:
+        if later := gpus.get(gpu.uuid):
+            gpu.health = later.health
+            gpu.nvlinks = min(gpu.nvlinks, later.nvlinks or gpu.nvlinks, key=lambda own: sum(link.up for link in own))
+        elif not were_gpus_hidden and named.isdisjoint(("", gpu.pci_address)):
+            cause = "the driver stopped listing it during the check"
+            host.unusable_gpus.append(UnusableGpu(pci_address=gpu.pci_address, cause=cause, remedy=_RESET))
+    host.ports = [
+        ports.get(port.name, structs.replace(port, state=nics.GONE)) if port.is_up else port for port in host.ports
+    ]
