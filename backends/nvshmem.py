@@ -9,18 +9,16 @@ from collections.abc import Callable
 from concurrent import futures
 from ctypes import addressof, c_int, c_uint64, c_void_p
 
-import numpy as np
-
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support.data_address import interface_to_listen_on, named_address, single_data_address
-from xferbench.core.transfer import NativeTransfer, Transfer, pointer_to
+from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
-from xferbench.gpu import driver
 from xferbench.gpu.transfer_builder import GpuCopy
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
 from xferbench.system.network import LOOPBACK
+from xferbench.threads import in_background
 from xferbench.traits import Traits
 
 _INITIATOR_PE, _TARGET_PE, _PES = 0, 1, 2
@@ -67,25 +65,11 @@ def _call_for_status(name: str, *arguments: int) -> None:
         raise RunError(f"{name} failed with status {status}; NVSHMEM_DEBUG=INFO shows more")
 
 
-def _in_background(work: Callable[[], None]) -> futures.Future[None]:
-    """Starts a collective step in a thread that nothing has to wait for, since it never ends if the peer is lost."""
-    outcome: futures.Future[None] = futures.Future()
-
-    def run() -> None:
-        try:
-            work()
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
-
-
 def _has_ended(step: futures.Future[None]) -> bool:
-    """Waits briefly for the step, and raises its error if it failed."""
-    return bool(futures.wait([step], _WAIT_S).done) and step.result() is None
+    """Waits briefly for a collective step, which never ends if the peer is lost. Raises its error if it failed."""
+    if is_done := bool(futures.wait([step], _WAIT_S).done):
+        step.result()
+    return is_done
 
 
 def _variables(setup: Setup, heap_bytes: int) -> dict[str, str]:
@@ -156,7 +140,7 @@ class _NvshmemExposure(Exposure):
         _call_for_status("nvshmemx_get_uniqueid", addressof(identity))
         self.offer["id"] = identity.raw.hex()
         self._element = element
-        self._joining = _in_background(lambda: element.join(_TARGET_PE, identity.raw))
+        self._joining = in_background(lambda: element.join(_TARGET_PE, identity.raw))
         self._leaving: futures.Future[None] | None = None
 
     def accept(self, request: Offer) -> Offer:
@@ -164,7 +148,7 @@ class _NvshmemExposure(Exposure):
         has_joined = _has_ended(self._joining)
         if not (has_joined and request.get("leave")):
             return {"done": has_joined}
-        self._leaving = self._leaving or _in_background(self._element.leave)
+        self._leaving = self._leaving or in_background(self._element.leave)
         return {"done": _has_ended(self._leaving)}
 
 
@@ -177,7 +161,7 @@ class _NvshmemLink(Link):
     def join(self, ask_target: Callable[[Offer], Offer]) -> None:
         def together(work: Callable[[], None], request: Offer) -> None:
             ask_target(request)  # A target that is lost already ends the step before it blocks a thread.
-            step = _in_background(work)
+            step = in_background(work)
             while not all([_has_ended(step), ask_target(request).get("done")]):
                 pass
 
@@ -189,12 +173,7 @@ class _NvshmemLink(Link):
         region, verb = self._element.region, "put" if job.op == "write" else "get"
         gpu = region.gpu
         with contextlib.ExitStack() as cleanup:
-            copy = GpuCopy(addressof(driver.timed_calls()), gpu.context, gpu.create_stream(), depth=job.depth)
-            cleanup.callback(gpu.destroy_stream, copy.stream)
-            events = [gpu.create_event() for _ in range(job.depth if job.depth > 1 else 0)]
-            for event in events:
-                cleanup.callback(gpu.destroy_event, event)
-            copy.events = pointer_to(np.array(events, np.uint64))
+            copy = GpuCopy.on(gpu, job.depth, cleanup)
             # A symmetric address names the peer's memory by the same place in our own heap.
             copy.source, copy.destination = job.blocks.source_and_destination(job.op, region, region)
             calls = _function(f"nvshmemx_{verb}mem_on_stream"), _function("nvshmemx_quiet_on_stream")

@@ -1,10 +1,25 @@
-"""Runs a function in several threads at once."""
+"""Runs a function in the background, or in several threads at once."""
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Calls `work` in a daemon thread. Unlike an executor's thread, it lets the process exit if `work` hangs."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
 def run_concurrently(

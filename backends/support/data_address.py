@@ -32,8 +32,8 @@ def default_rdma_ports(setup: Setup) -> list[Port]:
     working = [port for port in host.ports if port.kind == "rdma" and port.is_up and not port.is_management]
     if not (working := [port for port in working if port.obstacle != "no access"]):
         return []
-    for index in range(driver.device_count()):
-        address = driver.device(index).pci_address
+    for index, device in enumerate(driver.devices()):
+        address = device.pci_address
         gpu = Gpu(index=index, name="", uuid="", pci_address=address, numa_node=pcie.numa_node(address))
         gpu.pci_path = pcie.path_to(address)
         host.gpus.append(gpu)

@@ -5,10 +5,8 @@ import ctypes
 import mmap
 from ctypes import c_uint64, c_void_p
 
-import numpy as np
-
-from xferbench.core.transfer import pointer_to
 from xferbench.gpu import driver
+from xferbench.gpu.transfer_builder import handle_array
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
@@ -42,16 +40,10 @@ class Staging:
                 cleanup.callback(self._memory.close)
                 gpu.pin(self._memory.address, self._memory.size_bytes)
                 cleanup.callback(gpu.unpin, self._memory.address)
-                self._queues = [self._create_queue(gpu, cleanup) for _ in range(lanes)]
+                for _ in range(lanes):
+                    stream = gpu.create_stream(cleanup)
+                    self._queues.append((stream, handle_array([gpu.create_event(cleanup) for _ in range(max_cells)])))
             self._cleanup = cleanup.pop_all()
-
-    def _create_queue(self, gpu: driver.Device, cleanup: contextlib.ExitStack) -> tuple[int, c_void_p]:
-        stream = gpu.create_stream()
-        cleanup.callback(gpu.destroy_stream, stream)
-        events = [gpu.create_event() for _ in range(self._max_cells)]
-        for event in events:
-            cleanup.callback(gpu.destroy_event, event)
-        return stream, pointer_to(np.array(events, np.uint64))
 
     def cells(self, lane: int, wanted_bytes: int) -> Cells:
         """Returns the lane's buffer as page-aligned cells of `wanted_bytes`, or smaller ones so that four fit."""

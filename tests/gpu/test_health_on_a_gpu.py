@@ -14,10 +14,10 @@ from xferbench.results.model import SweepPoint
 pytestmark = pytest.mark.gpu
 
 LOAD = """
-import sys
+import contextlib, sys
 from xferbench.gpu import driver
-gpu, size = driver.device(0), 256 << 20
-vram, dram = gpu.allocate(size), gpu.allocate_pinned(size)
+gpu, size, cleanup = driver.device(0), 256 << 20, contextlib.ExitStack()
+vram, dram = gpu.allocate(size, cleanup), gpu.allocate_pinned(size, cleanup)
 print("loading", file=sys.stderr, flush=True)
 while True:
     gpu.copy(dram, vram, size)

@@ -97,7 +97,7 @@ def _xgmi_links(device: driver.Device) -> list[GpuLink]:
 def _xgmi_links_from_topology(device: driver.Device) -> list[GpuLink]:
     """Derives the xGMI links from each peer's one-link and total bandwidth, as ROCm before 7 has no port status."""
     links = []
-    for other in map(driver.device, range(driver.device_count())):
+    for other in driver.devices():
         rates = _ask("get_minmax_bandwidth_between_processors", device, other) if other is not device else None
         if rates and (one_mb_s := rates["min_bandwidth"]):
             link = GpuLink(up=True, gb_s=one_mb_s / 1000, peer=other.pci_address)

@@ -11,10 +11,10 @@ from xferbench.gpu import driver
 from xferbench.gpu.vendor import Vendor
 
 
-def load(device: driver.Device, path: Path, name: str) -> int:
-    """Compiles the .cu file at `path` for `device`, and returns the handle of its kernel `name`."""
+def load(device: driver.Device, file: str, name: str) -> int:
+    """Compiles a .cu file of this folder for `device`, and returns the handle of its kernel `name`."""
     try:
-        return device.find_kernel(_module(device, path), name)
+        return device.find_kernel(_module(device, Path(__file__).with_name(file)), name)
     except driver.GpuError as error:
         version, compiler = driver.runtime_version(), driver.vendor_info().compiler
         raise Unavailable(

@@ -18,6 +18,7 @@ class Cuda(Vendor):
     info = vendor_info.NVIDIA
     not_installed = "no NVIDIA driver (libcuda.so.1)"
     timed_calls = "xb_cuda_calls"
+    batch_copy_calls = ("cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2")
     attributes: ClassVar = {
         "sm_clock_khz": 13,
         "sm_count": 16,
@@ -43,9 +44,6 @@ class Cuda(Vendor):
         except RuntimeError as error:
             raise OSError(str(error)) from None
 
-    def symbol(self, call: str) -> str:
-        return call
-
     def version(self) -> tuple[int, int]:
         version = self.get("cuDriverGetVersion", kind=ctypes.c_int)
         return version // 1000, version % 1000 // 10
@@ -66,9 +64,6 @@ class Cuda(Vendor):
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         self.call("cuMemcpy", destination, source, size_bytes)
-
-    def has_batch_copy(self) -> bool:
-        return hasattr(self.library, "cuMemcpyBatchAsync") or hasattr(self.library, "cuMemcpyBatchAsync_v2")
 
     def vmm_is_rdma_capable(self, handle: int) -> bool:
         return bool(self.attribute(_RDMA_WITH_VMM, handle))

@@ -1,10 +1,10 @@
 """Gives access to this machine's GPUs through CUDA or HIP, whichever is found at run time."""
 
-import contextlib
 import ctypes
 import functools
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_int, c_size_t, c_ubyte, c_void_p
 from typing import Any
 
@@ -67,16 +67,8 @@ def start_error() -> GpuError | None:
     return _find_vendor()[2]
 
 
-def _call(name: str, *arguments: Any) -> None:
-    vendor().call(name, *arguments)
-
-
-def _get(name: str, *arguments: Any, kind: Any = c_void_p) -> int:
-    return vendor().get(name, *arguments, kind=kind)
-
-
 def device_count() -> int:
-    return 0 if unavailable_reason() else _get("cuDeviceGetCount", kind=c_int)
+    return 0 if unavailable_reason() else vendor().get("cuDeviceGetCount", kind=c_int)
 
 
 def runtime_version() -> str:
@@ -93,7 +85,7 @@ def timed_calls() -> Any:
 
 
 def has_batch_copy() -> bool:
-    return vendor().has_batch_copy()
+    return any(hasattr(vendor().library, name) for name in vendor().batch_copy_calls)
 
 
 @functools.cache
@@ -103,30 +95,37 @@ def device(index: int) -> "Device":
     return Device(index)
 
 
+def devices() -> list["Device"]:
+    return list(map(device, range(device_count())))
+
+
 def wake_used_devices() -> None:
     """Makes every GPU that we use switch to this process now, so that no timed transfer pays the 150 us switch."""
-    for gpu in map(device, range(device_count())):
+    for gpu in devices():
         if "context" in vars(gpu):
             gpu.set_bytes(gpu.scratch_address, 0, 1)
 
 
 def device_with_uuid(wanted: str) -> "Device | None":
     """Finds a visible GPU by UUID, ignoring the "GPU" or "MIG" prefix because torch does not tell them apart."""
-    return next((gpu for gpu in map(device, range(device_count())) if gpu.uuid[3:] == wanted[3:]), None)
+    return next((gpu for gpu in devices() if gpu.uuid[3:] == wanted[3:]), None)
 
 
 class Device:
-    """Wraps one GPU's primary context, which torch shares. Addresses, streams and other handles are integers."""
+    """Wraps one GPU's primary context, which torch shares. Addresses, streams and other handles are integers.
+
+    What a method creates is destroyed when its `cleanup` closes.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._handle = _get("cuDeviceGet", index, kind=c_int)
+        self._handle = vendor().get("cuDeviceGet", index, kind=c_int)
         raw_uuid = (c_ubyte * 16)()
-        _call("cuDeviceGetUuid_v2", raw_uuid, self._handle)
+        vendor().call("cuDeviceGetUuid_v2", raw_uuid, self._handle)
         self.name = self._text("cuDeviceGetName")
         self.uuid = f"{'MIG' if ' MIG ' in self.name else 'GPU'}-{uuid.UUID(bytes=bytes(raw_uuid))}"
         self.pci_address = self._text("cuDeviceGetPCIBusId").lower()
-        self.memory_bytes = _get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
+        self.memory_bytes = vendor().get("cuDeviceTotalMem_v2", self._handle, kind=c_size_t)
         self.l2_bytes = self._attribute("l2_bytes")
         self.sm_count = self._attribute("sm_count")
         self.sm_clock_khz = self._attribute("sm_clock_khz")  # the highest rated clock
@@ -136,7 +135,7 @@ class Device:
 
     def _text(self, name: str) -> str:
         buffer = ctypes.create_string_buffer(256)
-        _call(name, buffer, len(buffer), self._handle)
+        vendor().call(name, buffer, len(buffer), self._handle)
         return buffer.value.decode(errors="replace")
 
     def _attribute(self, name: str) -> int:
@@ -148,26 +147,26 @@ class Device:
 
     @functools.cached_property
     def scratch_address(self) -> int:
-        return self.allocate(1)
+        return self.allocate(1, ExitStack())  # it lasts as long as the process
 
     def activate(self) -> None:
         """Makes this GPU the calling thread's current one."""
-        _call("cuCtxSetCurrent", self.context)
+        vendor().call("cuCtxSetCurrent", self.context)
 
     def _call(self, name: str, *arguments: Any) -> None:
         self.activate()
-        _call(name, *arguments)
+        vendor().call(name, *arguments)
 
     def _get(self, name: str, *arguments: Any) -> int:
         self.activate()
-        return _get(name, *arguments)
+        return vendor().get(name, *arguments)
 
     def can_address(self, other: "Device") -> bool:
-        return other is self or bool(_get("cuDeviceCanAccessPeer", self._handle, other._handle, kind=c_int))
+        return other is self or bool(vendor().get("cuDeviceCanAccessPeer", self._handle, other._handle, kind=c_int))
 
     def enable_peer_access(self, other: "Device") -> None:
         if other is not self and self.can_address(other):
-            with contextlib.suppress(GpuError, Unavailable):  # access is already on, or the other GPU is busy
+            with suppress(GpuError, Unavailable):  # access is already on, or the other GPU is busy
                 self._call("cuCtxEnablePeerAccess", other.context, 0)
 
     def synchronize(self) -> None:
@@ -176,17 +175,15 @@ class Device:
     def free_bytes(self) -> int:
         return self._get("cuMemGetInfo_v2", byref(c_size_t()))
 
-    def allocate(self, size_bytes: int) -> int:
-        return self._get("cuMemAlloc_v2", size_bytes)
+    def allocate(self, size_bytes: int, cleanup: ExitStack) -> int:
+        address = self._get("cuMemAlloc_v2", size_bytes)
+        cleanup.callback(self._call, "cuMemFree_v2", address)
+        return address
 
-    def free(self, address: int) -> None:
-        self._call("cuMemFree_v2", address)
-
-    def allocate_pinned(self, size_bytes: int) -> int:
-        return self._get("cuMemHostAlloc", size_bytes, _PORTABLE_AND_MAPPED)
-
-    def free_pinned(self, address: int) -> None:
-        self._call("cuMemFreeHost", address)
+    def allocate_pinned(self, size_bytes: int, cleanup: ExitStack) -> int:
+        address = self._get("cuMemHostAlloc", size_bytes, _PORTABLE_AND_MAPPED)
+        cleanup.callback(self._call, "cuMemFreeHost", address)
+        return address
 
     def pin(self, address: int, size_bytes: int) -> int:
         """Page-locks host memory, and returns the address by which the GPU reaches it."""
@@ -222,45 +219,41 @@ class Device:
     def close_exported(self, address: int) -> None:
         self._call("cuIpcCloseMemHandle", address)
 
-    def create_stream(self) -> int:
+    def create_stream(self, cleanup: ExitStack) -> int:
         """Creates a stream of the highest priority, as serving engines do for their transfers."""
-        return self._get("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, c_int(_HIGHEST_PRIORITY))
+        stream = self._get("cuStreamCreateWithPriority", _NON_BLOCKING_STREAM, c_int(_HIGHEST_PRIORITY))
+        cleanup.callback(self._call, "cuStreamDestroy_v2", stream)
+        cleanup.callback(self._call, "cuStreamSynchronize", stream)
+        return stream
 
-    def destroy_stream(self, stream: int) -> None:
-        self._call("cuStreamSynchronize", stream)
-        self._call("cuStreamDestroy_v2", stream)
+    def create_event(self, cleanup: ExitStack) -> int:
+        event = self._get("cuEventCreate", _UNTIMED_EVENT)
+        cleanup.callback(self._call, "cuEventDestroy_v2", event)
+        return event
 
-    def create_event(self) -> int:
-        return self._get("cuEventCreate", _UNTIMED_EVENT)
-
-    def destroy_event(self, event: int) -> None:
-        self._call("cuEventDestroy_v2", event)
-
-    def create_graph(self, fill: Callable[[int], int], stream: int) -> tuple[int, int]:
-        """Returns a new graph and its executable. `fill(graph)` adds the nodes and returns the driver's status."""
+    def create_graph(self, fill: Callable[[int], int], stream: int, cleanup: ExitStack) -> int:
+        """Returns a new executable graph. `fill(graph)` adds the nodes and returns the driver's status."""
         graph = self._get("cuGraphCreate", 0)
         if status := fill(graph):
             raise vendor().error("building the graph", status)
-        return self._instantiate(graph, stream)
+        return self._instantiate(graph, stream, cleanup)
 
-    def capture_graph(self, enqueue: Callable[[], object], stream: int) -> tuple[int, int]:
-        """Captures the work that `enqueue` puts on `stream`, and returns the graph and its executable."""
+    def capture_graph(self, enqueue: Callable[[], object], stream: int, cleanup: ExitStack) -> int:
+        """Captures the work that `enqueue` puts on `stream`, and returns it as an executable graph."""
         graph = c_void_p()
         self._call("cuStreamBeginCapture_v2", stream, _CAPTURE_THIS_THREAD)
         try:
             enqueue()
         finally:
             self._call("cuStreamEndCapture", stream, byref(graph))
-        return self._instantiate(graph.value or 0, stream)
+        return self._instantiate(graph.value or 0, stream, cleanup)
 
-    def _instantiate(self, graph: int, stream: int) -> tuple[int, int]:
+    def _instantiate(self, graph: int, stream: int, cleanup: ExitStack) -> int:
+        cleanup.callback(self._call, "cuGraphDestroy", graph)
         executable = self._get("cuGraphInstantiateWithFlags", graph, 0)
+        cleanup.callback(self._call, "cuGraphExecDestroy", executable)
         self._call("cuGraphUpload", executable, stream)
-        return graph, executable
-
-    def destroy_graph(self, graph: int, executable: int) -> None:
-        self._call("cuGraphExecDestroy", executable)
-        self._call("cuGraphDestroy", graph)
+        return executable
 
     def load_module(self, image: bytes) -> int:
         return self._get("cuModuleLoadData", image)

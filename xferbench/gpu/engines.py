@@ -11,8 +11,8 @@ import numpy as np
 from xferbench import core
 from xferbench.core.transfer import Blocks, Memory, NativeTransfer, Offsets, pointer_to
 from xferbench.errors import Unavailable
-from xferbench.gpu import driver, gather, persistent_kernels
-from xferbench.gpu.transfer_builder import FarEnd, GpuCopy, GpuTransferBuilder, load_kernel
+from xferbench.gpu import compiler, driver, gather, persistent_kernels
+from xferbench.gpu.transfer_builder import FarEnd, GpuCopy, GpuTransferBuilder, handle_array
 from xferbench.traits import Traits
 from xferbench.units import KIB, MIB
 
@@ -72,15 +72,14 @@ def prepare(
     if engine in NVIDIA_ONLY and driver.vendor_info().vendor != "nvidia":
         raise Unavailable(f"the {engine} engine is for NVIDIA's GPUs", "use --engine kernel")
     with contextlib.ExitStack() as cleanup:
-        copy = GpuCopy(ctypes.addressof(driver.timed_calls()), device.context, depth=depth, pace_gb_s=pace_gb_s or 0)
+        copy = GpuCopy.on(device, depth, cleanup)
+        copy.pace_gb_s = pace_gb_s or 0
         if blocks.layers and engine in TAKE_PAGE_TABLES:
             copy.layers, copy.rows = blocks.layers, blocks.rows
             copy.max_pages = blocks.batch // (blocks.layers * blocks.rows)
         offsets = (blocks.local, blocks.remote) if op == "write" else (blocks.remote, blocks.local)
         builder = GpuTransferBuilder(copy, device, cleanup, *offsets, far_end, max_sms)
-        copy.stream = builder.stream()
         copy.source, copy.destination = blocks.source_and_destination(op, local, remote)
-        copy.events = _pointer_to([builder.event() for _ in range(depth if depth > 1 else 0)])
         transfer = _SETUPS[engine](builder)
         device.synchronize()
         transfer.is_plain_copy = True
@@ -88,18 +87,14 @@ def prepare(
             direct=True,
             # Gather, and kernels with a bounded grid (--max-sms, persistent), are not expected to fill the link.
             fills_link=None if copy.max_sms or engine == "gather" else "gpu",
-            one_launch=builder.kernel_name is not None and engine != "gather",
+            one_launch=bool(copy.kernel) and engine != "gather",
             # Within one GPU, the driver copies with a kernel of its own.
             holds_sms=builder.holds_sms if far_end else "throughout",
-            max_sms=builder.sms if builder.kernel_name and max_sms else None,
+            max_sms=builder.sms if copy.kernel and max_sms else None,
             merged_blocks=builder.merged_blocks,
         )
         transfer.cleanup.push(cleanup.pop_all())
         return transfer
-
-
-def _pointer_to(values: object) -> c_void_p:
-    return pointer_to(np.array(values, np.uint64))
 
 
 def _set_up_batch(builder: GpuTransferBuilder) -> NativeTransfer:
@@ -116,13 +111,9 @@ def _set_up_graph(builder: GpuTransferBuilder) -> NativeTransfer:
         raise Unavailable(f"a graph holds at most {_MAX_GRAPH_NODES} blocks", "use --engine kernel")
     each_slot_has_one = slots <= _MAX_GRAPHS and slots * batch <= _MAX_GRAPH_NODES
     nodes = np.zeros((slots if each_slot_has_one else copy.depth, batch), np.uint64)
-    executables = []
-    for index, row in enumerate(nodes):
-        fill = functools.partial(_fill_slot, copy, index % slots, row.ctypes.data)
-        graph, executable = device.create_graph(fill, copy.stream)
-        builder.cleanup.callback(device.destroy_graph, graph, executable)
-        executables.append(executable)
-    copy.graphs, copy.nodes = _pointer_to(executables), _pointer_to(nodes)
+    fills = (functools.partial(_fill_slot, copy, index % slots, row.ctypes.data) for index, row in enumerate(nodes))
+    copy.graphs = handle_array([device.create_graph(fill, copy.stream, builder.cleanup) for fill in fills])
+    copy.nodes = pointer_to(nodes)
     if each_slot_has_one:
         return builder.transfer("graph", "xb_gpu_post_graph")
     return builder.transfer("graph, re-pointed", "xb_gpu_post_repointed_graph")
@@ -143,12 +134,9 @@ def _set_up_kernel_graph(builder: GpuTransferBuilder) -> NativeTransfer:
         return _set_up_kernel(builder, "kernel, too many slots for graphs")
     launch = _set_up_kernel(builder)
     depth, copy.depth = copy.depth, 1  # keeps the pipeline's events out of the graphs
-    executables = []
-    for slot in range(copy.source.slots):
-        graph, executable = device.capture_graph(functools.partial(launch.post, slot), copy.stream)
-        builder.cleanup.callback(device.destroy_graph, graph, executable)
-        executables.append(executable)
-    copy.graphs, copy.depth, copy.posted = _pointer_to(executables), depth, 0
+    posts = (functools.partial(launch.post, slot) for slot in range(copy.source.slots))
+    copy.graphs = handle_array([device.capture_graph(post, copy.stream, builder.cleanup) for post in posts])
+    copy.depth, copy.posted = depth, 0
     return builder.transfer("kernel-graph", "xb_gpu_post_graph")
 
 
@@ -175,7 +163,7 @@ def _set_up_bulk(builder: GpuTransferBuilder) -> NativeTransfer:
 def kernel_unavailable_reason(device: driver.Device) -> str | None:
     """Returns why the kernel engines cannot run on `device`, with the remedy, or None if they can."""
     try:
-        load_kernel(device, "table_copy.cu", "table_copy")
+        compiler.load(device, "table_copy.cu", "table_copy")
     except Unavailable as error:
         return f"the kernel engines cannot run: {error}"
     return None

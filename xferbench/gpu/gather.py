@@ -48,6 +48,7 @@ def is_worth_a_trial(far_offsets: Offsets, block_bytes: int) -> bool:
 
 
 def set_up(builder: GpuTransferBuilder) -> NativeTransfer:
+    device, cleanup = builder.device, builder.cleanup
     block_bytes, batch = builder.copy.source.block_bytes, builder.copy.source.batch
     if not _has_blocks_to_gather(block_bytes, batch):
         return builder.transfer("copy, with nothing to gather", "xb_gpu_post_copy")
@@ -64,14 +65,14 @@ def set_up(builder: GpuTransferBuilder) -> NativeTransfer:
     builder.merged_blocks = batch - copies
     builder.make_batch_rows(chunk_blocks)
     state = _GatherState(builder.copy, is_outward, driver.has_batch_copy(), chunk_blocks)
-    state.link_stream, state.tables_sent = builder.stream(), builder.event()
+    state.link_stream, state.tables_sent = device.create_stream(cleanup), device.create_event(cleanup)
     buffer_bytes = round_up(chunk_blocks * block_bytes, 4 * KIB)
-    if _BUFFERS * buffer_bytes > builder.device.free_bytes():
+    if _BUFFERS * buffer_bytes > device.free_bytes():
         raise Unavailable(f"gather needs {format_size(_BUFFERS * buffer_bytes)} more of VRAM", "use --engine kernel")
-    staging = builder.vram(_BUFFERS * buffer_bytes)
+    staging = device.allocate(_BUFFERS * buffer_bytes, cleanup)
     for index in range(_BUFFERS):
         state.buffers[index] = staging + index * buffer_bytes
-        state.filled[index], state.emptied[index] = builder.event(), builder.event()
-        state.streams[index] = builder.stream()
+        state.filled[index], state.emptied[index] = device.create_event(cleanup), device.create_event(cleanup)
+        state.streams[index] = device.create_stream(cleanup)
     run = format_size(batch * block_bytes // copies, exact=False)
     return builder.transfer(f"gather, copies of {run}", "xb_gpu_post_gather", state=state)

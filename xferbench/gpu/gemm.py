@@ -6,9 +6,11 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 from xferbench.errors import Unavailable
+from xferbench.threads import in_background
 
 _WIDTH = 8192  # Llama 3.1 70B's hidden size
 # Each value is (input rows, products per step). A step lasts about 1 ms, so that Python easily keeps the GPU busy.
@@ -45,23 +47,14 @@ class Gemm:
     def running(self) -> Iterator[list[int]]:
         """Runs GEMMs in a thread, and yields a growing list of each step's end time on the monotonic clock."""
         ends_ns: list[int] = []
-        stop, errors = threading.Event(), list[Exception]()
-
-        def enqueue() -> None:
-            try:
-                self._enqueue_steps(ends_ns, stop)
-            except Exception as error:
-                errors.append(error)
-
-        thread = threading.Thread(target=enqueue, name="gemm", daemon=True)
-        thread.start()
+        stop = threading.Event()
+        enqueuing = in_background(lambda: self._enqueue_steps(ends_ns, stop))
         try:
             yield ends_ns
         finally:
             stop.set()
-            thread.join()
-        if errors:
-            raise errors[0]
+            futures.wait([enqueuing])
+        enqueuing.result()
 
     def _enqueue_steps(self, ends_ns: list[int], stop: threading.Event) -> None:
         with self._cuda.stream(self._stream):

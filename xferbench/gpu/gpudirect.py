@@ -48,8 +48,7 @@ def probe(device_name: str, gpu_index: int) -> GpuDirect:
     """Tries to register a little VRAM with an RDMA device. Raises RunError if either device does not work at all."""
     with contextlib.ExitStack() as cleanup:
         gpu = driver.device(gpu_index)
-        address = gpu.allocate(_PROBE_BYTES)
-        cleanup.callback(gpu.free, address)
+        address = gpu.allocate(_PROBE_BYTES, cleanup)
         nic = RdmaDevice(device_name, cleanup)
         try:
             return GpuDirect(gpu=gpu_index, method=register(nic, gpu, address, _PROBE_BYTES, 0, cleanup)[1])

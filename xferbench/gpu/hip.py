@@ -79,6 +79,7 @@ class Hip(Vendor):
     info = vendor_info.AMD
     not_installed = "no ROCm (libamdhip64.so)"
     timed_calls = "xb_hip_calls"
+    batch_copy_calls = (BATCH_COPY,)
     attributes: ClassVar = {
         "sm_clock_khz": 5,
         "l2_bytes": 19,
@@ -111,9 +112,6 @@ class Hip(Vendor):
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         self.call("hipMemcpy", destination, source, size_bytes, COPY_BY_ADDRESS)
-
-    def has_batch_copy(self) -> bool:
-        return hasattr(self.library, BATCH_COPY)
 
     def sharing_remedy(self) -> str:
         other = "1" if os.environ.get("HSA_ENABLE_IPC_MODE_LEGACY") == "0" else "0"

@@ -42,12 +42,8 @@ def _library() -> _Library:
     return amdsmi if driver.vendor_info() is vendor_info.AMD else nvml
 
 
-def _devices() -> list[driver.Device]:
-    return [driver.device(index) for index in range(driver.device_count())]
-
-
 def describe_gpus() -> list[Gpu]:
-    return list(map(_describe, _devices()))
+    return list(map(_describe, driver.devices()))
 
 
 def _describe(device: driver.Device) -> Gpu:
@@ -66,7 +62,7 @@ def _describe(device: driver.Device) -> Gpu:
         pcie_generation=generation,
         pcie_width=width,
         pcie_card_width=pcie.own_width(device.pci_address),
-        peers=[other.index for other in _devices() if other is not device and device.can_address(other)],
+        peers=[other.index for other in driver.devices() if other is not device and device.can_address(other)],
         other_processes=None if pids is None else sum(pid != os.getpid() for pid in pids),
         architecture=device.architecture.split(":")[0],
         sm_count=device.sm_count or None,
@@ -83,7 +79,7 @@ def driver_version() -> str | None:
 
 def free_vram_bytes() -> list[int]:
     """Returns each GPU's free memory, or its total if unknown. The driver is not asked, as that creates contexts."""
-    return [gpu.memory_bytes if (free := _library().free_bytes(gpu)) is None else free for gpu in _devices()]
+    return [gpu.memory_bytes if (free := _library().free_bytes(gpu)) is None else free for gpu in driver.devices()]
 
 
 def throttle_reasons(index: int) -> list[str]:

@@ -1,7 +1,7 @@
 """Fills and checks VRAM with kernels, so that the bytes need not cross PCIe."""
 
+import contextlib
 import functools
-from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from xferbench.core.pattern import Expectation
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import compiler, driver
 
-_SOURCE = Path(__file__).with_name("pattern.cu")
 _THREADS, _BLOCKS_PER_SM = 256, 4
 _NONE_WRONG = (1 << 64) - 1
 _TABLE_BLOCKS = 1 << 16
@@ -29,8 +28,9 @@ class PatternKernels:
 
     def __init__(self, device: driver.Device) -> None:
         self._device = device
-        self._fill, self._check = (compiler.load(device, _SOURCE, name) for name in ("fill", "check"))
-        self._result_address = device.allocate(8 * (_RESULT_WORDS + 2 * _TABLE_BLOCKS))  # the block table follows
+        self._fill, self._check = (compiler.load(device, "pattern.cu", name) for name in ("fill", "check"))
+        # The block table follows the result. Both last as long as the process.
+        self._result_address = device.allocate(8 * (_RESULT_WORDS + 2 * _TABLE_BLOCKS), contextlib.ExitStack())
 
     def _run(self, kernel: int, *arguments: int) -> None:
         self._device.run_kernel(kernel, _BLOCKS_PER_SM * self._device.sm_count, _THREADS, *arguments)

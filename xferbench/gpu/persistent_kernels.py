@@ -62,7 +62,7 @@ def set_up_resident(builder: GpuTransferBuilder) -> NativeTransfer:
         builder.upload_tables()
     entries = 1 << (builder.copy.depth - 1).bit_length()
     ring = builder.zeroed_pinned((entries + builder.copy.max_sms) * _LINE_BYTES)
-    lines = builder.vram(builder.copy.max_sms * _LINE_BYTES)
+    lines = builder.device.allocate(builder.copy.max_sms * _LINE_BYTES, builder.cleanup)
     state = _ResidentState(builder.copy, ring, ring + entries * _LINE_BYTES, lines, entries - 1)
     return _ResidentTransfer(state, builder.device.activate)
 
@@ -71,7 +71,7 @@ def set_up_device(builder: GpuTransferBuilder) -> NativeTransfer:
     _use_kernel(builder, "issue")
     builder.upload_tables()
     lines_bytes = builder.copy.max_sms * _LINE_BYTES
-    lines = builder.vram(lines_bytes + 8 * _LAUNCH_TRANSFERS)
+    lines = builder.device.allocate(lines_bytes + 8 * _LAUNCH_TRANSFERS, builder.cleanup)
     builder.device.set_bytes(lines, 0, lines_bytes)
     state = _IssuerState(builder.copy, lines, lines + lines_bytes, _LAUNCH_TRANSFERS, builder.zeroed_pinned(8))
     transfer = builder.transfer("device", "xb_issuer_post", "xb_issuer_poll", state)

@@ -35,7 +35,7 @@ _START_ERRORS = {
 
 def unusable_gpus() -> list[UnusableGpu]:
     """Returns the GPUs that no program can use. That excludes those that a container hides or a guest owns."""
-    usable = {driver.device(index).pci_address for index in range(driver.device_count())}
+    usable = {gpu.pci_address for gpu in driver.devices()}
     cards = [card for card in _devices(_NVIDIA, _AMD) if _class_of(card) in (_DISPLAY, *_COMPUTE_CLASSES)]
     driven = [card for card in cards if _driver_of(card) in _DRIVERS]
     models = {read_text(card / "device") for card in driven}
@@ -65,8 +65,8 @@ def count_nvswitches() -> int:
 
 def _devices(*vendors: str) -> list[Path]:
     """Returns the vendors' physical PCI functions. An idle virtual function has no driver, and is no fault."""
-    devices = sorted(pcie.DEVICES.glob("*"))
-    return [each for each in devices if read_text(each / "vendor") in vendors and not (each / "physfn").exists()]
+    folders = sorted(pcie.DEVICES.glob("*"))
+    return [path for path in folders if read_text(path / "vendor") in vendors and not (path / "physfn").exists()]
 
 
 def _class_of(device: Path) -> str:

@@ -4,16 +4,16 @@ import collections
 import ctypes
 from collections.abc import Callable, Hashable
 
-from xferbench import core
 from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
 from xferbench.gpu.transfer_builder import GpuCopy
 
 
-class _ReusedTransfer(Transfer):
-    """Wraps a transfer whose engine takes page tables. Closing it returns it to the idle ones."""
+class _ReusedTransfer(NativeTransfer):
+    """Runs the C functions of a transfer whose engine takes page tables. Closing it returns it to the idle ones."""
 
     def __init__(self, native: NativeTransfer, op: str, idle: list["_ReusedTransfer"]) -> None:
-        super().__init__(native.path)
+        hooks = native.hooks()
+        super().__init__(native.path, native.context, hooks.post, hooks.poll, native.enter_thread)
         self.traits, self.warnings, self.is_plain_copy = native.traits, native.warnings, native.is_plain_copy
         self.native, self._idle = native, idle
         copy = GpuCopy.from_address(ctypes.addressof(native.context))  # every engine's state begins with one
@@ -25,18 +25,6 @@ class _ReusedTransfer(Transfer):
         self._blocks = blocks  # keeps the offsets alive
         for side, offsets in zip(self._sides, (blocks.local, blocks.remote), strict=True):
             side.offsets, (side.slots, side.batch) = offsets.ctypes.data, offsets.shape
-
-    def post(self, slot: int) -> bool:
-        return self.native.post(slot)
-
-    def poll(self) -> bool:
-        return self.native.poll()
-
-    def enter_thread(self) -> None:
-        self.native.enter_thread()
-
-    def hooks(self) -> core.Hooks:
-        return self.native.hooks()
 
     def close(self) -> None:
         if self._blocks is not None:

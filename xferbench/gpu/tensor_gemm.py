@@ -3,7 +3,6 @@
 import contextlib
 import statistics
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from xferbench.errors import Unavailable
 from xferbench.gpu import compiler, driver, vendor_info
 
-_SOURCE = Path(__file__).with_name("tensor_gemm.cu")
 _ROWS, _COLUMNS_PER_BLOCK, _DEPTH, _THREADS = 256, 32, 64, 256  # the shape that the kernel is written for
 _BLOCKS_PER_SM = 8
 # With operands from -2 to 2, every sum is an integer of at most 2^21, which fp32 holds exactly.
@@ -31,7 +29,7 @@ def measure_gemm(device: driver.Device, seconds: float = 0.5) -> GemmOutcome:
     """
     if driver.vendor_info() is not vendor_info.NVIDIA or int(device.architecture[3:]) < _FIRST_ARCHITECTURE:
         raise Unavailable(f"the GEMM kernel needs sm_{_FIRST_ARCHITECTURE} or later, and this is {device.architecture}")
-    kernel, blocks = compiler.load(device, _SOURCE, "tensor_gemm"), _BLOCKS_PER_SM * device.sm_count
+    kernel, blocks = compiler.load(device, "tensor_gemm.cu", "tensor_gemm"), _BLOCKS_PER_SM * device.sm_count
     random = np.random.default_rng(0)
     a, b = (
         random.integers(-_LARGEST_OPERAND, _LARGEST_OPERAND + 1, (rows, _DEPTH)).astype(np.float32)
@@ -42,8 +40,7 @@ def measure_gemm(device: driver.Device, seconds: float = 0.5) -> GemmOutcome:
     with contextlib.ExitStack() as allocations:
         addresses = []
         for array in (_as_bf16(a), _as_bf16(b), found):
-            addresses.append(device.allocate(array.nbytes))
-            allocations.callback(device.free, addresses[-1])
+            addresses.append(device.allocate(array.nbytes, allocations))
             device.copy(addresses[-1], array.ctypes.data, array.nbytes)
         launches_s, wrong_elements, end_s = list[float](), 0, time.monotonic() + seconds
         while len(launches_s) < 3 or time.monotonic() < end_s:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 from ctypes import c_double, c_uint64, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -14,10 +13,13 @@ from xferbench.core.transfer import NativeTransfer, Offsets, pointer_to
 from xferbench.gpu import compiler, driver
 from xferbench.traits import SmUse
 
-_SOURCES = Path(__file__).parent
-
 FarEnd = Literal["source", "destination"]
 """Names the end of a transfer that is outside the memory of the GPU that drives it."""
+
+
+def handle_array(handles: list[int]) -> c_void_p:
+    """Returns a pointer to a C array of the driver's handles, which keeps the array alive."""
+    return pointer_to(np.array(handles, np.uint64))
 
 
 class GpuCopy(ctypes.Structure):
@@ -36,6 +38,14 @@ class GpuCopy(ctypes.Structure):
         ("pace_gb_s", c_double),
     )
 
+    @classmethod
+    def on(cls, device: driver.Device, depth: int, cleanup: contextlib.ExitStack) -> "GpuCopy":
+        """Returns a copy with a stream of its own, and the events for `depth` transfers in flight."""
+        stream = device.create_stream(cleanup)
+        events = [device.create_event(cleanup) for _ in range(depth if depth > 1 else 0)]
+        calls = ctypes.addressof(driver.timed_calls())
+        return cls(calls, device.context, stream, events=handle_array(events), depth=depth)
+
 
 @dataclass
 class GpuTransferBuilder:
@@ -46,8 +56,7 @@ class GpuTransferBuilder:
     destination_offsets: Offsets
     far_end: FarEnd | None
     max_sms: int | None
-    holds_sms: SmUse = "never"  # the engine sets this and `kernel_name` during setup
-    kernel_name: str | None = None
+    holds_sms: SmUse = "never"  # the engine sets this and `merged_blocks` during setup
     merged_blocks: int = 0
 
     def transfer(
@@ -55,20 +64,8 @@ class GpuTransferBuilder:
     ) -> NativeTransfer:
         return NativeTransfer(path, self.copy if state is None else state, post, poll, self.device.activate)
 
-    def stream(self) -> int:
-        self.cleanup.callback(self.device.destroy_stream, stream := self.device.create_stream())
-        return stream
-
-    def event(self) -> int:
-        self.cleanup.callback(self.device.destroy_event, event := self.device.create_event())
-        return event
-
-    def vram(self, size_bytes: int) -> int:
-        self.cleanup.callback(self.device.free, address := self.device.allocate(size_bytes))
-        return address
-
     def zeroed_pinned(self, size_bytes: int) -> int:
-        self.cleanup.callback(self.device.free_pinned, address := self.device.allocate_pinned(size_bytes))
+        address = self.device.allocate_pinned(size_bytes, self.cleanup)
         ctypes.memset(address, 0, size_bytes)
         return address
 
@@ -89,7 +86,7 @@ class GpuTransferBuilder:
 
     def upload_tables(self) -> None:
         copy, table_bytes = self.copy, self.source_offsets.nbytes
-        copy.source_table = self.vram(2 * table_bytes)
+        copy.source_table = self.device.allocate(2 * table_bytes, self.cleanup)
         copy.destination_table = copy.source_table + table_bytes
         self.device.copy(copy.source_table, copy.source.offsets, table_bytes)
         self.device.copy(copy.destination_table, copy.destination.offsets, table_bytes)
@@ -99,7 +96,8 @@ class GpuTransferBuilder:
         copy = self.copy
         if copy.layers:
             ring_bytes = 2 * copy.depth * copy.max_pages * self.source_offsets.itemsize
-            copy.host_pages, copy.device_pages = self.zeroed_pinned(ring_bytes), self.vram(ring_bytes)
+            copy.host_pages = self.zeroed_pinned(ring_bytes)
+            copy.device_pages = self.device.allocate(ring_bytes, self.cleanup)
         elif copy.source.batch > 1:
             if is_sorted:
                 self.sort_by(self.destination_offsets)  # ascending stores gain 3% in VRAM
@@ -110,14 +108,10 @@ class GpuTransferBuilder:
         return min(self.max_sms or self.device.sm_count, self.device.sm_count)
 
     def use_kernel(self, file: str, name: str) -> None:
-        self.copy.kernel = load_kernel(self.device, file, name)
-        self.holds_sms, self.kernel_name = "throughout", name
+        self.copy.kernel = compiler.load(self.device, file, name)
+        self.holds_sms = "throughout"
 
     def use_table_copy(self, is_sorted: bool = False) -> None:
         self.copy.max_sms = self.sms if self.sms < self.device.sm_count else 0
         self.use_kernel("table_copy.cu", "table_copy_on_few" if self.copy.max_sms else "table_copy")
         self.provide_tables(is_sorted)
-
-
-def load_kernel(device: driver.Device, file: str, name: str) -> int:
-    return compiler.load(device, _SOURCES / file, name)

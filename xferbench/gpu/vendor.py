@@ -20,6 +20,7 @@ class Vendor(abc.ABC):
     info: VendorInfo
     not_installed: str  # the message for a machine without this vendor's library
     timed_calls: str  # the name of the C function that fills the `xb_gpu` table for this vendor
+    batch_copy_calls: tuple[str, ...]  # the names that the batch copy has in drivers that are new enough for it
     attributes: ClassVar[dict[str, int]]  # the vendor's id for each device attribute that `Device` reads
     compiler_prefix: str  # how the run-time compiler's function names start, such as "nvrtc"
     compiler_output: str  # the compiler's name for its machine code, such as the "CUBIN" of nvrtcGetCUBIN
@@ -34,9 +35,6 @@ class Vendor(abc.ABC):
         """Loads the vendor's run-time compiler, or raises OSError if it is missing."""
 
     @abc.abstractmethod
-    def symbol(self, call: str) -> str: ...
-
-    @abc.abstractmethod
     def version(self) -> tuple[int, int]: ...
 
     @abc.abstractmethod
@@ -49,8 +47,8 @@ class Vendor(abc.ABC):
     @abc.abstractmethod
     def copy(self, destination: int, source: int, size_bytes: int) -> None: ...
 
-    @abc.abstractmethod
-    def has_batch_copy(self) -> bool: ...
+    def symbol(self, call: str) -> str:
+        return call
 
     def sharing_remedy(self) -> str:
         """Returns advice for the user when GPU memory cannot be exported to or opened by another process."""

@@ -25,8 +25,7 @@ class VramRegion(StagedRegion):
         self.gpu = driver.device(device)
         # Compile now, since later steps' timeouts do not allow for it. Without kernels, checks go through the host.
         self._kernels = None if address % 8 else pattern.kernels_of(self.gpu)
-        self.staging_address = self.gpu.allocate_pinned(self.staging_bytes)
-        self.cleanup.callback(self.gpu.free_pinned, self.staging_address)
+        self.staging_address = self.gpu.allocate_pinned(self.staging_bytes, self.cleanup)
 
     @classmethod
     def allocate(cls, size_bytes: int, device: int, allocator: str = "plain") -> "VramRegion":
@@ -35,8 +34,7 @@ class VramRegion(StagedRegion):
             if allocator != "plain":
                 address, size_bytes, shared = vmm.allocate(gpu, size_bytes, allocator, cleanup)
             else:
-                address = gpu.allocate(size_bytes)
-                cleanup.callback(gpu.free, address)
+                address = gpu.allocate(size_bytes, cleanup)
             region = cls(address, size_bytes, device)
             region.descriptor, region.fabric_handle = (None, shared) if isinstance(shared, bytes) else (shared, None)
             region.cleanup.push(cleanup.pop_all())
