@@ -3,11 +3,14 @@
 import json
 import os
 import signal
+import socket
 
 import pytest
 
+from tests.fixtures.cluster_members import QUICK
 from tests.fixtures.harness import wait_until
 from tests.fixtures.stand_in_ports import EDR, write
+from tests.fixtures.stand_in_verbs import StandInNics
 from xferbench.backends.options import BackendOptions
 from xferbench.judge.assess import judge_hosts
 from xferbench.sweep.case import Flow
@@ -148,6 +151,22 @@ def test_a_peer_that_dies_or_freezes_ends_the_run(cli, nics, number, cause):
     wait_until(lambda: (nics.root / "connections").exists() and len(nics.connections()) == 16, "the connection")
     os.kill(json.loads(initiator.output.read_text())["hosts"][1]["worker_pid"], number)
     assert cause in initiator.finish(limit_s=30).error
+
+
+@pytest.mark.system
+def test_cluster_names_a_dead_path_by_its_flow_label_and_excludes_nobody(cli, fake_verbs_library, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        options = f"--backend verbs --device-list mlx5_0 --rendezvous 127.0.0.1:{free.getsockname()[1]} {DRAM} {QUICK}"
+    members = []
+    for rank in range(3):
+        nics = StandInNics(fake_verbs_library, tmp_path / f"host{rank}")
+        (nics.root / "fabric").symlink_to(tmp_path / "fabric")
+        nics.add("mlx5_0", roce=True, number=rank, **({"lost_label": 1, "lost_to": 2} if rank == 1 else {}))
+        members.append(cli.start("cluster", options, env=nics.env({"RANK": str(rank), "WORLD_SIZE": "3"})))
+    (suspect,) = members[0].finish(120).result["suspects"]
+    assert (suspect["kind"], suspect["host"], suspect["nic"]) == ("path", None, "mlx5_0")
+    assert [host.rpartition("#")[2] for host in suspect["hosts"]] == ["1", "2"]
+    assert "retries exceeded" in suspect["evidence"] and "flow label 1" in suspect["evidence"]
 
 
 @pytest.mark.parametrize(

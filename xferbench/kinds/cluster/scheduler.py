@@ -243,6 +243,8 @@ class ClusterScheduler:
             point.initiator_nic, point.target_nic, point.rail = task.order.nic, task.target_nic, task.rail
             point.stage, point.round, point.step, point.alone = stage, self.rounds, self.steps, self._is_alone
             point.flow, point.pattern = task.flow, self._pattern
+            if task.order.flow_label and point.backend == "verbs":  # a flow that never connected has no traits
+                point.traits = structs.replace(point.traits, flow_labels=(task.order.flow_label,))
         return points
 
     def _load_uplinks(self) -> None:
