@@ -177,3 +177,8 @@ def test_many_large_heat_maps_stand_side_by_side(canvas_of, monkeypatch):
     assert canvas.get_figheight() < 36
     assert "and 4 more: Suspect: node3" in canvas.texts[-2].get_text()
     assert "first 12 of 14 maps" in canvas.texts[-1].get_text()
+
+
+def test_results_of_two_kinds_are_refused_by_name():
+    with pytest.raises(UsageError, match="one plot holds one kind of result, and these are sweep and cluster"):
+        arrange([make_result([make_point()]), make_fleet(nodes(4))])

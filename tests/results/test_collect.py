@@ -17,7 +17,7 @@ def test_a_folder_gives_each_result_once_and_passes_over_other_files(tmp_path):
     foreign = {"list.json": b"[1]", "lines.json": b"{}\n{}", "._b.json": b"\0", "plot.png": b"\0", "program": b"\0"}
     for name, content in ({"b.json": RESULT, "deep/A.JSON": RESULT} | foreign).items():
         (tmp_path / name).write_bytes(content)
-    found = collect([tmp_path, tmp_path / "deep/../b.json"], tables=True)
+    found = collect([tmp_path, tmp_path / "deep/../b.json"])
     assert [path.name for path, _ in found] == ["b.json", "A.JSON"]
     with pytest.raises(UsageError, match="not an xferbench result"):
         collect([tmp_path / "list.json"])
@@ -44,7 +44,7 @@ def test_a_log_in_a_folder_that_cannot_be_read_is_not_passed_over(tmp_path, name
     else:
         (tmp_path / name).symlink_to("nowhere")
     damaged = []
-    assert len(collect([tmp_path], damaged.append, tables=True)) == 1
+    assert len(collect([tmp_path], damaged.append)) == 1
     assert [name in str(error) for error in damaged] == [True]
 
 

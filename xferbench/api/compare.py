@@ -1,5 +1,3 @@
-"""The `xferbench.compare` function."""
-
 import contextlib
 import os
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from xferbench.judge.compare import gate
 from xferbench.judge.compare.floors import read_floors
 from xferbench.judge.compare.pools import RunSet
 from xferbench.present.compare.formats import FORMATS, SUFFIXES, Comparison
-from xferbench.results.collect import Sources, collect, listed
+from xferbench.results.collect import Sources, collect
 
 field_names = settings.many(settings.word)
 failing_verdicts = settings.many(settings.choice("verdict", "missing", "unclear"))
@@ -45,8 +43,8 @@ def compare(
     threshold_percent = percentage(threshold_percent)
     ignore, fail_on = field_names(ignore) if ignore else (), failing_verdicts(fail_on) if fail_on else ()
     floor_list = [] if floors is None else read_floors(Path(floors))
-    base_runs = [] if base is None else collect(listed(base), tables=True, name="base")
-    new_runs = collect(listed(new), tables=True, name="new")
+    base_runs = [] if base is None else collect(base, name="base")
+    new_runs = collect(new, name="new")
     inputs = [path for path, _ in base_runs + new_runs] + ([] if floors is None else [Path(floors)])
     paths = [Path(output)] if isinstance(output, str | os.PathLike) else [Path(name) for name in output]
     for path in paths:

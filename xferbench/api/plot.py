@@ -1,5 +1,3 @@
-"""The `xferbench.plot` function."""
-
 import os
 import warnings
 from collections.abc import Callable
@@ -9,14 +7,14 @@ from typing import Any
 from xferbench.errors import UsageError
 from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
 from xferbench.present.text import printable
-from xferbench.results.collect import Sources, collect, listed
+from xferbench.results.collect import Sources, collect
 from xferbench.results.model import Result
 
 
 def plot(results: Sources, output: str | os.PathLike[str], *, warn: Callable[[str], None] = warnings.warn) -> None:
     """Draw results, result files, saved nixlbench output or folders as .png, .svg or .pdf. Several are overlaid."""
     output = Path(output)
-    found = collect(listed(results), tables=True)
+    found = collect(results)
     check_plot_path(output, [path for path, _ in found])
     drawn = [(path, result) for path, result in found if can_plot(result)]
     problems = [_why_empty(path, result) for path, result in found if not can_plot(result)]

@@ -1,5 +1,3 @@
-"""The `xferbench.report` function."""
-
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,13 +8,20 @@ from xferbench.errors import RunError, UsageError, unknown_choice
 from xferbench.present.report.content import Report, report_all, report_latest
 from xferbench.present.report.layout import format_markdown, format_page, format_text
 from xferbench.present.report.runs import RecordedRun
+from xferbench.present.spreadsheet import format_csv
 from xferbench.redaction import as_utf8
 from xferbench.results import store
 from xferbench.results.collect import DamagedInput, Sources, collect, listed
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result
 
-FORMATS = ("table", "html", "markdown", "csv", "json")
+FORMATS: dict[str, Callable[[Report], str]] = {
+    "table": format_text,
+    "html": format_page,
+    "markdown": format_markdown,
+    "csv": lambda content: format_csv([run.result for run in reversed(content.runs)]),
+    "json": lambda content: store.encode([run.digest() for run in content.runs]).decode(),
+}
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".txt": "table", ".prom": "prometheus"}
 
 
@@ -45,7 +50,7 @@ def report(
         inputs.append(error.path)
         warn(f"left out: {error}")
 
-    found = collect(sources, leave_out, tables=True)
+    found = collect(sources, leave_out)
     inputs += [path for path, _ in found]
     if not (runs := [RecordedRun(path, result) for path, result in found if result.kind in kinds]):
         others = ", ".join(sorted({result.kind for _, result in found}))
@@ -57,23 +62,8 @@ def report(
     content = report_latest(runs) if latest else report_all(runs, named)
     if output is not None:
         files.check_writable(output, inputs, "the report would overwrite the result file")
-    text = as_utf8(_format(content, data_format, warn))
+    newest = next((run for run in content.runs if data_format in run.view.exports), None)
+    text = as_utf8(newest.view.exports[data_format](newest.result, warn) if newest else FORMATS[data_format](content))
     if output is not None:
         files.write_atomically(output, text.encode())
     return text
-
-
-def _format(content: Report, data_format: str, warn: Callable[[str], None]) -> str:
-    if newest := next((run for run in content.runs if data_format in run.view.exports), None):
-        return newest.view.exports[data_format](newest.result, warn)
-    if data_format == "html":
-        return format_page(content)
-    if data_format == "markdown":
-        return format_markdown(content)
-    if data_format == "csv":
-        from xferbench.present.spreadsheet import format_csv
-
-        return format_csv([run.result for run in reversed(content.runs)])
-    if data_format == "json":
-        return store.encode([run.digest() for run in content.runs]).decode()
-    return format_text(content)

@@ -1,5 +1,3 @@
-"""The `xferbench.run` function."""
-
 import contextlib
 import os
 from pathlib import Path

@@ -8,6 +8,7 @@ from xferbench.errors import Unavailable
 from xferbench.present.spreadsheet import tabulate
 from xferbench.present.table import format_table
 from xferbench.present.text import counted, format_number, printable
+from xferbench.present.verdict import word_verdict
 from xferbench.present.view import view_of
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Point, Result
@@ -45,8 +46,6 @@ def describe_point(point: Point) -> str:
 
 def format_html(result: Result[Any]) -> str:
     """Returns as HTML what the command prints: the table with its notes, and the verdict."""
-    from xferbench.present.verdict import word_verdict
-
     lines = format_table(result).splitlines() if result.points else []
     if hidden := len(lines[_MAX_TABLE_LINES:]):
         lines[_MAX_TABLE_LINES:] = [f"and {counted(hidden, 'more line')}; to_dataframe() has every point"]

@@ -1,11 +1,9 @@
-"""Renders blocks as plain text, with control characters spelled out."""
+"""Renders blocks as plain text, with control characters spelled out. Plots, maps and columns are left out."""
 
 from collections.abc import Iterable, Iterator
 
-from xferbench.judge.verdict import Finding
-from xferbench.present.blocks import Block, Columns, Facts, Heading, Lines, Paragraph, TableBlock, VerdictBlock
+from xferbench.present.blocks import Block, Facts, Heading, Lines, Paragraph, TableBlock, VerdictBlock
 from xferbench.present.text import printable
-from xferbench.present.verdict import finding_lines
 
 
 def render_text(blocks: Iterable[Block]) -> str:
@@ -33,7 +31,3 @@ def _lines(block: Block) -> Iterator[str]:
             yield from (*table.lines(), *notes)
         case VerdictBlock(verdict):
             yield from verdict.lines()
-        case Finding():
-            yield from finding_lines(block)
-        case Columns(columns):
-            yield from render_text(part for column in columns for part in column).splitlines()

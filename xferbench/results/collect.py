@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,26 +40,22 @@ def listed(sources: Sources) -> list[Source]:
 
 
 def collect(
-    paths: Iterable[Source],
-    on_damaged: Callable[[DamagedInput], object] = _refuse,
-    *,
-    tables: bool = False,
-    name: str = "result",
+    sources: Sources, on_damaged: Callable[[DamagedInput], object] = _refuse, name: str = "result"
 ) -> list[tuple[Path, Result[Any]]]:
-    """Returns each result once with its path, in the order of `paths`. Folders are searched to any depth, by name.
+    """Returns each result once with its path, in the order given. Folders are searched to any depth, by name.
 
     A named file that is not a result is a UsageError, and so is a folder that holds none. In a folder, hidden and
     unrelated files are skipped, and a result or log that cannot be read goes to `on_damaged`, which by default
-    raises. With `tables`, saved nixlbench output counts too, and one file can hold several results.
-    A Result object among `paths` gets `name` and its number in place of a path.
+    raises. Saved nixlbench output counts too, and one file can hold several results.
+    A Result object gets `name` and its number in place of a path.
     """
     found: dict[str, list[tuple[Path, Result[Any]]]] = {}
-    for number, source in enumerate(paths, 1):
+    for number, source in enumerate(listed(sources), 1):
         if isinstance(source, Result):
             found.setdefault(str(id(source)), [(Path(f"{name} {number}"), source)])
             continue
         path = Path(source)
-        by_file = dict(_search(path, on_damaged, tables)) if os.path.isdir(path) else {path: _load(path, tables)}
+        by_file = dict(_search(path, on_damaged)) if os.path.isdir(path) else {path: _load(path)}
         if not by_file:
             raise UsageError(f"the folder {path} holds no result file")
         for file, results in by_file.items():
@@ -67,9 +63,9 @@ def collect(
     return [entry for entries in found.values() for entry in entries]
 
 
-def _load(path: Path, tables: bool) -> list[Result[Any]]:
+def _load(path: Path) -> list[Result[Any]]:
     text = files.read_text(path, "result file", store.MAX_RESULT_BYTES)
-    if tables and text.strip() and not _looks_like_result(text):
+    if text.strip() and not _looks_like_result(text):
         if nixlbench_table.holds_table(text):
             return _parse_log(text, path)
         if not text.lstrip().startswith("{"):
@@ -84,9 +80,7 @@ def _parse_log(text: str, path: Path) -> list[Result[Any]]:
     return results
 
 
-def _search(
-    folder: Path, on_damaged: Callable[[DamagedInput], object], tables: bool
-) -> Iterator[tuple[Path, list[Result[Any]]]]:
+def _search(folder: Path, on_damaged: Callable[[DamagedInput], object]) -> Iterator[tuple[Path, list[Result[Any]]]]:
     def unreadable(error: OSError) -> None:
         on_damaged(DamagedInput(f"cannot read the folder {error.filename}: {error.strerror}", Path(error.filename)))
 
@@ -95,7 +89,7 @@ def _search(
         for path in (Path(parent, name) for name in _visible(names)):
             try:
                 is_broken_link = path.suffix and not os.path.exists(path)
-                if (os.path.isfile(path) or is_broken_link) and (results := _load_unless_foreign(path, tables)):
+                if (os.path.isfile(path) or is_broken_link) and (results := _load_unless_foreign(path)):
                     yield path, results
             except UsageError as error:
                 on_damaged(DamagedInput(str(error), path))
@@ -105,18 +99,19 @@ def _visible(names: list[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
 
 
-def _load_unless_foreign(path: Path, tables: bool) -> list[Result[Any]]:
+def _load_unless_foreign(path: Path) -> list[Result[Any]]:
     """Returns the results in a file that was found in a folder, or none if it is some other kind of file."""
-    text = ""
     if path.suffix.lower() == ".json":
         text = files.read_text(path, "result file", store.MAX_RESULT_BYTES)
         return [store.decode(text, str(path))] if _looks_like_result(text) else []
-    if tables and _LOG_NAME.fullmatch(path.name):
-        try:
-            text = files.read_text(path, "log")
-        except UsageError:
-            if _may_hold_table(path):
-                raise
+    if not _LOG_NAME.fullmatch(path.name):
+        return []
+    try:
+        text = files.read_text(path, "log")
+    except UsageError:
+        if _may_hold_table(path):
+            raise
+        return []
     return _parse_log(text, path) if nixlbench_table.holds_table(text) else []
 
 

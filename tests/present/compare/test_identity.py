@@ -83,8 +83,9 @@ def test_each_host_pair_is_held_to_the_floor_and_is_a_series_of_its_own(compare)
     assert (outcome.status, outcome.verdicts) == (1, ["below"] * 3 + ["met"] * 9)
     assert "on hub and n2" in compare("fleet --floors floors.toml", data_format="table").stdout
     (history,) = find_histories([RecordedRun(path, store.load(path)) for path in Path("fleet").iterdir()])
-    assert [case.runs for case in history.cases] == [2] * 12
-    assert len({case.name for case in history.cases}) == 12
+    names, runs, *_ = zip(*history.trends.table.rows, strict=True)
+    assert runs == ("2",) * 12
+    assert len(set(names)) == 12
 
 
 def test_a_base_from_the_same_hosts_is_preferred_and_another_is_warned_of(compare):

@@ -46,18 +46,17 @@ def _tests(comparison: GateResult) -> Iterator[_Test]:
     def outcome(fails: bool, is_judged: bool) -> str | None:
         return "failure" if fails else None if is_judged else "skipped"
 
-    cases = [*comparison.new.cases, *(change.case for change in comparison.changes)]
-    name_case, name_series = sections.case_namer(cases), sections.series_namer(cases)
+    names = sections.CaseNames([*comparison.new.cases, *(change.case for change in comparison.changes)])
     for change in comparison.changes:
         fails = change.verdict in comparison.failing_verdicts
-        yield _Test("points", name_case(change.case), outcome(fails, change.is_judged), _describe(change))
+        yield _Test("points", names.case(change.case), outcome(fails, change.is_judged), _describe(change))
     for series in comparison.series:
         message = f"{series.verdict}: speed {sections.describe_interval(series.interval)}; "
         message += f"latency {sections.describe_latency(series)}"
-        yield _Test("routes", name_series(series), outcome(series.verdict == "slower", series.is_judged), message)
+        yield _Test("routes", names.series(series), outcome(series.verdict == "slower", series.is_judged), message)
     for check in comparison.checks:
         unit = check.quantity.unit
-        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", name_case(check.case) if check.case else ""]))
+        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", names.case(check.case) if check.case else ""]))
         found = f"{check.verdict}: {format_number(check.value)} against {check.bound:g} {unit}"
         message = "; ".join(filter(None, [found, check.note]))
         yield _Test("floors", name, outcome(check.fails, check.value is not None), message)

@@ -1,7 +1,7 @@
 """Puts a comparison into words and tables."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -142,10 +142,10 @@ def change_section(kind: str, changes: Sequence[Change]) -> Section:
         cut = _describe_cut(len(changes))
         changes = sorted(changes, key=lambda change: (VERDICTS.index(change.verdict), change.change_percent or 0))
         changes = changes[:_FLEET_ROWS]
-    name_conditions = conditions_namer([case for change in changes for case in (change.base, change.new) if case])
+    names = CaseNames([case for change in changes for case in (change.base, change.new) if case])
     rows = [
         {option.title: _option_cell(option, change) for option in options}
-        | {_WHERE: name_conditions(change.case)}
+        | {_WHERE: names.conditions(change.case)}
         | _figures(change, unit)
         for change in changes
     ]
@@ -209,18 +209,11 @@ def _figures(change: Change, unit: str) -> dict[str, str]:
     }
 
 
-def series_namer(cases: Sequence[PooledCase]) -> Callable[[SeriesChange], str]:
-    name_conditions = conditions_namer(cases)
-    return lambda series: ", ".join(
-        filter(None, [series.cases[0].kind, *series.fields.values(), name_conditions(series.cases[0])])
-    )
-
-
 def _series_section(changes: Sequence[SeriesChange], cases: Sequence[PooledCase]) -> Section:
-    name_of = series_namer(cases)
+    names = CaseNames(cases)
     rows = [
         [
-            name_of(series),
+            names.series(series),
             str(len(series.cases)),
             f"{series.interval.change:+z.1f}%" if series.interval else MISSING,
             describe_interval(series.interval),
@@ -236,14 +229,14 @@ def _series_section(changes: Sequence[SeriesChange], cases: Sequence[PooledCase]
 
 
 def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) -> Section:
-    name_of, cut = case_namer(cases), ""
+    names, cut = CaseNames(cases), ""
     if any(case.view.fleet for case in cases):
         cut = _describe_cut(len(checks))
         checks = sorted(checks, key=lambda check: _CHECK_VERDICTS.index(check.verdict))[:_FLEET_ROWS]
     rows = [
         [
             check.floor.name,
-            name_of(check.case) if check.case else MISSING,
+            names.case(check.case) if check.case else MISSING,
             f"{'<=' if check.quantity.is_most else '>='} {check.bound:g}",
             format_number(check.value),
             check.quantity.unit,
@@ -257,26 +250,27 @@ def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) ->
     return Section(f"floors{cut}", table, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 
-def conditions_namer(cases: Sequence[PooledCase]) -> Callable[[PooledCase], str]:
-    """Returns a function that names the hosts and run options in which a case differs from others of its kind."""
-    distinct = {(case.kind, case.conditions.key): case.conditions for case in cases}
-    names = {
-        key: ", ".join(conditions.apart_from([other for (kind, _), other in distinct.items() if kind == key[0]]))
-        for key, conditions in distinct.items()
-    }
-    return lambda case: names[case.kind, case.conditions.key]
+class CaseNames:
+    """Names each of some cases by what sets it apart from the others of its kind."""
 
+    def __init__(self, cases: Sequence[PooledCase]) -> None:
+        self._varying: dict[str, list[Option[Any]]] = {}
+        self._conditions: dict[tuple[str, object], str] = {}
+        for kind in {case.kind for case in cases}:
+            alike = [case for case in cases if case.kind == kind]
+            self._varying[kind] = view_of(kind).varying([case.points[0] for case in alike])
+            distinct = list({case.conditions.key: case.conditions for case in alike}.values())
+            self._conditions |= {(kind, own.key): ", ".join(own.apart_from(distinct)) for own in distinct}
 
-def case_namer(cases: Sequence[PooledCase]) -> Callable[[PooledCase], str]:
-    """Returns a function that names a case by what sets it apart from the others of its kind."""
-    kinds = dict.fromkeys(case.kind for case in cases)
-    varying = {kind: view_of(kind).varying([case.points[0] for case in cases if case.kind == kind]) for kind in kinds}
+    def conditions(self, case: PooledCase) -> str:
+        """Names the hosts and the run's options in which the case differs."""
+        return self._conditions[case.kind, case.conditions.key]
 
-    name_conditions = conditions_namer(cases)
+    def case(self, case: PooledCase) -> str:
+        parts = [option.phrase.format(option.text(case.points[0])) for option in self._varying[case.kind]]
+        parts += filter(None, [self.conditions(case)])
+        return ", ".join(parts if parts and len(self._varying) == 1 else [case.kind, *parts])
 
-    def name_of(case: PooledCase) -> str:
-        parts = [option.phrase.format(option.text(case.points[0])) for option in varying[case.kind]]
-        parts += filter(None, [name_conditions(case)])
-        return ", ".join(parts if parts and len(kinds) == 1 else [case.kind, *parts])
-
-    return name_of
+    def series(self, series: SeriesChange) -> str:
+        first = series.cases[0]
+        return ", ".join(filter(None, [first.kind, *series.fields.values(), self.conditions(first)]))

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -19,14 +19,13 @@ from matplotlib.patches import Patch
 from xferbench.present.plot.beside import draw_beside, has_beside
 from xferbench.present.plot.heat_map import draw_heat_maps
 from xferbench.present.plot.series import Chart, Series, arrange, shorten
-from xferbench.present.plot.timeline import draw_timelines, steadiness
+from xferbench.present.plot.timeline import draw_timelines
 from xferbench.present.text import format_limit_share, format_number, printable
 from xferbench.present.view import Figure, Option
-from xferbench.results.model import Point, Result, SweepPoint
+from xferbench.results.model import Point, Result
 
 _WIDTH_INCHES = 13.0
 _PANEL_INCHES = 5.0
-_TIMELINE_INCHES = 3.2
 _TEXT_LINE_INCHES = 0.2
 _BAR_INCHES = 0.32
 _CAPTION_CHARACTERS = 165
@@ -62,7 +61,6 @@ _STYLE = {
     "svg.hashsalt": "xferbench",
 }
 
-Soaks = Sequence[tuple[str, SweepPoint]]
 Drawing = Callable[[matplotlib.figure.FigureBase], float]  # draws into an area and returns its height in inches
 
 
@@ -76,78 +74,68 @@ def render_chart(chart: Chart, file_format: str) -> bytes:
     # "default" sets aside the user's matplotlibrc, which could hand labels to TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        (_draw_maps if chart.grids else _draw_series)(chart).savefig(content, format=file_format)
+        _draw(chart).savefig(content, format=file_format)
     return content.getvalue()
 
 
-def _draw_maps(chart: Chart) -> matplotlib.figure.Figure:
-    canvas, grids = matplotlib.figure.Figure(layout="constrained"), chart.grids
-    panel_inches = _with_timelines(
-        canvas, chart.soaks, lambda area: draw_heat_maps(area, grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES)
-    )
-    cut = [f"Only the first {_MAX_HEAT_MAPS} of {len(grids)} maps are drawn."] if grids[_MAX_HEAT_MAPS:] else []
-    _frame(canvas, chart, panel_inches, [], [*chart.caption, *cut, *_timelines_left_out(chart.soaks)])
+def _draw(chart: Chart) -> matplotlib.figure.Figure:
+    """Stacks the timelines, if there are any, on the heat maps or the series."""
+    drawings: list[Drawing] = []
+    legend = []
+    if chart.soaks:
+        drawings.append(lambda area: draw_timelines(area, chart.soaks, _COLOURS))
+    if chart.grids:
+        drawings.append(lambda area: draw_heat_maps(area, chart.grids[:_MAX_HEAT_MAPS], _WIDTH_INCHES))
+    else:
+        figures, styles = _plotted_figures(chart), _styles(chart.series, chart.is_overlay)
+        if has_beside(chart.series):
+            drawings.append(lambda area: draw_beside(area, chart.series, styles))
+        drawings.append(lambda area: _draw_panels(area, chart, figures, styles))
+        legend = _legend(chart, figures, styles)
+    canvas = matplotlib.figure.Figure(layout="constrained")
+    rows = canvas.add_gridspec(len(drawings), 1)
+    heights_inches = [draw(canvas.add_subfigure(rows[row])) for row, draw in enumerate(drawings)]
+    rows.set_height_ratios(heights_inches)
+    _frame(canvas, chart, sum(heights_inches), legend)
     return canvas
 
 
-def _draw_series(chart: Chart) -> matplotlib.figure.Figure:
+def _plotted_figures(chart: Chart) -> list[Figure[Any]]:
     points = [point for series in chart.series for point in series.points]
-    figures = [
+    return [
         figure
         for figure in chart.view.figures
         if any(figure.is_plotted(point) and _positive(figure.value(point)) for point in points)
     ]
-    canvas = matplotlib.figure.Figure(layout="constrained")
-    styles = _styles(chart.series, chart.is_overlay)
 
-    def draw_panels(area: matplotlib.figure.FigureBase) -> float:
-        if not figures:
-            return _TEXT_LINE_INCHES
-        panels = area.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0]
-        for panel, figure in zip(panels, figures, strict=True):
-            panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)
-            if chart.axis is None:
-                _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
-            else:
-                _draw_lines(panel, figure, chart.axis, chart.series, styles)
-        return _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
 
-    def draw_all(area: matplotlib.figure.FigureBase) -> float:
-        if not has_beside(chart.series):
-            return draw_panels(area)
-        return _stacked(area, lambda above: draw_beside(above, chart.series, styles), draw_panels)
+def _draw_panels(
+    area: matplotlib.figure.FigureBase, chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[str, Any]]
+) -> float:
+    if not figures:
+        return _TEXT_LINE_INCHES
+    panels = area.subplots(1, len(figures), squeeze=False, sharey=chart.axis is None)[0]
+    for panel, figure in zip(panels, figures, strict=True):
+        panel.set_title(f"{figure.title} ({figure.unit})", loc="left", fontsize=11)
+        if chart.axis is None:
+            _draw_bars(panel, figure, chart.series[:_MAX_NAMES], styles)
+        else:
+            _draw_lines(panel, figure, chart.axis, chart.series, styles)
+    return _PANEL_INCHES if chart.axis else 1.4 + _BAR_INCHES * min(len(chart.series), _MAX_NAMES)
 
-    panel_inches = _with_timelines(canvas, chart.soaks, draw_all)
-    caption = [f"Names give {', '.join(chart.part_titles)}."] if len(chart.part_titles) > 1 else []
-    caption += [*chart.caption, *_timelines_left_out(chart.soaks)]
-    if len(chart.series) > _MAX_NAMES:
+
+def _caption(chart: Chart) -> Iterator[str]:
+    """Yields the chart's caption, with what its names mean and what had no room."""
+    if len(chart.part_titles) > 1 and not chart.grids:
+        yield f"Names give {', '.join(chart.part_titles)}."
+    yield from chart.caption
+    if len(chart.grids) > _MAX_HEAT_MAPS:
+        yield f"Only the first {_MAX_HEAT_MAPS} of {len(chart.grids)} maps are drawn."
+    if len(chart.soaks) > len(_COLOURS):
+        yield f"Only the {len(_COLOURS)} least steady of {len(chart.soaks)} timelines are drawn."
+    if len(chart.series) > _MAX_NAMES and not chart.grids:
         what = "bars are drawn" if chart.axis is None else "lines are named"
-        caption.append(f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}.")
-    _frame(canvas, chart, panel_inches, _legend(chart, figures, styles), caption)
-    return canvas
-
-
-def _stacked(area: matplotlib.figure.FigureBase, *parts: Drawing) -> float:
-    rows = area.add_gridspec(len(parts), 1)
-    inches = [draw(area.add_subfigure(rows[row])) for row, draw in enumerate(parts)]
-    rows.set_height_ratios(inches)
-    return sum(inches)
-
-
-def _with_timelines(canvas: matplotlib.figure.Figure, soaks: Soaks, draw: Drawing) -> float:
-    """Puts the timelines, if there are any, above what `draw` draws."""
-
-    def draw_soaks(area: matplotlib.figure.FigureBase) -> float:
-        least_steady = sorted(soaks, key=lambda soak: steadiness(soak[1]))[: len(_COLOURS)]
-        draw_timelines(area.add_subplot(), soaks if len(soaks) == len(least_steady) else least_steady, _COLOURS)
-        return _TIMELINE_INCHES
-
-    return _stacked(canvas, draw_soaks, draw) if soaks else draw(canvas)
-
-
-def _timelines_left_out(soaks: Soaks) -> list[str]:
-    note = f"Only the {len(_COLOURS)} least steady of {len(soaks)} timelines are drawn."
-    return [note] if len(soaks) > len(_COLOURS) else []
+        yield f"Only the first {_MAX_NAMES} of {len(chart.series)} {what}."
 
 
 def _styles(series: Sequence[Series], is_overlay: bool) -> list[dict[str, Any]]:
@@ -271,15 +259,11 @@ def _legend(chart: Chart, figures: Sequence[Figure[Any]], styles: Sequence[dict[
 
 
 def _frame(
-    canvas: matplotlib.figure.Figure,
-    chart: Chart,
-    panel_inches: float,
-    legend: list[tuple[Artist, str]],
-    caption: list[str],
+    canvas: matplotlib.figure.Figure, chart: Chart, panel_inches: float, legend: list[tuple[Artist, str]]
 ) -> None:
     """Adds the title, legend and caption. The picture grows to hold them, so that the panels keep their size."""
     canvas.suptitle(textwrap.fill(chart.title, _TITLE_CHARACTERS), x=0.01, ha="left", fontweight="bold")
-    caption, doubts = _wrapped(caption), _wrapped(chart.doubts)
+    caption, doubts = _wrapped(_caption(chart)), _wrapped(chart.doubts)
     longest = max((len(name) for _, name in legend), default=0)
     columns = max(1, _CAPTION_CHARACTERS // (longest + 10))
     rows = math.ceil(len(legend) / columns)
@@ -310,7 +294,7 @@ def _frame(
             entry.set_text(name)
 
 
-def _wrapped(sentences: Sequence[str]) -> list[str]:
+def _wrapped(sentences: Iterable[str]) -> list[str]:
     shortened = (shorten(sentence, _MAX_SENTENCE_LENGTH) for sentence in sentences)
     return [line for sentence in shortened for line in textwrap.wrap(sentence, _CAPTION_CHARACTERS)]
 

@@ -1,4 +1,4 @@
-"""Sorts the points of line or more results into a plot's named lines."""
+"""Sorts the points of one or more results into a plot's named lines."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Chart:
 
     view: View[Any]
     title: str
-    axis: Option[Any] | None  # None when no number varies; each series is then line point
+    axis: Option[Any] | None  # None when no number varies; each series is then one point
     is_overlay: bool  # several runs are drawn, and each series' first part names its run
     part_titles: list[str]
     series: list[Series]
@@ -49,12 +49,11 @@ def arrange(
     """Makes a chart of the wanted points, with a caption on the whole runs. `names` name results without a label."""
     kinds = list(dict.fromkeys(result.kind for result in results))
     if len(kinds) != 1:
-        raise UsageError(f"line plot holds line kind of result, and these are {' and '.join(kinds) or 'none'}")
+        raise UsageError(f"one plot holds one kind of result, and these are {' and '.join(kinds) or 'none'}")
     view = view_of(kinds[0])
     runs, given = _run_names(results, names), len(results)
-    newest = sorted(sorted(range(given), key=lambda index: results[index].started)[-_MAX_RUNS:])
-    runs, results = [runs[index] for index in newest], [results[index] for index in newest]
-    named = list(zip(runs, results, strict=True))
+    newest = sorted(range(given), key=lambda index: results[index].started)[-_MAX_RUNS:]
+    named = [(runs[index], results[index]) for index in sorted(newest)]
     doubts = describe_doubts(named)
     if given > _MAX_RUNS:
         doubts.insert(0, f"Only the newest {_MAX_RUNS} of {given} runs are drawn. The report lists them all.")
@@ -82,7 +81,7 @@ def arrange(
         for group in groups.values():
             group.sort(key=axis.number)
     series = [Series(key, group) for key, group in groups.items()]
-    if several and axis is None:  # the bars of line case stand together
+    if several and axis is None:  # the bars of one case stand together
         places = {case: place for place, case in enumerate(dict.fromkeys(line.parts[1:] for line in series))}
         series.sort(key=lambda line: places[line.parts[1:]])
     heading = runs[0] if results[0].label and not several else f"xferbench {kinds[0]}"
@@ -95,21 +94,17 @@ def arrange(
         series=series,
         caption=describe_runs(view, named),
         doubts=doubts,
-        grids=_grids(view, results, runs),
+        grids=[
+            replace(grid, title=f"{run}, {grid.title}") if several else grid
+            for run, result in named
+            for grid in view.grids_of(result)
+        ],
         soaks=[(", ".join(name_parts(run, point, naming)) or "each window", point) for run, point in soaks],
     )
 
 
 def has_timeline(point: Point) -> bool:
     return isinstance(point, SweepPoint) and len(point.timeline) > 1
-
-
-def _grids(view: View[Any], results: Sequence[Result[Any]], runs: Sequence[str]) -> list[Grid]:
-    return [
-        replace(grid, title=f"{run}, {grid.title}") if len(results) > 1 else grid
-        for run, result in zip(runs, results, strict=True)
-        for grid in view.grids_of(result)
-    ]
 
 
 def _run_names(results: Sequence[Result[Any]], names: Sequence[str]) -> list[str]:

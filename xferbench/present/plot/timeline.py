@@ -3,22 +3,27 @@
 import textwrap
 from collections.abc import Sequence
 
-from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
 
 from xferbench.present.text import printable
 from xferbench.results.model import SweepPoint
 from xferbench.results.yardsticks import limit_path
 
+_INCHES = 3.2
 _NAME_CHARACTERS = 60
 
 
-def steadiness(point: SweepPoint) -> float:
+def _steadiness(point: SweepPoint) -> float:
     """Returns the slowest window's rate over the fastest window's."""
     rates = [window.gb_s for window in point.timeline]
     return min(rates) / (max(rates) or 1)
 
 
-def draw_timelines(panel: Axes, soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> None:
+def draw_timelines(area: FigureBase, soaks: Sequence[tuple[str, SweepPoint]], colours: Sequence[str]) -> float:
+    """Draws the timelines, or the least steady ones if the colours are too few. Returns the height in inches."""
+    if len(soaks) > len(colours):
+        soaks = sorted(soaks, key=lambda soak: _steadiness(soak[1]))[: len(colours)]
+    panel = area.add_subplot()
     for (name, point), colour in zip(soaks, colours, strict=False):
         edges_s = [0, *(window.seconds for window in point.timeline)]
         panel.stairs([window.gb_s for window in point.timeline], edges_s, baseline=None, color=colour, linewidth=1.3)
@@ -32,3 +37,4 @@ def draw_timelines(panel: Axes, soaks: Sequence[tuple[str, SweepPoint]], colours
     panel.set_ylabel("GB/s")
     panel.grid()
     panel.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return _INCHES

@@ -31,7 +31,7 @@ def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     in_full: list[RecordedRun] = []
     seen: set[object] = set()
     for run in (runs := newest_first(runs)):
-        key = (run.setup, frozenset(map(run.view.key, run.result.points)))
+        key = (run.setup, run.conditions.key, frozenset(map(run.view.key, run.result.points)))
         went_well = run.result.status == "ok"
         if run.path in named or not seen & {(key, True), (key, went_well)}:  # A failed run hides no good one.
             in_full.append(run)

@@ -1,19 +1,22 @@
 """Lays a report out as a list of blocks."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from xferbench.judge.parts import host_name
 from xferbench.present import blocks
 from xferbench.present.blocks import Block, Facts, Heading, Lines, Paragraph, RichCell, TableBlock
+from xferbench.present.compare import sections
 from xferbench.present.hardware import describe_machines
 from xferbench.present.markdown import render_markdown
 from xferbench.present.report.content import Report
+from xferbench.present.report.overlays import Overlay
 from xferbench.present.report.plots import Plots, draw_plots
 from xferbench.present.report.runs import RecordedRun
 from xferbench.present.report.suspects import suspect_blocks
 from xferbench.present.table import Table, format_table
 from xferbench.present.terminal import render_text
-from xferbench.present.text import TextTable
+from xferbench.present.text import TextTable, counted
 from xferbench.present.topology import topology_blocks
 from xferbench.present.view import Grid
 
@@ -50,12 +53,7 @@ def _blocks(report: Report, plots: Plots, is_brief: bool = False) -> Iterator[Bl
     if report.histories:
         yield blocks.Anchor("Trends over these runs", "trend0")
     for overlay in report.overlays:
-        yield Heading(f"Difference: {overlay.title}", 2)
-        yield from (*map(Paragraph, overlay.notes), *plots.get(overlay, ()))
-        for difference in overlay.differences:
-            yield from (Heading(difference.title), Paragraph(difference.counts, "summary"), Lines(difference.notes))
-            rows = len(difference.table.rows)
-            yield TableBlock(difference.table, summary=f"{rows} in the table", is_folded=rows > _MAX_UNFOLDED_ROWS)
+        yield from _differences(overlay, plots)
     for run in report.in_full:
         if has_several or is_brief:
             yield Heading(f"{run.result.kind}: {run.name}", 2, anchors[run])
@@ -70,7 +68,7 @@ def _blocks(report: Report, plots: Plots, is_brief: bool = False) -> Iterator[Bl
         machines = describe_machines(run.result.hosts)
         yield blocks.Columns([[Heading(f"Machine: {roles}"), Facts(facts)] for roles, facts in machines.items()])
     for number, history in enumerate(report.histories):
-        yield from (Heading(f"Trend: {history.title}", 2, f"trend{number}"), Paragraph(history.scope), history.table())
+        yield from (Heading(f"Trend: {history.title}", 2, f"trend{number}"), Paragraph(history.scope), history.trends)
 
 
 def _overview(runs: Sequence[RecordedRun], anchors: dict[RecordedRun, str]) -> TableBlock:
@@ -81,6 +79,23 @@ def _overview(runs: Sequence[RecordedRun], anchors: dict[RecordedRun, str]) -> T
         rich_cells[index, _OVERVIEW_TITLES.index("verdict")] = RichCell(run.verdict.summary, verdict=run.verdict)
     table = TextTable(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES), under=frozenset({"hardware", "verdict"}))
     return TableBlock(table, rich_cells=rich_cells)
+
+
+def _differences(overlay: Overlay, plots: Plots) -> Iterator[Block]:
+    """Yields the overlay's plot, and what `compare` finds in the cases that the newest run shares with each other."""
+    kind = overlay.runs[0].result.kind
+    yield Heading(f"Difference: {kind}, {counted(len(overlay.runs), 'run')} of the same cases", 2)
+    if overlay.left_out:
+        yield Paragraph(f"Left out: {counted(overlay.left_out, 'more run')} of these cases.")
+    yield from plots.get(overlay, ())
+    for name, comparison in zip(overlay.names, overlay.comparisons, strict=False):
+        section = sections.change_section(kind, [change for change in comparison.changes if change.base and change.new])
+        warnings = [f"compare warns: {warning}" for warning in comparison.warnings]
+        rows = len(section.table.rows)
+        yield Heading(f"{overlay.names[-1]} against {name}")
+        yield Paragraph(sections.summary_lines(comparison)[0], "summary")
+        yield Lines([*sections.describe_sides(comparison), *warnings, section.title])
+        yield TableBlock(section.table, summary=f"{rows} in the table", is_folded=rows > _MAX_UNFOLDED_ROWS)
 
 
 def _facts(run: RecordedRun) -> Facts:
@@ -94,10 +109,12 @@ def _facts(run: RecordedRun) -> Facts:
         "CI": run.result.ci_url,
         "error": run.result.error,
         "warnings": "; ".join(run.result.warnings),
-        "command": run.command,
+        "command": shlex.join(run.result.command),
     }
     texts = {topic: [text] for topic, text in facts.items() if text}
-    return Facts(texts, {"command": "code", "CI": "link"} if run.has_ci_link else {"command": "code"})
+    url = run.result.ci_url or ""
+    is_link = url.startswith(("https://", "http://")) and url.isprintable()  # `javascript:` must not become a link.
+    return Facts(texts, {"command": "code", "CI": "link"} if is_link else {"command": "code"})
 
 
 def _topologies(run: RecordedRun) -> Iterator[Block]:

@@ -4,42 +4,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xferbench.judge.compare.gate import compare
+from xferbench.judge.compare.gate import GateResult, compare
 from xferbench.judge.compare.matching import match
 from xferbench.judge.compare.pools import RunSet
-from xferbench.present.compare import sections
 from xferbench.present.report.runs import RecordedRun, newest_first
-from xferbench.present.text import TextTable, counted, printable
-from xferbench.results.model import Point
+from xferbench.present.text import printable
 
 _MAX_EARLIER_RUNS = 3  # A plot has four markers, and the newest run takes one.
-
-
-@dataclass(frozen=True)
-class Difference:
-    """How one run differs from an earlier one, as `compare` finds it."""
-
-    title: str
-    counts: str  # It says how many points got each verdict.
-    notes: list[str]
-    table: TextTable
-    points: list[Point]  # These come from both runs, for the cases that both measured.
 
 
 @dataclass(frozen=True, eq=False)
 class Overlay:
     runs: list[RecordedRun]  # The oldest comes first.
     names: list[str]
-    differences: list[Difference]  # Each compares the newest run with one of the others.
+    comparisons: list[GateResult]  # Each compares the newest run with one of the others.
     left_out: int
-
-    @property
-    def title(self) -> str:
-        return f"{self.runs[0].result.kind}, {counted(len(self.runs), 'run')} of the same cases"
-
-    @property
-    def notes(self) -> list[str]:
-        return [f"Left out: {counted(self.left_out, 'more run')} of these cases."] if self.left_out else []
 
 
 class _OverlaidRun:
@@ -73,22 +52,4 @@ def _overlay(newest: _OverlaidRun, earlier: list[_OverlaidRun], named: Collectio
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
         names = [printable(str(run.path)) for run in runs]
-    differences = [
-        _difference(base, newest, f"{names[-1]} against {name}") for base, name in zip(bases, names, strict=False)
-    ]
-    return Overlay(runs, names, differences, len(earlier) - len(bases))
-
-
-def _difference(base: _OverlaidRun, new: _OverlaidRun, title: str) -> Difference:
-    comparison = compare(base.run_set, new.run_set)
-    in_both = [change for change in comparison.changes if change.base and change.new]
-    section = sections.change_section(new.run.result.kind, in_both)
-    warnings = [f"compare warns: {warning}" for warning in comparison.warnings]
-    notes = [*sections.describe_sides(comparison), *warnings, section.title]
-    return Difference(
-        title=title,
-        counts=sections.summary_lines(comparison)[0],
-        notes=notes,
-        table=section.table,
-        points=[point for change in in_both for case in (change.base, change.new) if case for point in case.points],
-    )
+    return Overlay(runs, names, [compare(base.run_set, newest.run_set) for base in bases], len(earlier) - len(bases))

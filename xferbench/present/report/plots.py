@@ -43,7 +43,8 @@ def draw_plots(report: Report) -> Plots:
 
 
 def _overlay_chart(overlay: Overlay) -> Chart:
-    shared = {id(point) for difference in overlay.differences for point in difference.points}
+    changes = [change for comparison in overlay.comparisons for change in comparison.changes]
+    shared = {id(p) for change in changes if change.base and change.new for p in change.base.points + change.new.points}
     results = [structs.replace(run.result, label=name) for run, name in zip(overlay.runs, overlay.names, strict=True)]
     return arrange(results, is_wanted=lambda point: id(point) in shared)
 

@@ -1,7 +1,6 @@
 """Recorded runs: their order in time, and which of them are alike."""
 
 import functools
-import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,6 +27,10 @@ class RecordedRun:
         self.hardware = describe_hardware(result)
         self.conditions = self.view.conditions(result)
         self.name = printable(result.label or path.name)
+        self.commit = result.build.commit or "unknown"
+        modes = {(host.build or result.build).mode for host in result.hosts} or {result.build.mode}
+        self.build_mode = " and ".join(sorted(modes))
+        self.setup = result.kind, self.hardware, self.build_mode  # Only runs of one set-up can repeat each other.
 
     @functools.cached_property
     def verdict(self) -> VerdictText:
@@ -36,30 +39,6 @@ class RecordedRun:
     @property
     def date(self) -> str:
         return "an unknown date" if self.started == _UNDATED else f"{self.started:%Y-%m-%d %H:%M} UTC"
-
-    @property
-    def commit(self) -> str:
-        return self.result.build.commit or "unknown"
-
-    @property
-    def command(self) -> str:
-        return shlex.join(self.result.command)
-
-    @property
-    def has_ci_link(self) -> bool:
-        """Whether the CI URL is a web address. Anything else, such as `javascript:`, must not become a link."""
-        url = self.result.ci_url or ""
-        return url.startswith(("https://", "http://")) and url.isprintable()
-
-    @functools.cached_property
-    def build_mode(self) -> str:
-        modes = {(host.build or self.result.build).mode for host in self.result.hosts} or {self.result.build.mode}
-        return " and ".join(sorted(modes))
-
-    @property
-    def setup(self) -> tuple[object, ...]:
-        """Two runs repeat each other only if this is equal."""
-        return self.result.kind, self.hardware, self.build_mode, self.conditions.key
 
     def digest(self) -> dict[str, Any]:
         """Returns the run's verdict for `--format json`. The figures themselves are in the result file."""

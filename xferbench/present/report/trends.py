@@ -1,6 +1,6 @@
 """How each figure moved over the runs that measured the same case on the same hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,65 +16,24 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 @dataclass(frozen=True)
-class Trend:
-    figure: Figure[Any]
-    values: list[float]  # The oldest comes first.
-
-    @property
-    def text(self) -> str:
-        first, last = self.values[0], self.values[-1]
-        return f"{format_number(first)} to {format_number(last)} ({last / first - 1:+.0%})"
-
-    @property
-    def heights(self) -> list[float]:
-        """The sparkline's heights, from 0 to 1, for the newest values."""
-        values = self.values[-_MAX_DRAWN_RUNS:]
-        low, high = min(values), max(values)
-        return [0.5 + (value - (low + high) / 2) / max(high - low, _LEAST_RANGE * high) for value in values]
-
-    @property
-    def bars(self) -> str:
-        return "".join(_BARS[round(height * (len(_BARS) - 1))] for height in self.heights)
-
-
-@dataclass(frozen=True)
-class CaseTrends:
-    name: str
-    runs: int
-    trends: list[Trend | None]  # There is one for each figure, or None if fewer than two runs have it.
-
-
-@dataclass(frozen=True)
 class History:
     """The trends of one kind of result on one set-up."""
 
     title: str
     scope: str
-    figure_titles: list[str]
-    cases: list[CaseTrends]
-
-    def table(self) -> TableBlock:
-        rows, rich_cells = [], {}
-        for index, case in enumerate(self.cases):
-            rows.append(row := [case.name, str(case.runs)])
-            for trend in case.trends:
-                if trend:
-                    rich_cells[index, len(row)] = RichCell(trend.text, sparkline=trend.heights)
-                row.append(f"{trend.bars} {trend.text}" if trend else MISSING)
-        table = TextTable(["case", "runs", *self.figure_titles], rows, frozenset({"case", *self.figure_titles}))
-        return TableBlock(table, rich_cells=rich_cells)
+    trends: TableBlock  # It has a row for each case, and a column for each figure.
 
 
 def find_histories(runs: Sequence[RecordedRun]) -> list[History]:
     by_setup: dict[tuple[object, ...], list[RecordedRun]] = {}
     for run in newest_first(runs):
         if run.result.hosts:  # Without hosts, nothing says that the hardware was the same.
-            by_setup.setdefault((run.result.kind, run.hardware, run.build_mode), []).append(run)
+            by_setup.setdefault(run.setup, []).append(run)
     return list(filter(None, (_history(alike[::-1]) for alike in by_setup.values())))
 
 
 def _history(runs: Sequence[RecordedRun]) -> History | None:
-    view, kind, hardware, mode = runs[0].view, runs[0].result.kind, runs[0].hardware, runs[0].build_mode
+    view, (kind, hardware, mode) = runs[0].view, runs[0].setup
     by_case: dict[tuple[object, ...], dict[RecordedRun, Point]] = {}
     for run in runs:
         for point in run.measured:
@@ -89,19 +48,24 @@ def _history(runs: Sequence[RecordedRun]) -> History | None:
     options = view.varying(newest) or [option for option in view.options if option.always_column]
     modes = {tuple(_modes(point)) for point in newest}
     conditions = list({run.conditions.key: run.conditions for run in runs}.values())
-    cases = []
-    for points, point in zip(repeated, newest, strict=True):
+    rows, rich_cells = [], {}
+    for index, (points, point) in enumerate(zip(repeated, newest, strict=True)):
         parts = [option.phrase.format(option.text(point)) for option in options]
         parts += next(iter(points)).conditions.apart_from(conditions)
         name = ", ".join([*parts, *(_modes(point) if len(modes) > 1 else ())])
-        cases.append(CaseTrends(name, len(points), [_trend(figure, points) for figure in view.figures]))
+        row = [name, str(len(points))]
+        for figure in view.figures:
+            if trend := _trend(figure, points.values()):
+                rich_cells[index, len(row)] = trend
+            row.append(f"{_bars(trend.sparkline)} {trend.text}" if trend else MISSING)
+        rows.append(row)
+    titles = ["case", "runs", *(f"{figure.title} ({figure.unit})" for figure in view.figures)]
     used = [run for run in runs if any(run in points for points in repeated)]
     first, last = (f"{run.date} (commit {run.commit})" for run in (used[0], used[-1]))
     return History(
         title=f"{kind} on {hardware}, {mode} build",
         scope="; ".join(filter(None, [f"{counted(len(used), 'run')} from {first} to {last}", view.constants(newest)])),
-        figure_titles=[f"{figure.title} ({figure.unit})" for figure in view.figures],
-        cases=cases,
+        trends=TableBlock(TextTable(titles, rows, left=frozenset(titles) - {"runs"}), rich_cells=rich_cells),
     )
 
 
@@ -111,6 +75,16 @@ def _modes(point: Point) -> list[str]:
     return ["shared GPU", *modes] if point.shared_gpu else modes
 
 
-def _trend(figure: Figure[Any], points: dict[RecordedRun, Point]) -> Trend | None:
-    values = [value for value in map(figure.value, points.values()) if value is not None and value > 0]
-    return Trend(figure, values) if len(values) > 1 else None
+def _trend(figure: Figure[Any], points: Iterable[Point]) -> RichCell | None:
+    """Returns the change from the first point to the last, with a sparkline, if two or more have the figure."""
+    values = [value for value in map(figure.value, points) if value is not None and value > 0]
+    if len(values) < 2:
+        return None
+    first, last, drawn = values[0], values[-1], values[-_MAX_DRAWN_RUNS:]
+    low, high = min(drawn), max(drawn)
+    heights = [0.5 + (value - (low + high) / 2) / max(high - low, _LEAST_RANGE * high) for value in drawn]
+    return RichCell(f"{format_number(first)} to {format_number(last)} ({last / first - 1:+.0%})", sparkline=heights)
+
+
+def _bars(heights: Iterable[float]) -> str:
+    return "".join(_BARS[round(height * (len(_BARS) - 1))] for height in heights)
