@@ -6,6 +6,7 @@ import torch
 from msgspec import structs
 
 import xferbench
+from tests.fixtures.judged import healthy_result, two_servers
 from tests.fixtures.rank_harness import PROGRAMS
 from xferbench.cli.kinds import command_of
 from xferbench.errors import UsageError
@@ -15,8 +16,8 @@ from xferbench.kinds.collective.buffers import CollectiveBuffers
 from xferbench.kinds.collective.limits import gpu_limit, network_limit
 from xferbench.kinds.collective.operations import DATATYPES, OPERATIONS
 from xferbench.kinds.collective.options import Collective
-from xferbench.kinds.collective.point import CollectivePoint
 from xferbench.present.plot.draw import render_plot
+from xferbench.results.model import CollectivePoint
 from xferbench.system.facts import Gpu, GpuLink, Host, Port
 
 EVERY_OP = f"--op {','.join(OPERATIONS)}"
@@ -131,6 +132,15 @@ def test_the_limit_is_that_of_the_links_that_were_taken():
 def test_a_transport_below_the_hardware_is_a_finding(hosts, transports, codes):
     uuids = [gpu.uuid for host in hosts for gpu in host.gpus]
     assert [finding.code for finding in transport_findings(hosts, uuids, transports)] == codes
+
+
+@pytest.mark.parametrize(("network", "outcome"), [("NET/IB/GDRDMA", "pass"), ("NET/Socket", "inconclusive")])
+def test_a_fast_all_reduce_across_hosts_passes_the_gpus_whose_links_it_filled(network, outcome):
+    result = healthy_result("collective")
+    result.hosts, (point,) = two_servers(), result.points
+    point.gpus, point.transports = [gpu.uuid for host in result.hosts for gpu in host.gpus], [network, "P2P"]
+    point.ranks, point.limit_kind, point.limit_gb_s, point.bus_gb_s = 8, "rdma", 200, 190
+    assert result.verdict.outcome == outcome
 
 
 @pytest.mark.system

@@ -5,6 +5,8 @@ from itertools import permutations
 from statistics import median
 from typing import Any
 
+from msgspec import structs
+
 from xferbench.judge import thresholds
 from xferbench.judge.parts import gpu_part, host_name, host_part
 from xferbench.judge.result_index import ResultIndex
@@ -32,7 +34,7 @@ def find_slow_transports(index: ResultIndex) -> Iterator[Finding]:
 
 def transport_findings(hosts: Sequence[Host], uuids: Sequence[str], transports: Sequence[str]) -> Iterator[Finding]:
     """Yields a finding for each transport that is slower than what the hosts have. `uuids` are the GPUs that ran."""
-    took, used = f"NCCL took {' and '.join(transports)}", _used_gpus(hosts, uuids)
+    took, used = f"NCCL took {' and '.join(transports)}", _used_gpus(hosts, set(uuids))
     is_one_host = len({host.machine for host in hosts}) == 1
     has_rdma = all(any(port.kind == "rdma" and port.is_up for port in host.ports) for host in hosts)
     if "NET/Socket" in transports and has_rdma and not is_one_host:
@@ -66,19 +68,21 @@ def check_speed(index: ResultIndex) -> Iterator[Evidence]:
         f"all-reduce of {format_size(best.size_bytes)} reaches {format_number(best.bus_gb_s)} GB/s, "
         f"{format_share(best.bus_gb_s, best.limit_gb_s)} of {best.limit_path}"
     )
-    hosts, is_within_host = index.result.hosts, best.limit_kind == "nvlink"
+    hosts = index.result.hosts
     if best.bus_gb_s < healthy_gb_s:
         command = "check" if len({host.machine for host in hosts}) == 1 else "cluster --pattern allreduce"
         seen += f"; healthy is {format_number(healthy_gb_s)} or more"
         remedy = f"run `xferbench {command}` to find the part"
         yield Evidence(host_part(hosts[0]), "untested", f"{seen}; {remedy}", blocks_pass=True)
-    elif is_within_host:
-        yield from (Evidence(gpu_part(h, gpu), "pass", seen) for h in hosts for gpu in h.gpus if gpu.uuid in best.gpus)
-    else:
+        return
+    if best.limit_kind != "nvlink":
         yield from (Evidence(host_part(host), "pass", seen) for host in hosts)
+    if "NET/Socket" not in best.transports:  # a socket asks too little of a GPU's links to test them
+        uuids = set(best.gpus)
+        yield from (Evidence(gpu_part(h, gpu), "pass", seen) for h in hosts for gpu in h.gpus if gpu.uuid in uuids)
 
 
-def _used_gpus(hosts: Sequence[Host], uuids: Sequence[str]) -> dict[str, list[Gpu]]:
+def _used_gpus(hosts: Sequence[Host], uuids: set[str]) -> dict[str, list[Gpu]]:
     by_host: dict[str, dict[str, Gpu]] = {}
     for host in hosts:
         by_host.setdefault(host_name(host), {}).update({gpu.uuid: gpu for gpu in host.gpus if gpu.uuid in uuids})
@@ -99,6 +103,12 @@ def fleet_runs(result: Result[Any]) -> list[GroupRun]:
         if run.purpose in ("fleet", "confirm"):
             rounds.setdefault(run.round, []).append(run)
     return [min(runs, key=lambda run: run.bus_gb_s or 0) for runs in rounds.values()]
+
+
+def as_collective(result: Result[Any]) -> list[Result[Any]]:
+    """Returns a list with the all-reduce over a whole fleet as a result of `collective`, or an empty list."""
+    runs = [run for run in fleet_runs(result) if run.purpose == "fleet"]
+    return [structs.replace(result, kind="collective", points=runs[-1:])] if runs else []
 
 
 def find_fleet_transports(result: Result[Any]) -> Iterator[Finding]:

@@ -208,7 +208,8 @@ def _not_measured(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -
         seen = f"cannot loop back, as other NICs do: {cause}"
         yield Evidence(parts[0], "fail", seen, point.remedy or "", *_BROKEN)
     elif point.gpus and not any(one.speed for one in own):
-        yield Evidence(parts[0], "untested", str(own[0].cause or own[0].reason), blocks_pass=True)
+        first = next(iter(own), point)
+        yield Evidence(parts[0], "untested", str(first.cause or first.reason), blocks_pass=True)
     else:
         # A GPU may be too old for the GEMM or lack GPUDirect by design, and rails need not reach each other.
         is_optional = point.status == "skipped" and (bool(point.nics) or point.test in ("GEMM", "DRAM", "counters"))

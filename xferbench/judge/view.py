@@ -181,6 +181,9 @@ class View(Generic[P]):
         conditions = Conditions.of(result, self.settings, KINDS[result.kind].point)
         if self.fleet:  # each point has its own hosts, whichever others took part
             return replace(conditions, place=conditions.place | {HOSTS: None}, hostnames=())
+        if result.groups:  # a fleet's all-reduce keeps to the NICs that `cluster` was given
+            nics = ",".join(result.options.get("device_list", ())) or None
+            return replace(conditions, place=conditions.place | {"device_list": nics})
         return conditions
 
     def has_figures(self, point: P) -> bool:

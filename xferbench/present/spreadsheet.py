@@ -25,7 +25,7 @@ def tabulate(results: Sequence[Result[Any]]) -> tuple[list[str], list[dict[str, 
     rows = []
     for result in results:
         run = _run_fields(result)
-        rows += [dict(_flatten(_point_fields(point))) | run for point in result.points]
+        rows += [dict(_flatten(_point_fields(point))) | run for point in (*result.points, *result.groups)]
         # The columns come from the point's type, so that they do not depend on what was measured.
         names |= dict.fromkeys([*_declared(msgspec.inspect.type_info(KINDS[result.kind].point)), *run])
     names |= dict.fromkeys(name for row in rows for name in row)

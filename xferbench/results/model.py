@@ -240,20 +240,48 @@ class FabricFacts(Struct, kw_only=True):
     unresolved_hosts: list[str] = []  # those of the bad pairs whose cause was still open when the run ended
 
 
-class GroupRun(Struct, kw_only=True):
+class RanksPoint(Point, kw_only=True):
+    """A point measured by several ranks. Its times run from barrier to barrier, so they are the slowest rank's."""
+
+    method: str
+    device: str
+    ranks: int
+    path: str | None = None
+    gpus: list[str] = field(default_factory=list)  # the UUID of each rank's GPU
+    gpu_states: list[GpuState] = field(default_factory=list)  # each rank's GPU, sampled at rest between the repeats
+    barrier_us: float | None = None  # the time of a step with no work; the other times include it
+    speedup: float | None = None  # how many times faster it is than the run's best torch method for this case
+
+
+class CollectivePoint(RanksPoint, kw_only=True):
+    """One operation at one size. Its `method` is the library, and its time is the mean over the ranks."""
+
+    op: str
+    datatype: str
+    size_bytes: int  # the larger of a rank's input and output, after rounding
+    count: int  # the elements in one rank's part of the array, or in all of it if it has no parts
+    time_us: float | None = None
+    repeats_us: list[float] = field(default_factory=list)
+    algorithm_gb_s: float | None = None
+    bus_gb_s: float | None = None
+    repeats_gb_s: list[float] = field(default_factory=list)  # the bus bandwidth of each repeat
+    slowest_rank: int | None = None
+    slowest_us: float | None = None
+    enqueue_us: float | None = None  # the host's time in one call to NCCL, which nccl-tests calls cputime
+    algorithm: str | None = None  # as NCCL logged it, such as RING or NVLS; it logs none for sends and receives
+    protocol: str | None = None
+    transports: list[str] = field(default_factory=list)  # of the whole run, such as P2P or NET/IB/GDRDMA
+    limit_gb_s: float | None = None  # the bus bandwidth at which a ring would fill the narrowest link
+    limit_path: str | None = None
+    limit_kind: str | None = None
+
+
+class GroupRun(CollectivePoint, kw_only=True):
     """One all-reduce among some hosts of a cluster. The groups of one round ran at once."""
 
     hosts: list[str]
     round: int
     purpose: str  # "fleet", "search", "isolate", or "confirm", which is the fleet without the suspects
-    error: str | None = None
-    size_bytes: int = 0  # this and the rest are as in a point of `collective`
-    bus_gb_s: float | None = None
-    algorithm: str | None = None
-    transports: list[str] = []
-    limit_gb_s: float | None = None
-    limit_path: str | None = None
-    limit_kind: str | None = None
 
 
 P = TypeVar("P", bound=Point)
@@ -299,16 +327,3 @@ class Result(Struct, Generic[P], kw_only=True):
 
     def _repr_html_(self) -> str:
         return str(_shown_by("format_html", self))
-
-
-class RanksPoint(Point, kw_only=True):
-    """A point measured by several ranks. Its times run from barrier to barrier, so they are the slowest rank's."""
-
-    method: str
-    device: str
-    ranks: int
-    path: str | None = None
-    gpus: list[str] = field(default_factory=list)  # the UUID of each rank's GPU
-    gpu_states: list[GpuState] = field(default_factory=list)  # each rank's GPU, sampled at rest between the repeats
-    barrier_us: float | None = None  # the time of a step with no work; the other times include it
-    speedup: float | None = None  # how many times faster it is than the run's best torch method for this case

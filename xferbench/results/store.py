@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ import msgspec
 from xferbench import files, redaction
 from xferbench.errors import UsageError
 from xferbench.results.kinds import KINDS
-from xferbench.results.model import FORMAT_VERSION, Result
+from xferbench.results.link_limits import find_port
+from xferbench.results.model import FORMAT_VERSION, CheckPoint, CollectivePoint, RanksPoint, Result
 from xferbench.results.upgrade import upgrade
+from xferbench.system.facts import Host
 from xferbench.units import MIB
 
 MAX_RESULT_BYTES = 512 * MIB
@@ -96,7 +99,33 @@ def decode(text: str, name: str) -> Result[Any]:
         result: Result[Any] = msgspec.convert(document, result_type, str_keys=True)
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} is not a valid result file: {error}") from None
+    if contradiction := next(_contradictions(result), None):
+        raise UsageError(f"{name} is not a valid result file: {contradiction}")
     upgrade(result, document.get("points", ()))
     redact(result)  # files from earlier releases may hold secrets
     tell_hosts_apart(result)
     return result
+
+
+def _contradictions(result: Result[Any]) -> Iterator[str]:
+    """Yields what no run can have written, though each field by itself is valid."""
+    for point in (*result.points, *result.groups):
+        if isinstance(point, RanksPoint) and point.ranks < 1:
+            yield f"a point has {point.ranks} ranks"
+        if isinstance(point, CollectivePoint) and bool(point.limit_kind) != bool(point.limit_gb_s):
+            yield "a point has only one of limit_kind and limit_gb_s"
+        if isinstance(point, CollectivePoint) and bool(point.time_us) != bool(point.bus_gb_s):
+            yield "a point has only one of time_us and bus_gb_s"
+    for host in result.hosts:
+        for point in result.checks.get(host.hostname, result.points if result.kind == "check" else ()):
+            yield from _unknown_parts(host, point)
+
+
+def _unknown_parts(host: Host, point: CheckPoint) -> Iterator[str]:
+    absent = [f"GPU {index}" for index in point.gpus if not any(gpu.index == index for gpu in host.gpus)]
+    if absent := absent + [nic for nic in point.nics if not find_port(host, nic)]:
+        yield f"the test {point.test} names {absent[0]}, which the host's description lacks"
+    needs_nic = point.test in ("NIC loopback", "GPUDirect", "NIC to NIC")
+    needs_gpu = point.test not in ("NIC loopback", "NIC to NIC", "DRAM", "counters")
+    if (needs_gpu, needs_nic) != (bool(point.gpus), bool(point.nics)):
+        yield f"the test {point.test} names other kinds of parts than it tests"

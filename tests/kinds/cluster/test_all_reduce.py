@@ -1,11 +1,16 @@
+import csv
 from types import SimpleNamespace
 
 import pytest
 
+import xferbench
 from benchmarks.all_reduce_simulation import FAULTS, run_trial
+from tests.fixtures.judged import healthy_result
 from tests.fixtures.rank_harness import torchrun_variables
 from xferbench.judge.collectives import check_fleet_speed
+from xferbench.kinds.cluster.exports import format_prometheus
 from xferbench.kinds.cluster.group_search import GroupSearch
+from xferbench.present.spreadsheet import format_csv
 from xferbench.results.model import GroupRun
 
 HOSTS = [f"node{number}" for number in range(9)]
@@ -48,7 +53,7 @@ def run_on_four_hosts(cli, options):
     outcome = first.finish()
     assert [other.finish().status for other in others] == [0] * 3
     groups = outcome.result["groups"]
-    assert [(run["round"], len(run["hosts"]), run["error"]) for run in groups] == [(1, 4, None), *[(2, 2, None)] * 2]
+    assert [(run["round"], len(run["hosts"]), run["reason"]) for run in groups] == [(1, 4, None), *[(2, 2, None)] * 2]
     assert "all-reduce busbw, 4 hosts" in outcome.stdout
     assert not cli.survivors()
     return groups[0]
@@ -64,15 +69,36 @@ def test_a_fleets_ranks_join_one_nccl_group_after_another(cli):
     assert run_on_four_hosts(cli, "")["algorithm"]
 
 
+def group(hosts, number, purpose, gb_s, **fields):
+    shape = {"op": "all-reduce", "datatype": "float", "size_bytes": 1 << 30, "count": 1 << 28, "ranks": 4 * len(hosts)}
+    figures = {"bus_gb_s": gb_s, "time_us": 2e6 / gb_s, "repeats_gb_s": [gb_s * (1 + n / 500) for n in range(-2, 3)]}
+    where = {"hosts": hosts, "round": number, "purpose": purpose, "method": "nccl", "device": "cuda"}
+    return GroupRun(verified=True, **shape, **figures, **where, **fields)
+
+
+def fleet_with(gb_s):
+    result = healthy_result("cluster")
+    result.groups = [group(["node1", "node2"], 1, "fleet", gb_s), group(["node1", "node2"], 2, "search", 11)]
+    return result
+
+
+def test_a_fleets_all_reduce_is_exported_and_two_fleets_make_a_report():
+    result = fleet_with(190)
+    rows = csv.DictReader(format_csv([result]).splitlines())
+    assert [float(row["bus_gb_s"]) for row in rows if row["purpose"] == "fleet"] == [190]
+    gauge = 'all_reduce_bus_bytes_per_second{hosts="2",purpose="fleet",size_bytes="1073741824"} 1.9e+11'
+    assert gauge in format_prometheus(result, pytest.fail)
+    assert "Difference" in xferbench.report([result, fleet_with(150)], data_format="markdown")
+
+
 @pytest.mark.parametrize(
     ("fleet_gb_s", "limit_gb_s", "is_slow"), [(46, 50, False), (40, 50, True), (40, None, False), (20, None, True)]
 )
 def test_a_slow_fleet_with_no_culprit_does_not_pass(fleet_gb_s, limit_gb_s, is_slow):
-    limit = {"size_bytes": 1 << 30, "limit_gb_s": limit_gb_s, "limit_kind": "rdma"}
     groups = [
-        GroupRun(hosts=HOSTS, round=1, purpose="fleet", bus_gb_s=fleet_gb_s, **limit),
-        GroupRun(hosts=HOSTS[:2], round=2, purpose="search", bus_gb_s=90),
-        GroupRun(hosts=HOSTS[:4], round=3, purpose="search", bus_gb_s=47),
+        group(HOSTS, 1, "fleet", fleet_gb_s, limit_gb_s=limit_gb_s, limit_kind="rdma"),
+        group(HOSTS[:2], 2, "search", 90),
+        group(HOSTS[:4], 3, "search", 47),
     ]
     evidence = check_fleet_speed(SimpleNamespace(suspects=[], groups=groups))
     assert [one.blocks_pass for one in evidence] == [True] * is_slow

@@ -16,7 +16,7 @@ from xferbench.kinds.cluster.messages import Order
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.present.headlines import of_limit
 from xferbench.present.view import Rows
-from xferbench.results.model import GroupRun, Result, Suspect
+from xferbench.results.model import CollectivePoint, GroupRun, Result, Suspect
 from xferbench.wording import counted, format_number
 
 _GPU_SIZE_FACTOR = 16  # on GPUs the default size is this many times that of the pairs: 1 GiB on a fast network
@@ -58,7 +58,7 @@ class FleetAllReduce:
             warn(f"a group has at most {MAX_RANKS} ranks, so the fleet runs as several at once, and the slowest counts")
         search.run()
         if not search.without_gb_s:
-            cause = next((run.error for run in self._runs if run.error), "fewer than two hosts are left")
+            cause = next((run.reason for run in self._runs if run.reason), "fewer than two hosts are left")
             raise RunError(f"the all-reduce failed, and no host was found to be the cause: {cause}")
 
     def add_suspects(self, suspects: Sequence[Suspect]) -> list[Suspect]:
@@ -89,20 +89,23 @@ class FleetAllReduce:
                     first_rank += self._ranks[host]
         replies = fleet.ask(orders)
         number = self._runs[-1].round + 1 if self._runs else 1
-        runs = [_run_of(group, number, purpose, replies.get(group[0])) for group in groups]
+        runs = [self._run_of(group, number, purpose, replies.get(group[0])) for group in groups]
         # A group may notice a frozen host before the coordinator does, so the hosts of a failed one must answer.
-        fleet.ask({host: m.RollCall() for run in runs if run.error for host in run.hosts}, self._timeout_s)
+        fleet.ask({host: m.RollCall() for run in runs if run.reason for host in run.hosts}, self._timeout_s)
         self._runs += runs
         return [run.bus_gb_s or 0.0 for run in runs]
 
-
-def _run_of(group: Hosts, number: int, purpose: str, reply: Message | None) -> GroupRun:
-    run = GroupRun(hosts=list(group), round=number, purpose=purpose)
-    if isinstance(reply, m.GroupReply) and (point := reply.point) and not reply.error:
-        names = ("size_bytes", "bus_gb_s", "algorithm", "transports", "limit_gb_s", "limit_path", "limit_kind")
-        return structs.replace(run, error=point.reason, **{name: getattr(point, name) for name in names})
-    run.error = reply.error if isinstance(reply, m.GroupReply) else f"{group[0]} was lost"
-    return run
+    def _run_of(self, group: Hosts, number: int, purpose: str, reply: Message | None) -> GroupRun:
+        reply = reply if isinstance(reply, m.GroupReply) else m.GroupReply(error=f"{group[0]} was lost")
+        point, order = reply.point, self._template
+        if reply.error or point is None:
+            point = CollectivePoint(
+                status="failed", reason=reply.error, method="", device=order.device, op="all-reduce", datatype="float",
+                ranks=sum(self._ranks[host] for host in group), size_bytes=order.size_bytes, count=0,
+            )  # fmt: skip
+        # What a point holds for each rank would make the result grow too large.
+        fields = structs.asdict(point) | {"gpus": [], "gpu_states": []}
+        return GroupRun(**fields, hosts=list(group), round=number, purpose=purpose)
 
 
 def suspects_of(search: GroupSearch, switches: Mapping[str, str]) -> list[Suspect]:

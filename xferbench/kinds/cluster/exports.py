@@ -6,6 +6,7 @@ from statistics import median
 
 from xferbench.control.hosts import is_host_name
 from xferbench.judge.assess import judge_result
+from xferbench.judge.collectives import fleet_runs
 from xferbench.judge.fleet import excluded_hosts
 from xferbench.kinds.cluster.maps import in_order
 from xferbench.kinds.sweep.view import LATENCY
@@ -58,6 +59,9 @@ def format_prometheus(result: Result[ClusterPoint], _warn: Callable[[str], None]
     )
     metrics.gauge("bandwidth_bytes_per_second", "The median over the partners.", _END_LABELS, rates)
     metrics.gauge("latency_seconds", "The median over the partners.", _END_LABELS, times)
+    wholes = {(run.purpose, len(run.hosts), run.size_bytes): (run.bus_gb_s or 0) * 1e9 for run in fleet_runs(result)}
+    labels = ("purpose", "hosts", "size_bytes")
+    metrics.gauge("all_reduce_bus_bytes_per_second", "The bus bandwidth, or 0 if it failed.", labels, wholes)
     return metrics.text()
 
 

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from xferbench.control.launchers import MAX_RANKS
 from xferbench.control.messages import Message, Name
-from xferbench.kinds.collective.point import CollectivePoint
+from xferbench.results.model import CollectivePoint
 
 _RankCount = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 

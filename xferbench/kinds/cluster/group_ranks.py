@@ -17,9 +17,9 @@ from xferbench.errors import RunError, XferbenchError
 from xferbench.kinds.cluster import group_messages as m
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.collective.options import Collective
-from xferbench.kinds.collective.point import CollectivePoint
 from xferbench.ranks import messages as reports
 from xferbench.ranks.rank import RankArguments, run_rank
+from xferbench.results.model import CollectivePoint
 from xferbench.system import network
 from xferbench.system.address import Address, is_loopback, listen
 

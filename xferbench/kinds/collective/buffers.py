@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xferbench.kinds.collective.operations import DATATYPES, REDUCTIONS
-from xferbench.kinds.collective.point import CollectivePoint
+from xferbench.results.model import CollectivePoint
 
 _PERIOD = 8191  # a rank's values repeat after this many; it is prime, so that a misplaced chunk shows
 

@@ -1,17 +1,16 @@
 """Defines the columns and figures that show a collective. The first columns are those of nccl-tests."""
 
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any
+from operator import attrgetter
 
 from xferbench.judge import collectives
 from xferbench.judge.result_index import ResultIndex
 from xferbench.kinds import rank_view as ranks
 from xferbench.kinds.collective.options import Collective
-from xferbench.kinds.collective.point import CollectivePoint
+from xferbench.present.metrics import Metrics
 from xferbench.present.text import MISSING, format_limit_share, format_number
 from xferbench.present.view import Column, Figure, Option, Rows, View
-from xferbench.results.model import Result
+from xferbench.results.model import CollectivePoint, Result
 from xferbench.results.yardsticks import exceeds
 from xferbench.units import format_size
 
@@ -56,21 +55,13 @@ def _headlines(index: ResultIndex) -> Rows:
 
 
 def _format_prometheus(result: Result[CollectivePoint], _warn: Callable[[str], None]) -> str:
-    from prometheus_client import generate_latest
-    from prometheus_client.core import GaugeMetricFamily
-
-    labels = ("op", "datatype", "size_bytes", "ranks", "device")
-    complete = GaugeMetricFamily(
-        "xferbench_collective_ok", "0 if the run failed or was cut short.", result.status == "ok"
-    )
-    families = [complete]
+    metrics, labels = Metrics("collective", result, result.verdict), ("op", "datatype", "size_bytes", "ranks", "device")
+    metrics.gauge("ok", "0 if the run failed or was cut short.", (), {(): result.status == "ok"})
+    points = {attrgetter(*labels)(point): point for point in filter(VIEW.has_figures, result.points)}
     for name, text, field, scale in _GAUGES:
-        families.append(GaugeMetricFamily(f"xferbench_collective_{name}", text, labels=labels))
-        for point in filter(VIEW.has_figures, result.points):
-            if value := getattr(point, field):
-                families[-1].add_metric([str(getattr(point, label)) for label in labels], value * scale)
-    registry: Any = SimpleNamespace(collect=lambda: families)
-    return generate_latest(registry).decode()
+        samples = {case: value * scale for case, point in points.items() if (value := getattr(point, field))}
+        metrics.gauge(name, text, labels, samples)
+    return metrics.text()
 
 
 VIEW: View[CollectivePoint] = View(
@@ -104,4 +95,5 @@ VIEW: View[CollectivePoint] = View(
     exports={"prometheus": _format_prometheus},
     own_gpu_remedy=ranks.OWN_GPU_REMEDY,
     route_fields=("op",),
+    latencies=lambda _: {},
 )
