@@ -1,8 +1,15 @@
-"""Runs the contenders in turns, and prints the ratios with their spread."""
+"""Runs the contenders in turns, and prints the ratios with their spread.
 
+A shared machine's speed changes within a second. So in each round, a contest's programs are started once and then take
+short turns, and each of our turns is divided by the peer's next to it. The round's score is the median of those ratios.
+"""
+
+import contextlib
 import json
+import operator
+import signal
 import statistics
-from collections import defaultdict
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +24,51 @@ from xferbench.results.host import describe_host
 
 _UNITS = {"gb_s": "GB/s", "latency_us": "us", "turn_us": "us", "turn_ns": "ns", "peak_mib": "MiB"}
 
-Round = dict[tuple[Contender, Shape], Figures]
+Entry = tuple[Contender, Shape]
+Round = list[dict[Entry, Figures]]  # every entry's figures in each turn
 
 
-def _run_round(chosen: list[Contest], backwards: bool) -> Round:
-    """Every other round runs backwards, so that a drifting machine favours nobody."""
-    work: dict[Contender, dict[Shape, None]] = defaultdict(dict)
-    for contest in chosen:
-        work[contest.contender][contest.shape] = None
-        for peer in contest.peers:
-            work[peer][contest.peer_shape or contest.shape] = None
-    measured = {}
-    for contender, shapes in reversed(work.items()) if backwards else work.items():
-        figures = contender(list(shapes))
-        measured |= {(contender, shape): each for shape, each in zip(shapes, figures, strict=True)}
-    return measured
+def _entries(contest: Contest) -> tuple[Entry, ...]:
+    """Returns ours, and then the peers."""
+    return (contest.contender, contest.shape), *((peer, contest.peer_shape or contest.shape) for peer in contest.peers)
+
+
+def _run_round(entries: tuple[Entry, ...], seconds: float, backwards: bool) -> Round:
+    """Takes turns for `seconds`, and at least one. Every other turn runs backwards, so that a drift favours nobody."""
+    order, turns = entries[::-1] if backwards else entries, Round()
+    with contextlib.ExitStack() as cleanup:
+        started = {entry: cleanup.enter_context(contextlib.closing(entry[0](entry[1]))) for entry in entries}
+        deadline_s = time.monotonic() + seconds
+        while not turns or time.monotonic() < deadline_s:
+            turns.append({entry: next(started[entry]) for entry in order})
+            order = order[::-1]
+    return turns
 
 
 def _judge(contest: Contest, rounds: list[Round]) -> dict[str, Any]:
-    ours = [each[contest.contender, contest.shape][contest.figure] for each in rounds]
-    shape, figure = contest.peer_shape or contest.shape, contest.peer_figure or contest.figure
-    by_peer = [[each[peer, shape][figure] for each in rounds] for peer in contest.peers]
-    theirs = (max if contest.higher_is_better else min)(by_peer, key=statistics.median, default=[])
-    scores = [mine / other for mine, other in zip(ours, theirs, strict=True)] if theirs else ours
+    def figures(entry: Entry, name: str) -> list[list[float]]:
+        return [[turn[entry][name] for turn in turns] for turns in rounds]
+
+    def medians(by_round: list[list[float]]) -> list[float]:
+        return list(map(statistics.median, by_round))
+
+    own, *peers = _entries(contest)
+    ours, by_peer = (
+        figures(own, contest.figure),
+        [figures(each, contest.peer_figure or contest.figure) for each in peers],
+    )
+    best = max if contest.higher_is_better else min
+    theirs = best(by_peer, key=lambda by_round: statistics.median(medians(by_round)), default=[])
+    ratios = [list(map(operator.truediv, mine, other)) for mine, other in zip(ours, theirs, strict=False)]
+    scores = medians(ratios or ours)
     score, target = statistics.median(scores), contest.target
     return {
         "contest": contest.title,
         "shape": "" if contest.shape == NO_SHAPE else str(contest.shape),
         "unit": _UNITS.get(contest.figure, "s"),
-        "ours": ours,
-        "peer": theirs,
+        "turns": sum(map(len, rounds)),
+        "ours": medians(ours),
+        "peer": medians(theirs),
         "scores": scores,
         "target": "" if target is None else f"{'at least' if contest.higher_is_better else 'at most'} {target:g}",
         "met": None if target is None else score >= target if contest.higher_is_better else score <= target,
@@ -74,11 +96,12 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
 
 @click.command()
 @click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
+@click.option("--seconds", default=3.0, show_default=True, help="How long each contest takes turns in a round.")
 @click.option(
     "--only", metavar="GROUP,...", help="cpu, gpu, or groups from benchmarks/contests.py. Default: all that can run."
 )
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Save every round's figures as JSON.")
-def main(rounds: int, only: str | None, output: Path | None) -> None:
+def main(rounds: int, seconds: float, only: str | None, output: Path | None) -> None:
     host = describe_host("benchmark")
     everything = [("cpu", each) for each in contests.on_cpu()] + [
         ("gpu", each) for each in contests.on_gpu() if host.gpus
@@ -89,11 +112,14 @@ def main(rounds: int, only: str | None, output: Path | None) -> None:
     if output is not None:
         files.check_writable(output)
     contenders.BUILD.mkdir(parents=True, exist_ok=True)
-    measured = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stopped contenders must be resumed, so that they end
+    # Contests that differ only in the figure that they read share their turns.
+    measured: dict[tuple[Entry, ...], list[Round]] = {_entries(contest): [] for contest in chosen}
     for number in range(rounds):
         click.echo(f"round {number + 1} of {rounds}", err=True)
-        measured.append(_run_round(chosen, backwards=number % 2 == 1))
-    rows = [_judge(contest, measured) for contest in chosen]
+        for entries, rounds_so_far in measured.items():
+            rounds_so_far.append(_run_round(entries, seconds, backwards=number % 2 == 1))
+    rows = [_judge(contest, measured[_entries(contest)]) for contest in chosen]
     if output is not None:
         document = {"host": msgspec.to_builtins(host), "rounds": rounds, "contests": rows}
         files.write_atomically(output, json.dumps(document, indent=1).encode())

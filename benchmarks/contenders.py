@@ -1,28 +1,28 @@
-"""xferbench and its peers, each as a function from shapes to figures."""
+"""xferbench and its peers, each as a function that takes a shape and measures it in turns."""
 
 import contextlib
 import functools
-import itertools
 import json
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import xferbench
-from benchmarks.shapes import SECONDS_PER_SHAPE, Contender, Figures, Shape
+from benchmarks.shapes import SECONDS_PER_TURN, Contender, Figures, Shape, Turns
 from xferbench.backends.support import nixl_library
 from xferbench.system.limits import read_counters
 from xferbench.units import MIB
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build/benchmarks"
-FILE_BYTES = 256 * MIB
-LONG_SECONDS = 1  # iperf3 takes whole seconds
+FILE_SECONDS = 0.2
+IPERF3_SECONDS = 1  # it takes whole seconds
 _LIMIT_S = 300
 
 
@@ -32,6 +32,48 @@ def _output(*command: object, **variables: str) -> str:
     if ran.returncode:
         raise RuntimeError(f"{' '.join(words)} failed:\n{ran.stdout}{ran.stderr}")
     return ran.stdout
+
+
+def _afresh(measure: Callable[[Shape], Figures]) -> Contender:
+    """Makes a contender of a program that has to be started for each turn."""
+
+    def take_turns(shape: Shape) -> Turns:
+        while True:
+            yield measure(shape)
+
+    return take_turns
+
+
+def _kept_open(*command: object, **variables: str) -> Turns:
+    """Runs a program that prints a turn's figures as JSON, and takes another turn for each line that it reads.
+
+    Its processes are stopped between its turns, so that their idle threads cannot disturb another contender.
+    """
+    words = list(map(str, command))
+    with subprocess.Popen(
+        words, cwd=ROOT, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as process:
+        assert process.stdin and process.stdout
+        family: list[int] = []
+        while select.select([process.stdout], [], [], _LIMIT_S)[0] and (line := process.stdout.readline()):
+            family = family or _family_of(process.pid)
+            try:
+                for pid in family:
+                    os.kill(pid, signal.SIGSTOP)
+                yield json.loads(line)
+            finally:
+                for pid in family:
+                    os.kill(pid, signal.SIGCONT)
+            time.sleep(0.005)  # xferbench measures a point twice if it hears of the suspension only after the start
+            process.stdin.write(b"\n")
+        process.kill()
+    raise RuntimeError(f"{' '.join(words)} gave no figures")
+
+
+def _family_of(pid: int) -> list[int]:
+    """Returns the process and all its descendants."""
+    children = subprocess.run(["pgrep", "--parent", str(pid)], capture_output=True).stdout.split()
+    return [pid, *(descendant for child in children for descendant in _family_of(int(child)))]
 
 
 def two_cpus() -> tuple[int, int]:
@@ -48,35 +90,21 @@ def timing_cpu() -> int:
 def ours(backend: str, **options: object) -> Contender:
     """Every figure comes from a verified point."""
 
-    def measure(shapes: Sequence[Shape]) -> list[Figures]:
-        figures = {}
-        for _, group in itertools.groupby(sorted(shapes, key=_sweep_key), key=_sweep_key):
-            members = list(group)
-            first, sizes = members[0], [shape.block_bytes for shape in members]
-            settings = {"measure_time": SECONDS_PER_SHAPE, "op_type": "write", "no_ceiling": True} | options
-            sweep = xferbench.Sweep(
-                backend=backend, block_size=sizes, batch_size=first.batch, cache=first.cache, layout=first.layout,
-                initiator_seg_type=first.source, target_seg_type=first.destination,
-                total_buffer_size=settings.pop("total_buffer_size", None) or max(each.pool_bytes for each in members),
-                **settings,
-            )  # fmt: skip
-            result = xferbench.run(sweep)
-            if result.status != "ok" or any(point.status != "ok" for point in result.points):
-                raise RuntimeError(f"xferbench {' '.join(sweep.arguments())}: {result.error or 'a point was skipped'}")
-            for shape, point in zip(members, result.points, strict=True):
-                figures[shape] = {
-                    "gb_s": point.bandwidth_gb_s,
-                    "latency_us": point.latency_us.p50,
-                    "turn_us": point.seconds / point.transfers * 1e6,
-                    "turn_ns": point.seconds / point.transfers * 1e9,
-                }
-        return [figures[shape] for shape in shapes]
+    def take_turns(shape: Shape) -> Turns:
+        settings = {
+            "backend": backend, "block_size": shape.block_bytes, "batch_size": shape.batch, "cache": shape.cache,
+            "layout": shape.layout, "initiator_seg_type": shape.source, "target_seg_type": shape.destination,
+            "total_buffer_size": shape.pool_bytes, "measure_time": SECONDS_PER_TURN, "op_type": "write",
+            "no_ceiling": True,
+        }  # fmt: skip
+        return _python_program("xferbench_turns", settings | options)
 
-    return measure
+    return take_turns
 
 
-def _sweep_key(shape: Shape) -> tuple[object, ...]:
-    return shape[1:]
+def _python_program(module: str, argument: object) -> Turns:
+    command = (sys.executable, "-m", f"benchmarks.peers.{module}", json.dumps(argument))
+    return _kept_open(*command, OPENBLAS_NUM_THREADS="1")
 
 
 @functools.cache
@@ -87,42 +115,36 @@ def _built(source: str, *compiler: str) -> Path:
     return program
 
 
-def copy_loop(shapes: Sequence[Shape]) -> list[Figures]:
+def copy_loop(shape: Shape) -> Turns:
     program = _built("copy_loop.c", "cc", "-O3", "-march=native", "-Wall", "-Werror")
-    words = (word for each in shapes for word in (each.block_bytes, each.slots))
-    lines = _output("taskset", "--cpu-list", timing_cpu(), program, SECONDS_PER_SHAPE, *words)
-    return [{"gb_s": float(line)} for line in lines.splitlines()]
+    return _kept_open("taskset", "--cpu-list", timing_cpu(), program, SECONDS_PER_TURN, shape.block_bytes, shape.slots)
 
 
-def driver_copies(shapes: Sequence[Shape]) -> list[Figures]:
-    words = (word for each in shapes for word in (each.block_bytes, each.slots, each.source, each.destination))
-    lines = _output(_built("driver_copies.cu", "nvcc", "-O2"), SECONDS_PER_SHAPE, *words).splitlines()
-    rows = [map(float, line.split()) for line in lines]
-    return [{"gb_s": max(copy, graph), "memcpy_gb_s": copy, "empty_us": empty_us} for copy, graph, empty_us in rows]
-
-
-def _python_peer(module: str, shapes: Sequence[Shape]) -> list[Figures]:
-    return json.loads(_output(sys.executable, "-m", f"benchmarks.peers.{module}", json.dumps(shapes)).splitlines()[-1])
+@_afresh
+def driver_copies(shape: Shape) -> Figures:
+    words = (shape.block_bytes, shape.slots, shape.source, shape.destination)
+    line = _output(_built("driver_copies.cu", "nvcc", "-O2"), SECONDS_PER_TURN, *words)
+    copy, graph, empty_us = map(float, line.split())
+    return {"gb_s": max(copy, graph), "memcpy_gb_s": copy, "empty_us": empty_us}
 
 
 @functools.cache
 def nixl(mode: str = "plain", **variables: str) -> Contender:
-    def measure(shapes: Sequence[Shape]) -> list[Figures]:
+    def take_turns(shape: Shape) -> Turns:
         library = nixl_library.find_library()
         linking = ("-Wl,--no-as-needed,--allow-shlib-undefined", str(library), f"-Wl,-rpath,{library.parent}", "-ldl")
         program = _built("nixl_loop.c", "cc", "-O3", "-Wall", "-Werror", *linking)
-        words = (word for each in shapes for word in (each.block_bytes, each.batch, each.slots))
+        words = (shape.source, mode, SECONDS_PER_TURN, timing_cpu(), shape.block_bytes, shape.batch, shape.slots)
         settings = {"UCX_NET_DEVICES": "lo", "UCX_LOG_FILE": "stderr", **nixl_library.AWS_VARIABLES, **variables}
-        lines = _output(program, shapes[0].source, mode, SECONDS_PER_SHAPE, timing_cpu(), *words, **settings)
-        return [dict(zip(("gb_s", "latency_us"), map(float, line.split()), strict=True)) for line in lines.splitlines()]
+        return _kept_open(program, *words, **settings)
 
-    return measure
+    return take_turns
 
 
 nixl_at_its_best = (nixl(), nixl(NIXL_UCX_SGL_ENABLE="1"))
 """With and without handing UCX a whole batch at once. A contest takes the better."""
 
-plain_torch = functools.partial(_python_peer, "torch_loop")
+plain_torch = functools.partial(_python_program, "torch_loop")
 
 
 @contextlib.contextmanager
@@ -149,11 +171,11 @@ def iperf3(*flags: str) -> Contender:
         with _server("iperf3", "--server", "--one-off", "--bind", "127.0.0.1", "--port") as port:
             client = ("iperf3", "--client", "127.0.0.1", "--port", port, "--affinity", "{},{}".format(*two_cpus()))
             report = json.loads(
-                _output(*client, "--length", shape.block_bytes, "--time", LONG_SECONDS, "--json", *flags)
+                _output(*client, "--length", shape.block_bytes, "--time", IPERF3_SECONDS, "--json", *flags)
             )
         return {"gb_s": report["end"]["sum_received"]["bits_per_second"] / 8e9}
 
-    return lambda shapes: list(map(measure, shapes))
+    return _afresh(measure)
 
 
 @functools.cache
@@ -182,32 +204,40 @@ def ucx_perftest(test: str, iterations: int, **variables: str) -> Contender:
         turn_us = float(final_row[3])  # the overall mean; for a latency test, of half a round trip
         return {"turn_us": turn_us, "gb_s": float(final_row[5]) * MIB / 1e9}
 
-    return lambda shapes: list(map(measure, shapes))
+    return _afresh(measure)
 
 
 @functools.cache
-def fio(engine: str, depth: int, operation: str, direct: bool) -> Contender:
-    def measure(shape: Shape) -> Figures:
-        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+def fio(engine: str, depth: int, operation: str, direct: bool, file_bytes: int, *flags: str) -> Contender:
+    """Its buffers take `depth` blocks of memory, whatever the size of the file."""
+
+    def take_turns(shape: Shape) -> Turns:
+        with tempfile.NamedTemporaryFile(dir=BUILD, buffering=0) as file:
+            # Written as ours is, since the size of the writes decides that of the page cache's folios.
+            piece = os.urandom(min(file_bytes, 2 * MIB))
+            file.writelines([piece] * (file_bytes // len(piece)))
+            os.fdatasync(file.fileno())
             options = {
-                "name": "peer", "directory": folder, "size": FILE_BYTES, "bs": shape.block_bytes, "rw": operation,
-                "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": 0,
-                "pre_read": int(not direct), "time_based": 1, "runtime": LONG_SECONDS, "ramp_time": "200ms",
+                "name": "peer", "filename": file.name, "size": file_bytes, "bs": shape.block_bytes, "rw": operation,
+                "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
+                "time_based": 1, "runtime": f"{FILE_SECONDS * 1000:.0f}ms", "ramp_time": "50ms",
+                "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
                 "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
             }  # fmt: skip
-            # Huge pages, as ours has: with small ones a direct request splits into many segments.
-            words = (f"--{name}={value}" for name, value in options.items())
-            report = _output("fio", *words, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
-        return {"gb_s": json.loads(report[report.index("{") :])["jobs"][0][operation]["bw_bytes"] / 1e9}
+            words = [*(f"--{name}={value}" for name, value in options.items()), *flags]
+            while True:
+                # Huge pages, as ours has: with small ones a direct request splits into many segments.
+                report = _output("fio", *words, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+                yield {"gb_s": json.loads(report[report.index("{") :])["jobs"][0][operation]["bw_bytes"] / 1e9}
 
-    return lambda shapes: list(map(measure, shapes))
+    return take_turns
 
 
 @functools.cache
 def command(arguments: str) -> Contender:
     """Times a whole `xferbench run`, as its user waits for it. Shapes mean nothing here."""
 
-    def measure(shapes: Sequence[Shape]) -> list[Figures]:
+    def measure(shape: Shape) -> Figures:
         words = [sys.executable, "-P", "-m", "xferbench", "run", *arguments.split(), "-o", BUILD / "result.json"]
         started_s, first_row_s, peak_kib = time.monotonic(), 0.0, 0
         process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
@@ -218,6 +248,6 @@ def command(arguments: str) -> Contender:
         if process.wait():
             raise RuntimeError(f"xferbench run {arguments} failed")
         seconds = time.monotonic() - started_s
-        return [{"first_row_s": first_row_s, "seconds": seconds, "peak_mib": peak_kib / 1024}] * len(shapes)
+        return {"first_row_s": first_row_s, "seconds": seconds, "peak_mib": peak_kib / 1024}
 
-    return measure
+    return _afresh(measure)

@@ -1,5 +1,6 @@
 """Every comparison, with its target."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,11 +18,12 @@ from benchmarks.contenders import (
     ucx_perftest,
 )
 from benchmarks.shapes import Contender, Shape
-from xferbench.units import GIB, KIB, MIB
+from xferbench.units import GIB, KIB, MIB, format_size
 
 SIZES = (4 * KIB, 64 * KIB, MIB, 64 * MIB)
 VRAM = {"source": "vram", "destination": "vram"}
 NO_SHAPE = Shape(0)
+COLD_FILE_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def on_cpu() -> Iterator[Contest]:
     for shape in (Shape(4 * KIB), Shape(64 * MIB), pages):
         yield Contest("shm", "shm / plain torch", shape, shm, (plain_torch,))
     for shape in (*map(Shape, SIZES[:3]), pages):
-        yield Contest("nixl", "nixl / bare C loop over NIXL", shape, our_nixl, (nixl(),), 0.97)
+        yield Contest("nixl", "nixl / bare C loop over NIXL", shape, our_nixl, (nixl(),), 0.98)
     for shape in map(Shape, SIZES[:3]):
         yield Contest("notify", "bare C loop over NIXL: with notifications / without", shape, nixl("notify"), (nixl(),))
 
@@ -66,8 +68,7 @@ def on_cpu() -> Iterator[Contest]:
         yield Contest("ping-pong", title, Shape(size), ping_pong, (put_latency,), 1.0, "turn_us")
     yield Contest("cma", "cma / ucx_perftest ucp_put_bw", Shape(MIB), cma, (ucx_perftest("ucp_put_bw", 2000),), 1.0)
     yield Contest("cma", "cma / NIXL", pages, cma, nixl_at_its_best, 3)
-    long_run = {"duration": contenders.LONG_SECONDS}
-    tcp = ours("tcp", pipeline_depth=16, **pinned, **long_run)
+    tcp = ours("tcp", pipeline_depth=16, duration=contenders.IPERF3_SECONDS, **pinned)
     yield Contest(
         "tcp",
         "tcp / iperf3, plain or --zerocopy",
@@ -77,16 +78,7 @@ def on_cpu() -> Iterator[Contest]:
         1.1,
     )
 
-    files = {"filepath": contenders.BUILD, "total_buffer_size": contenders.FILE_BYTES, **long_run}
-    for engine, fio_engine, depth, direct in (
-        ("sync", "psync", 1, False),
-        ("aio", "libaio", 8, True),
-        ("io_uring", "io_uring", 8, True),
-    ):
-        for op in ("write", "read"):
-            file = ours("file", engine=engine, pipeline_depth=depth, op_type=op, storage_enable_direct=direct, **files)
-            title = f"file / fio: {engine} {op}, depth {depth}, {'direct' if direct else 'cached'}"
-            yield Contest("file", title, Shape(MIB, cache="cold"), file, (fio(fio_engine, depth, op, direct),), 0.9)
+    yield from _file_contests()
 
     yield Contest("tool", "null: cost of the loop", Shape(4 * KIB), ours("null"), (), 10, "turn_ns")
     default = command("--target-seg-type dram")
@@ -114,6 +106,38 @@ def on_cpu() -> Iterator[Contest]:
             yield Contest("tool", f"ten times the {what}", NO_SHAPE, command(large), (command(small),), 11, figure)
 
 
+def _file_contests() -> Iterator[Contest]:
+    """Our pool is as large as the file, while fio has one buffer for each request in flight.
+
+    So the two have equal memory behind them only where the file holds just the blocks in flight.
+    """
+    common = {"filepath": str(contenders.BUILD), "initiator_cpus": str(contenders.timing_cpu())}
+    for engine, fio_engine, depth, direct in (
+        ("sync", "psync", 1, False),
+        ("aio", "libaio", 8, True),
+        ("io_uring", "io_uring", 8, True),
+    ):
+        fio_flags = [(), ("--fixedbufs", "--registerfiles")] if engine == "io_uring" else [()]
+        large_bytes = COLD_FILE_BYTES // depth
+        for op, (group, block_bytes, file_bytes) in itertools.product(
+            ("write", "read"),
+            (
+                ("file", MIB, depth * MIB),
+                ("file-large", large_bytes, COLD_FILE_BYTES),
+                ("file-unequal", MIB, COLD_FILE_BYTES),
+            ),
+        ):
+            file = ours(
+                "file", engine=engine, pipeline_depth=depth, op_type=op, storage_enable_direct=direct,
+                total_buffer_size=file_bytes, duration=contenders.FILE_SECONDS, **common,
+            )  # fmt: skip
+            peers = tuple(fio(fio_engine, depth, op, direct, file_bytes, *flags) for flags in fio_flags)
+            how = f"depth {depth}, {'direct' if direct else 'cached'}, file of {format_size(file_bytes)}"
+            target = 0.97 if file_bytes == depth * block_bytes else None
+            shape = Shape(block_bytes, cache="cold")
+            yield Contest(group, f"file / fio: {engine} {op}, {how}", shape, file, peers, target)
+
+
 def on_gpu() -> Iterator[Contest]:
     ipc = ours("cuda-ipc")
     for size in (*SIZES, GIB):
@@ -135,4 +159,9 @@ def on_gpu() -> Iterator[Contest]:
     yield Contest("gpu-peers-nixl", "cuda-ipc / NIXL", pages, ipc, nixl_at_its_best, 200)
     for shape in (page, Shape(MIB, **VRAM)):
         yield Contest("gpu-nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
+    large, large_in_vram = Shape(64 * MIB, cache="cold"), Shape(64 * MIB, cache="cold", **VRAM)
+    for threads in (1, 4):
+        tcp = ours("tcp", num_threads=threads, total_buffer_size=threads * 256 * MIB)
+        title = f"tcp / tcp between DRAM, {threads} thread(s)"
+        yield Contest("gpu-tcp", title, large_in_vram, tcp, (tcp,), 0.95, peer_shape=large)
     yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))

@@ -1,11 +1,11 @@
 """What a contender is asked to move, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 from xferbench.units import MIB, format_size
 
-SECONDS_PER_SHAPE = 0.1
+SECONDS_PER_TURN = 0.05
 
 
 class Shape(NamedTuple):
@@ -38,4 +38,7 @@ class Shape(NamedTuple):
 Figures = dict[str, float]
 """Such as `gb_s` and `latency_us`."""
 
-Contender = Callable[[Sequence[Shape]], list[Figures]]
+Turns = Generator[Figures, None, None]
+"""Measures the same shape once more for each item that is taken. Closing it ends the contender's processes."""
+
+Contender = Callable[[Shape], Turns]

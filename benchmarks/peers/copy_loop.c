@@ -1,5 +1,6 @@
 /* The CPU's limit: a plain copy loop on private huge pages.
- * Usage: copy_loop SECONDS [BLOCK_BYTES SLOTS]...; prints the better of memcpy and non-temporal stores, in GB/s. */
+ * Usage: copy_loop SECONDS BLOCK_BYTES SLOTS. Prints the better of memcpy and non-temporal stores as JSON, and measures
+ * again for each line of input. */
 #define _GNU_SOURCE
 #include <stdint.h>
 #include <stdio.h>
@@ -65,18 +66,20 @@ static double rate_gb_s(char *to, const char *from, size_t size, size_t slots, i
 
 int main(int count, char **arguments)
 {
-    size_t most = 2 << 20;
-    for (int i = 2; i + 1 < count; i += 2)
-        while (most < (size_t)atol(arguments[i]) * atol(arguments[i + 1]))
-            most *= 2;
+    if (count != 4)
+        return 2;
+    const double seconds = atof(arguments[1]);
+    size_t size = atol(arguments[2]), slots = atol(arguments[3]), most = 2 << 20;
+    while (most < size * slots)
+        most *= 2;
     char *from = allocate(most, 1), *to = allocate(most, 2);
-    for (int i = 2; i + 1 < count; i += 2) {
-        double seconds = atof(arguments[1]), best = 0;
+    do {
+        double best = 0;
         for (int streaming = 0; streaming < 2; streaming++) {
-            rate_gb_s(to, from, atol(arguments[i]), atol(arguments[i + 1]), streaming, seconds / 5);
-            double rate = rate_gb_s(to, from, atol(arguments[i]), atol(arguments[i + 1]), streaming, seconds);
+            rate_gb_s(to, from, size, slots, streaming, seconds / 5);
+            double rate = rate_gb_s(to, from, size, slots, streaming, seconds);
             best = rate > best ? rate : best;
         }
-        printf("%f\n", best);
-    }
+        printf("{\"gb_s\": %f}\n", best);
+    } while (fflush(stdout) == 0 && getchar() != EOF);
 }

@@ -1,6 +1,7 @@
 /* A bare loop over NIXL's C API between two processes: prepared writes, reposted one at a time.
  *
- * nixl_loop dram|vram plain|notify SECONDS CPU [BLOCK_BYTES BATCH SLOTS]...   prints "GB/s median-us" for each shape.
+ * nixl_loop dram|vram plain|notify SECONDS CPU BLOCK_BYTES BATCH SLOTS
+ * Prints its figures as JSON, and measures again for each line of input.
  * With `notify`, each write carries a notification and the target spins to collect them, as in nixlbench.
  */
 #define _GNU_SOURCE
@@ -131,7 +132,7 @@ static size_t span_bytes(size_t block_bytes, size_t batch)
     return block_bytes * (batch > 1 ? 2 * batch : 1);
 }
 
-static void measure(const memory ends[2], void *options, double seconds, size_t block_bytes, size_t batch, size_t slots)
+static void **make_requests(const memory ends[2], void *options, size_t block_bytes, size_t batch, size_t slots)
 {
     void **requests = calloc(slots, sizeof *requests), *lists[2];
     for (size_t slot = 0; slot < slots; slot++) {
@@ -144,7 +145,13 @@ static void measure(const memory ends[2], void *options, double seconds, size_t 
         }
         MUST(nixl_capi_create_xfer_req(agent, WRITE, lists[0], lists[1], "target", &requests[slot], options));
     }
-    size_t count = 1, slot = 0, samples = 0;
+    return requests;
+}
+
+static void measure(void **requests, double seconds, size_t transfer_bytes, size_t slots)
+{
+    static size_t slot;
+    size_t count = 1, samples = 0;
     double elapsed_s, samples_s[SAMPLES];
     transfer(requests[slots - 1]);
     do { /* the shorter runs are the warm-up */
@@ -160,19 +167,17 @@ static void measure(const memory ends[2], void *options, double seconds, size_t 
         samples_s[samples] += now_s();
     }
     qsort(samples_s, samples, sizeof *samples_s, ascending);
-    printf("%g %g\n", count * block_bytes * batch / elapsed_s / 1e9, samples_s[samples / 2] * 1e6);
+    printf("{\"gb_s\": %g, \"latency_us\": %g}\n", count * transfer_bytes / elapsed_s / 1e9,
+           samples_s[samples / 2] * 1e6);
 }
 
 int main(int count, char **words)
 {
-    MUST(count < 8 || count % 3 != 2);
+    MUST(count != 8);
     is_vram = !strcmp(words[1], "vram");
     const bool notifies = !strcmp(words[2], "notify");
-    size_t size_bytes = 0;
-    for (char **shape = words + 5; *shape; shape += 3) {
-        size_t needed_bytes = span_bytes(atol(shape[0]), atol(shape[1])) * atol(shape[2]);
-        size_bytes = needed_bytes > size_bytes ? needed_bytes : size_bytes;
-    }
+    const size_t block_bytes = atol(words[5]), batch = atol(words[6]), slots = atol(words[7]);
+    const size_t size_bytes = span_bytes(block_bytes, batch) * slots;
     int channel[2];
     MUST(pipe(channel));
     if (fork() == 0)
@@ -192,8 +197,9 @@ int main(int count, char **words)
     cpu_set_t cpu = {0};
     CPU_SET(atoi(words[4]), &cpu);
     MUST(sched_setaffinity(0, sizeof cpu, &cpu));
-    for (char **shape = words + 5; *shape; shape += 3)
-        measure(ends, options, atof(words[3]), atol(shape[0]), atol(shape[1]), atol(shape[2]));
-    fflush(stdout);
+    void **requests = make_requests(ends, options, block_bytes, batch, slots);
+    do
+        measure(requests, atof(words[3]), block_bytes * batch, slots);
+    while (fflush(stdout) == 0 && getchar() != EOF);
     _exit(0);
 }

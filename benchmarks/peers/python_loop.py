@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from benchmarks.shapes import SECONDS_PER_SHAPE, Figures, Shape
+from benchmarks.shapes import SECONDS_PER_TURN, Figures, Shape
 
 _LATENCY_SAMPLES = 200
 
@@ -18,7 +18,7 @@ def time_transfers(transfer: Callable[[int], object], shape: Shape) -> Figures:
         started_s = time.perf_counter()
         for slot in itertools.islice(slots, count):
             transfer(slot)
-        if (elapsed_s := time.perf_counter() - started_s) >= SECONDS_PER_SHAPE * 0.7 and count > 1:
+        if (elapsed_s := time.perf_counter() - started_s) >= SECONDS_PER_TURN * 0.7 and count > 1:
             break
         count *= 2
     samples_us = []

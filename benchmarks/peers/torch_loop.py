@@ -6,10 +6,10 @@ import sys
 import torch
 
 from benchmarks.peers.python_loop import time_transfers
-from benchmarks.shapes import Figures, Shape
+from benchmarks.shapes import Shape
 
 
-def _measure(shape: Shape) -> Figures:
+def _take_turns(shape: Shape) -> None:
     def blocks(seg: str) -> list[tuple[torch.Tensor, ...]]:
         size = (shape.slots, shape.batch, shape.span_bytes // shape.batch)
         memory = torch.randint(256, size, dtype=torch.uint8, device="cuda" if seg == "vram" else "cpu")
@@ -25,9 +25,12 @@ def _measure(shape: Shape) -> Figures:
         if shape.source == "vram":
             torch.cuda.synchronize()
 
-    return time_transfers(transfer, shape)
+    while True:
+        print(json.dumps(time_transfers(transfer, shape)), flush=True)
+        if not sys.stdin.readline():
+            return
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # one posting thread, like every other contender
-    print(json.dumps([_measure(Shape(*fields)) for fields in json.loads(sys.argv[1])]))
+    _take_turns(Shape(*json.loads(sys.argv[1])))
