@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "xferbench.h"
@@ -31,6 +32,7 @@ typedef struct {
     uint64_t *post_ns;  /* with total_ns, receives the time that each transfer spent in post */
     const uint64_t *due_ns; /* with total_ns, each transfer's scheduled start after opened_ns, from which it is timed */
     uint64_t started_ns, ended_ns, done;
+    uint64_t sleeps, preemptions; /* the thread's voluntary and involuntary context switches on the clock */
     volatile uint64_t progress;
 } xb_burst;
 
@@ -219,13 +221,19 @@ XB_EXPORT int xb_run_burst(xb_burst *burst)
     running = burst;
     last_error[0] = '\0';
     int state = XB_DONE;
+    struct rusage before = {0}, after = {0};
     for (uint64_t round = 0; round < burst->rounds && state == XB_DONE; round++) {
         wait_at_barrier(burst->barrier, round);
-        if (round == 0)
+        if (round == 0) {
+            getrusage(RUSAGE_THREAD, &before);
             burst->started_ns = burst->due_ns ? shared_start_ns(burst) : burst->clock_ns();
+        }
         state = run_round(burst);
         burst->round_ends_ns[round] = burst->ended_ns = burst->clock_ns();
     }
+    getrusage(RUSAGE_THREAD, &after);
+    burst->sleeps = (uint64_t)(after.ru_nvcsw - before.ru_nvcsw);
+    burst->preemptions = (uint64_t)(after.ru_nivcsw - before.ru_nivcsw);
     running = NULL;
     return state;
 }

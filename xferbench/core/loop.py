@@ -1,6 +1,7 @@
 """Runs bursts of transfers through the C loop, one thread for each lane."""
 
 import ctypes
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,13 +28,13 @@ class _NativeBurst(ctypes.Structure):
         ("total_ns", ctypes.c_void_p),
         ("post_ns", ctypes.c_void_p),
         ("due_ns", ctypes.c_void_p),
-        *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "progress")),
+        *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "sleeps", "preemptions", "progress")),
         ("padding", ctypes.c_char * 128),  # keeps two lanes' progress counters off one cache line
     )
 
 
 _run_burst = core.function("xb_run_burst", ctypes.c_int, [ctypes.POINTER(_NativeBurst)])
-_current_cpu = ctypes.CDLL(None).sched_getcpu
+current_cpu: Callable[[], int] = ctypes.CDLL(None).sched_getcpu
 REAL_CLOCK = core.address_of("xb_now_ns")
 
 
@@ -61,6 +62,8 @@ class Timing:
     total_ns: Offsets
     post_ns: Offsets
     round_ends_ns: Sequence[int] = ()
+    sleeps: int = 0  # the thread's voluntary context switches, in all rounds
+    preemptions: int = 0  # its involuntary ones
 
 
 class Loop:
@@ -109,23 +112,29 @@ class Loop:
                 os.sched_setaffinity(0, [burst.cpu])
             burst.transfer.enter_thread()
             failure = None if _run_burst(state) == core.DONE else burst.transfer.failure()
-            cpu = _current_cpu()
+            cpu = current_cpu()
             burst.transfer.leave_thread()
         finally:
             if allowed_cpus is not None:
                 os.sched_setaffinity(0, allowed_cpus)
         if failure is not None:
             raise failure
-        return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns, list(round_ends_ns))
+        ends_ns, switches = list(round_ends_ns), (state.sleeps, state.preemptions)
+        return Timing(state.started_ns, state.ended_ns, state.done, cpu, total_ns, post_ns, ends_ns, *switches)
 
 
 def by_round(timings: Sequence[Timing]) -> list[list[Timing]]:
-    """Splits the lanes' timings by round. A round starts when the last one ends, so that no time is left out."""
+    """Splits the lanes' timings by round. A round starts when the last one ends, so that no time is left out.
+
+    The context switches of all rounds go to the last one.
+    """
     rounds, starts_ns = [], [timing.started_ns for timing in timings]
     for ends_ns in zip(*(timing.round_ends_ns for timing in timings), strict=True):
         spans = zip(timings, starts_ns, ends_ns, strict=True)
         rounds.append([replace(timing, started_ns=start_ns, ended_ns=end_ns) for timing, start_ns, end_ns in spans])
         starts_ns = [max(ends_ns)] * len(timings)
+    for timing in itertools.chain(*rounds[:-1]):
+        timing.sleeps = timing.preemptions = 0
     return rounds
 
 

@@ -28,6 +28,7 @@ class PointSamples:
         self._repeat_seconds: list[float] = []
         self._repeat_samples: list[RateSample] = []
         self._windows = WindowSummary()
+        self._sleeps = self._preemptions = 0
         self._first_ns: int | None = None
         self._total_ns: list[Offsets] = []
         self._post_ns: list[Offsets] = []
@@ -63,6 +64,8 @@ class PointSamples:
         self._turns = [turns + count for turns, count in zip(self._turns, counts, strict=True)]
         self._repeat_bytes[-1] += window_bytes
         self._repeat_seconds[-1] += seconds
+        self._sleeps += sum(timing.sleeps for timing in timings)
+        self._preemptions += sum(timing.preemptions for timing in timings)
         if self._first_ns is None:
             self._first_ns = min(timing.started_ns for timing in timings)
         ended_s = (max(timing.ended_ns for timing in timings) - self._first_ns) / 1e9
@@ -99,6 +102,7 @@ class PointSamples:
         point.bandwidth_gb_s = self.gb_s
         point.repeats_gb_s = list(map(gb_per_s, self._repeat_bytes, self._repeat_seconds))
         point.pool_bytes = sum(area.pool_bytes for lane in self._lanes for area in lane.areas)
+        point.context_switches, point.preemptions = self._sleeps + self._preemptions, self._preemptions
         point.placement = self.placement
         point.shares = self._shares(point.seconds)
         self._fill_in_windows(point)

@@ -18,6 +18,7 @@ from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import management
 from xferbench.measure.affinity import Affinity, home_of
+from xferbench.measure.bystanders import Bystanders
 from xferbench.measure.chain import chained
 from xferbench.measure.messages import Capacity, Checked, Endpoint
 from xferbench.measure.renewing import OneOffTransfers
@@ -66,6 +67,7 @@ class Side:
     peer_address: str = _LOOPBACK_ADDRESS
     timeout_s: float = 30.0
     cpus: list[int] = field(default_factory=list)  # the CPUs to which the user pinned this side, if any
+    bystanders: Bystanders = field(default_factory=Bystanders)
 
     def __post_init__(self) -> None:
         self._affinity = Affinity(self.host, self.role)
@@ -252,6 +254,7 @@ class Side:
         )
 
     def close(self) -> None:
+        self.bystanders.release()
         self._affinity.release()
         self.counter_sources.clear()
         self._gpus_at_rest.clear()

@@ -164,6 +164,8 @@ class SweepPoint(Point, kw_only=True):
     pool_bytes: int = 0
     shares: list[Share] = []
     placement: dict[str, Placement] = {}
+    context_switches: int | None = None  # how often the initiator's timed threads left a CPU in the bandwidth passes
+    preemptions: int | None = None  # how many of those gave the CPU to another thread while ours could have run
     mismatch: Mismatch | None = None
 
 

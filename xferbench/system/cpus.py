@@ -1,6 +1,7 @@
 """Parses CPU lists, reads NUMA nodes, and pins threads to CPUs."""
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -24,6 +25,16 @@ def parse_cpu_list(text: str) -> list[int]:
 def numa_nodes() -> dict[int, list[int]]:
     folders = Path("/sys/devices/system/node").glob("node[0-9]*")
     return dict(sorted((int(node.name[4:]), parse_cpu_list(read_text(node / "cpulist"))) for node in folders))
+
+
+def with_siblings(cpus: set[int]) -> set[int]:
+    """Returns the CPUs, and the other hardware threads of their cores."""
+    return cpus.union(*map(_siblings, cpus))
+
+
+@functools.cache
+def _siblings(cpu: int) -> list[int]:
+    return parse_cpu_list(read_text(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
 
 
 def pin(text: str | None, role: str) -> list[int]:
