@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 
 import pytest
 
@@ -147,3 +148,24 @@ def test_a_step_is_unstable_and_one_hiccup_is_not():
     assert not statistics.is_unstable([10] * 9 + [1])
     assert statistics.is_quiet([10, 10.1, 9.9, 10, 10])
     assert not statistics.is_quiet([10, 12, 8, 10, 10])
+
+
+def test_a_point_counts_the_context_switches_on_the_clock_once():
+    class Sleeper(Transfer):
+        def enter_thread(self):
+            for _ in range(50):
+                time.sleep(1e-4)
+
+        def post(self, slot):
+            time.sleep(1e-3)
+            return True
+
+    case = Case(
+        backend="fake", op="write", initiator_seg="dram", target_seg="dram", block_bytes=1, batch=1, flows=(Flow(0, 0),)
+    )  # fmt: skip
+    samples, point = PointSamples(case), SweepPoint(**case.point_fields())
+    samples.begin_repeat()
+    for timings in by_round(Loop().run([Burst(Sleeper(""), 1, 0, count=4, rounds=3)])):
+        samples.add_window([4], timings)
+    samples.fill_in(point)
+    assert 6 <= point.context_switches - point.preemptions < 24  # twelve sleeps, give or take a loaded machine

@@ -32,8 +32,8 @@ typedef struct {
     uint64_t *post_ns;  /* with total_ns, receives the time that each transfer spent in post */
     const uint64_t *due_ns; /* with total_ns, each transfer's scheduled start after opened_ns, from which it is timed */
     uint64_t started_ns, ended_ns, done;
-    uint64_t sleeps, preemptions; /* the thread's voluntary and involuntary context switches on the clock */
     volatile uint64_t progress;
+    uint64_t sleeps, preemptions; /* the thread's voluntary and involuntary context switches on the clock */
 } xb_burst;
 
 static _Thread_local char last_error[512];

@@ -28,7 +28,7 @@ class _NativeBurst(ctypes.Structure):
         ("total_ns", ctypes.c_void_p),
         ("post_ns", ctypes.c_void_p),
         ("due_ns", ctypes.c_void_p),
-        *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "sleeps", "preemptions", "progress")),
+        *((name, ctypes.c_uint64) for name in ("started_ns", "ended_ns", "done", "progress", "sleeps", "preemptions")),
         ("padding", ctypes.c_char * 128),  # keeps two lanes' progress counters off one cache line
     )
 

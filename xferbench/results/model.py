@@ -165,7 +165,7 @@ class SweepPoint(Point, kw_only=True):
     shares: list[Share] = []
     placement: dict[str, Placement] = {}
     context_switches: int | None = None  # how often the initiator's timed threads left a CPU in the bandwidth passes
-    preemptions: int | None = None  # how many of those gave the CPU to another thread while ours could have run
+    preemptions: int | None = None  # how many of those switches were involuntary
     mismatch: Mismatch | None = None
 
 
