@@ -118,6 +118,23 @@ class Fabric:
         if self._spines:
             self._route(host, nic, name)
 
+    def neighbour_of(self, host: int) -> int:
+        """Returns another host under the same leaf."""
+        return next(n for n in range(len(self.names)) if n != host and self.leaf_of(n) == self.leaf_of(host))
+
+    def copy_address(self, host: int, owner: int, nic: str) -> None:
+        """Gives the host's NIC the address of `owner`, in place of its own."""
+        _batch(
+            "ip", self._spaces[host], [f"address flush dev {nic}", f"address add {self._ip(owner, nic)}/24 dev {nic}"]
+        )
+        if self._spines:
+            self._route(host, nic, nic)
+
+    def drop_route(self, leaf: int, other_leaf: int, nic: str) -> None:
+        """Has one leaf discard what it should send to another."""
+        network = f"198.19.{16 * self.nics.index(nic) + other_leaf}.0/24"
+        _batch("ip", self._leaves[leaf], [f"route add blackhole {network}"])
+
     def filter_port(self, host: int, nic: str, rule: str) -> None:
         """Applies an nft rule to each packet on a host's cable, in both directions."""
         self._send_single_packets()

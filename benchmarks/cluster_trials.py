@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ KINDS = (
     *FLAT_KINDS, "uplink", "cut-off", "slow-path", "lossy-path", "flap", "at-times", "slow-batch", "loss", "corruption",
     "black-hole", "mtu", "cables", "renamed", "fleet-slows",
 )  # fmt: skip
+HELD_OUT_KINDS = ("same-address", "no-route")  # these were first planted after the others had been met
 FIRST_SEED = 1000  # those below were used while the blaming was written
 _LOSS = "numgen random mod 1000 < {}"
 _CYCLES_S = {"flap": (2, 10), "at-times": (4, 12)}  # how long the fault lasts, and how often it returns
@@ -97,6 +100,10 @@ class Fault:
                 fabric.set_port(host, "eth1", "master br-eth0")
             case "renamed":
                 fabric.rename(host, nic, "ens5")
+            case "same-address":
+                fabric.copy_address(host, fabric.neighbour_of(host), nic)
+            case "no-route":
+                fabric.drop_route(leaf, (leaf + 1) % shape.leaves, nic)
 
     def switch(self, fabric: Fabric, is_on: bool) -> None:
         """Starts or ends a fault that is not there from the start."""
@@ -127,7 +134,10 @@ class Fault:
             "cables": [("nic", host, each, "cables") for each in fabric.nics],
             "dead frozen": [("unreachable", host, None, None)],
             "uplink cut-off": [("switch", leaf, nic, None)],
-            "slow-path lossy-path": [("path", (), nic, None)],
+            "same-address": [
+                ("nic", (f"node{n}",), self.nic, None) for n in (self.host, fabric.neighbour_of(self.host))
+            ],
+            "slow-path lossy-path no-route": [("path", (), nic, None)],
             "flap at-times loss corruption": [("nic", host, self.nic, None)],
             "black-hole mtu": [("nic", host, self.nic, "mtu")],
             "renamed fleet-slows": [],
@@ -153,14 +163,14 @@ def flat_trial(seed: int) -> Trial:
     return Trial(shape, faults)
 
 
-def fabric_trial(seed: int, is_healthy: bool = False) -> Trial:
+def fabric_trial(seed: int, is_healthy: bool = False, kinds: Sequence[str] = KINDS) -> Trial:
     """Each kind in turn, under leaves and spines that are oversubscribed by up to 4:1. Every other has a topology."""
-    chance, kind = random.Random(seed), "" if is_healthy else KINDS[seed % len(KINDS)]
+    chance, kind = random.Random(seed), "" if is_healthy else kinds[seed % len(kinds)]
     hosts, leaves = chance.choice([(9, 3), (9, 3), (12, 3), (12, 4)])
     spines = 2 if kind.endswith("path") else chance.choice([1, 2])
     rails = 2 if kind in ("cables", "renamed") else 1
     uplink_nics = chance.choice([1, hosts // leaves])
-    shape = Shape(hosts, rails, leaves, spines, uplink_nics, (seed + seed // len(KINDS)) % 2 == 0)
+    shape = Shape(hosts, rails, leaves, spines, uplink_nics, (seed + seed // len(kinds)) % 2 == 0)
     host, peer = chance.sample(range(1, hosts), 2)
     moment = 0 if kind == "dead" and chance.random() < 0.5 else chance.uniform(0.2, 0.6)
     batch = tuple(sorted(chance.sample(range(hosts), hosts // 2 + chance.randrange(2)))) * (kind == "slow-batch")
@@ -251,6 +261,7 @@ def time_all_pairs(mbit_s: int) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.option("--output", type=click.Path(path_type=Path), required=True)
 @click.option("--flat", is_flag=True, help="8 hosts with 2 rails on one switch, in place of leaves and spines.")
+@click.option("--held-out", is_flag=True, help="Plant the kinds that the blaming was not written for.")
 @click.option("--faulty", type=int, help="Trials with faults. Default: 60, or 40 with --flat.")
 @click.option("--healthy", default=20, show_default=True)
 @click.option("--first-seed", default=FIRST_SEED, show_default=True)
@@ -260,6 +271,7 @@ def time_all_pairs(mbit_s: int) -> dict[str, Any]:
 def main(
     output: Path,
     flat: bool,
+    held_out: bool,
     faulty: int | None,
     healthy: int,
     first_seed: int,
@@ -268,12 +280,13 @@ def main(
     keep: Path | None,
 ) -> None:
     record = json.loads(output.read_text()) if output.exists() else {"options": OPTIONS, "mbit_s": MBIT_S, "trials": {}}
-    trials, faulty, prefix = record["trials"], (40 if flat else 60) if faulty is None else faulty, "flat " * flat
+    trials, prefix = record["trials"], "flat " if flat else "held-out " if held_out else ""
+    if faulty is None:
+        faulty = 40 if flat else 60
     if timed_mbit_s and "all_pairs" not in record:
         record["all_pairs"] = time_all_pairs(timed_mbit_s)
-    plans = {
-        f"{prefix}seed {n}": (flat_trial if flat else fabric_trial)(n) for n in range(first_seed, first_seed + faulty)
-    }
+    plan_of = flat_trial if flat else partial(fabric_trial, kinds=HELD_OUT_KINDS if held_out else KINDS)
+    plans = {f"{prefix}seed {seed}": plan_of(seed) for seed in range(first_seed, first_seed + faulty)}
     for seed in range(first_seed, first_seed + healthy):
         plans[f"{prefix}healthy {seed}"] = Trial(Shape()) if flat else fabric_trial(seed, is_healthy=True)
     with ThreadPoolExecutor(at_once) as pool:

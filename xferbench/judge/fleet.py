@@ -60,6 +60,10 @@ def check_fleet(index: ResultIndex) -> Iterator[Evidence]:
     yield from _check_gpus([point for point in points if point.is_own], hosts, least_share_of(result))
     between = [point for point in result.points if not point.is_own and point.stage != "load"]
     yield from _check_nics(index, between, hosts, least_share_of(result))
+    tried = {point.op for point in between if point.status != "skipped"}
+    for op, reason in {point.op: point.reason for point in between if point.op not in tried}.items():
+        seen = f"its {op}s, as every pair skipped them ({reason})"
+        yield Evidence(Part("", "link", "the network"), "untested", seen, blocks_pass=True)
 
 
 def excluded_hosts(result: Result[Any], verdict: Verdict) -> set[str]:

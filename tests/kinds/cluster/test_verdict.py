@@ -234,3 +234,9 @@ def test_swapped_cables_are_certain_only_beside_a_majority_on_separate_networks(
         for host in hosts
     }
     assert "".join(suspect.host for suspect in swapped_cables(heard) if suspect.is_certain) == named
+
+
+def test_an_operation_that_every_pair_skipped_rules_out_a_pass():
+    verdict = judge_result(run(lambda p: p.op == "read" and unreachable(p), op_type="write,read"))
+    assert verdict.outcome == "inconclusive"
+    assert "its reads, as every pair skipped them (no answer came)" in [one.seen for one in verdict.not_tested]
