@@ -126,6 +126,20 @@ def test_a_nic_that_is_slow_a_third_of_the_time(period):
     assert [(s.kind, s.host, s.cause) for s in result.suspects] == [("nic", "node2", "intermittent")]
 
 
+@pytest.mark.parametrize("first_step", range(10, 50, 3))
+def test_a_short_disturbance_of_the_whole_fleet_blames_no_host_that_was_measured_meanwhile(first_step):
+    result = run(LeafSpine(4), True, slow(lambda p: first_step <= p.step < first_step + 4))
+    assert excluded(result) == []
+
+
+@each_way
+def test_a_nic_that_always_receives_slowly_and_at_times_sends_slowly_is_the_only_suspect(is_given):
+    def is_slow(point):
+        return point.receiver == "node7" or (point.sender == "node7" and random.Random(f"{point.test}").random() < 0.7)
+
+    assert named(run(LeafSpine(3), is_given, slow(is_slow))) == [("nic", "node7")]
+
+
 def test_a_port_that_flaps_between_its_tests():
     class Flapping(SimulatedFleet):
         def link_drops(self, nics):

@@ -47,6 +47,9 @@ def blame_steady_nics(blame: RailBlame) -> None:
         runs = [run for run in blame.by_end[end] if run.fault]
         blame.culprits.append(Culprit("nic", blame.rail, [end.host], runs, end=end))
     _blame_whole_leaves(blame, found, taken)
+    # A NIC that is always bad in one direction is the likeliest cause of what is bad at times in the other.
+    named = {end.host for end in found}
+    blame.take(lambda test: not named.isdisjoint(test[:2]))
 
 
 def _tests_with_good_partners(blame: RailBlame, end: NicEnd) -> list[PairTest]:
@@ -77,13 +80,15 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         h for run in blame.runs if not run.fault and run.stage in ("survey", "watch") for h in run.test[:2]
     )
     nics, watched = len(blame.hosts) * len(blame.inventory.rails), set[str]()
+    continued = _steps_in_one_disturbance(blame.runs)
     while True:
         # Retests are left out, as they were chosen for being bad. So are latencies, which other programs disturb.
         # Wrong data that no one host shares is left to the paths.
         unshared = [run for run in blame.unshared() if not is_late(run)]
         wrong, alone = list(filter(is_wrong, unshared)), [run for run in unshared if run.alone]
         in_all_wrong = _in_all(wrong)
-        events = [run for run in unshared if (in_all_wrong if is_wrong(run) else run.stage != "retest")]
+        events = [run for run in unshared if not is_wrong(run) and run.stage != "retest" and run.step not in continued]
+        events += wrong if in_all_wrong else []
         by_host = defaultdict(list)
         for run in events:
             for host in run.test[:2]:
@@ -116,6 +121,13 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         else:
             blame.wanted.watches += watches
         watched.add(host)
+
+
+def _steps_in_one_disturbance(runs: Sequence[JudgedRun]) -> set[int]:
+    """Returns the steps in which nothing passed, as in the step before. The whole fleet may have been slow then."""
+    good = {run.step for run in runs if not run.fault}
+    steps = sorted({run.step for run in runs})
+    return {step for earlier, step in itertools.pairwise(steps) if earlier not in good and step not in good}
 
 
 def _watches(blame: RailBlame, host: str, events: Sequence[JudgedRun]) -> list[PairTest]:
