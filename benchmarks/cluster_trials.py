@@ -26,7 +26,8 @@ from benchmarks.cluster_fabric import Fabric
 MBIT_S = 40
 # Slow links and short passes, so that two cores can run several trials at once without being what is measured.
 # A small transfer's latency would be that of the scheduler, so there is none.
-OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 64K --cache hot --measure-time 0.08"
+OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 64K --measure-time 0.08"
+OPTIONS += " --cache hot --hot-slots 16"
 TIMEOUT_S, LONGEST_S = 20, 900
 FLAT_KINDS = ("sender", "receiver", "nic", "link", "dead", "frozen")
 KINDS = (
@@ -34,7 +35,7 @@ KINDS = (
     "black-hole", "mtu", "cables", "renamed", "fleet-slows",
 )  # fmt: skip
 HELD_OUT_KINDS = ("same-address", "no-route")  # these were first planted after the others had been met
-FIRST_SEED = 1000  # those below were used while the blaming was written
+FIRST_SEED = 2000  # those below were used while the blaming was written
 _LOSS = "numgen random mod 1000 < {}"
 _CYCLES_S = {"flap": (2, 10), "at-times": (4, 12)}  # how long the fault lasts, and how often it returns
 

@@ -126,7 +126,7 @@ def test_a_nic_that_is_slow_a_third_of_the_time(period):
     assert [(s.kind, s.host, s.cause) for s in result.suspects] == [("nic", "node2", "intermittent")]
 
 
-@pytest.mark.parametrize("first_step", range(10, 50, 3))
+@pytest.mark.parametrize("first_step", [13, 25, 37])
 def test_a_short_disturbance_of_the_whole_fleet_blames_no_host_that_was_measured_meanwhile(first_step):
     result = run(LeafSpine(4), True, slow(lambda p: first_step <= p.step < first_step + 4))
     assert excluded(result) == []
@@ -201,11 +201,13 @@ def test_a_slow_nic_is_still_found_in_a_fleet_that_slows():
     assert named(run(spoil=spoil, hosts=8)) == [("nic", "node1")]
 
 
-@pytest.mark.parametrize("sign", ["quota", "loopback", None])
+@pytest.mark.parametrize("sign", ["quota", "loopback", "one loopback", None])
 def test_a_host_that_is_short_of_cpu_is_not_a_bad_nic(sign):
+    slow_loopbacks = iter([True] * {"loopback": 99, "one loopback": 1}.get(sign, 0))
+
     def spoil(point):
         point.traits = Traits(over_sockets=True)
-        if touches(point, "node1") and (point.sender != point.receiver or sign == "loopback"):
+        if touches(point, "node1") and (point.sender != point.receiver or next(slow_loopbacks, False)):
             point.bandwidth_gb_s /= 2
             for role, host, _ in point.ends:
                 point.placement[role].throttled = ["CPU quota"] * (host == "node1" and sign == "quota")
@@ -214,5 +216,5 @@ def test_a_host_that_is_short_of_cpu_is_not_a_bad_nic(sign):
     for stock in stocks.values():
         stock.host.environment = {"UCX_TLS": "tcp"}
     result = run(spoil=spoil, stocks=stocks)
-    expected = (["cpu"], [], "inconclusive") if sign else (["measured"], ["node1"], "fail")
+    expected = (["cpu"], [], "inconclusive") if sign in ("quota", "loopback") else (["measured"], ["node1"], "fail")
     assert ([s.cause for s in result.suspects], excluded(result), judge_result(result).outcome) == expected

@@ -45,11 +45,10 @@ class Blame:
         self.baseline = baseline = FleetBaseline(points, inventory.hosts, tolerance_percent)
         self.wanted = Wanted()
         self.loopbacks: list[PairTest] = []  # wanted too, to tell a host that is short of CPU from a bad NIC
-        self._loopbacks_gb_s = {
-            p.sender: p.bandwidth_gb_s or 0
-            for p in points
-            if p.is_own and p.stage == "control" and not p.is_for_latency
-        }
+        self._loopbacks_gb_s: dict[str, list[float]] = defaultdict(list)
+        for point in points:
+            if point.is_own and point.stage == "control" and not point.is_for_latency:
+                self._loopbacks_gb_s[point.sender].append(point.bandwidth_gb_s or 0)
         self._gpu_shares = gpu_shares
         self.rails = [
             RailBlame(
@@ -140,17 +139,21 @@ class Blame:
             partners = len({name for run in runs for name in run.test[:2]}) - 1
             remark = (remark or f"with all {partners} partners") + (f", on all {rails} NICs" if rails > 1 else "")
             if all(p.status == "ok" and p.traits.over_sockets and self.baseline.is_behind_the_fleet(p) for p in faults):
-                if self._want_loopbacks(host, first.rail):
+                if self._want_loopbacks([host, *(test.sender for test in self.controls(first.rail)[:1])], runs=1):
                     return None
-                if shortage := self.baseline.is_short_of_cpu(host, faults, self._loopbacks_gb_s):
+                best_gb_s = {name: max(rates) for name, rates in self._loopbacks_gb_s.items()}
+                if shortage := self.baseline.is_short_of_cpu(host, faults, best_gb_s):
+                    # One busy moment must not excuse a bad NIC.
+                    if self._want_loopbacks([host], runs=int(t.BAD_RUNS.value)):
+                        return None
                     suspect.kind, suspect.nic, suspect.cause, suspect.is_certain = "host", None, "cpu", False
                     subject, remark = host, f"it is short of CPU, as {shortage}"
         suspect.evidence = "; ".join([f"{subject} {seen}", remark, *risen_counters(faults, first.hosts)])
         return suspect
 
-    def _want_loopbacks(self, host: str, rail: str | None) -> bool:
-        hosts = [host, *(test.sender for test in self.controls(rail)[:1])]
-        missing = [PairTest.loopback(name) for name in hosts if name not in self._loopbacks_gb_s]
+    def _want_loopbacks(self, hosts: Sequence[str], runs: int) -> bool:
+        """Asks for a loopback on each host that has had fewer than `runs`, and returns whether there is any."""
+        missing = [PairTest.loopback(name) for name in hosts if len(self._loopbacks_gb_s.get(name, ())) < runs]
         self.loopbacks += [test for test in missing if test not in self.loopbacks]
         return bool(missing)
 

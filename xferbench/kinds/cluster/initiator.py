@@ -32,7 +32,8 @@ from xferbench.system.traffic import Traffic
 from xferbench.units import MIB
 
 _LATENCY_SCHEDULE = Schedule(timed_count=100, warm_up_count=10)  # 100 samples are the fewest that give a p99
-_SLOW_NETWORK_BYTES = MIB  # a default size below this means a slow network, where cold buffers only waste time
+_SLOW_NETWORK_BYTES = MIB  # a default size below this means a slow network, where a cold pool only wastes time
+_SLOW_NETWORK_SLOTS = 16  # with one slot, only a pass's last transfer would be checked, and rare corruption missed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,8 @@ class _OrderStudy(SweepStudy):
     def _adapt_to_size(self, case: Case) -> Case:
         size_bytes = case.block_bytes * case.batch
         if self._may_be_hot and size_bytes < (LEAST_BANDWIDTH_BYTES if self._has_sizes else _SLOW_NETWORK_BYTES):
-            case = replace(case, cache="hot")
+            slots = _SLOW_NETWORK_SLOTS if size_bytes >= LEAST_BANDWIDTH_BYTES else 1
+            case = replace(case, cache="hot", pool=replace(case.pool, hot_slots=slots))
         if size_bytes < LEAST_BANDWIDTH_BYTES and case.schedule.timed_count is None:
             case = replace(case, schedule=_LATENCY_SCHEDULE)
         return case
