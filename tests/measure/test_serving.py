@@ -99,6 +99,13 @@ def test_the_rate_found_meets_the_bound_and_a_quarter_more_does_not(services):
     assert passes_at(found) and passes_at(1.05 * found) and not passes_at(1.25 * found)
 
 
+@pytest.mark.parametrize("stalled", range(8))
+def test_a_stall_during_one_trial_does_not_lower_the_rate_found(stalled):
+    tried = []
+    missed = find_rate(lambda per_s: tried.append(per_s) or (per_s <= 100 and len(tried) != stalled + 1), 70, 5)
+    assert tried[-1] <= 100 < missed < 1.25 * tried[-1]
+
+
 def test_a_search_steps_down_when_its_answer_fails_and_gives_up_at_the_lowest_rate():
     tried = []
     find_rate(lambda per_s: tried.append(per_s) or per_s <= (100 if len(tried) < 6 else 80), 70, 5)

@@ -130,26 +130,32 @@ def find_rate(passes_at: Callable[[float], bool], first_per_s: float, lowest_per
     """Bisects for the highest rate that passes, and returns the lowest that failed.
 
     The last rate tried is the answer. It lies a margin under that highest rate, or has failed if none passes.
+    The rate that ends the search must fail twice, since a single stall of a host can fail any rate.
     """
-    passed, failed, per_s, is_confirming = 0.0, math.inf, first_per_s, False
+    passed, per_s, is_confirming = 0.0, first_per_s, False
+    failures: list[float] = []
     for trial in range(_MAX_TRIALS):
         per_s = float(f"{per_s:.3g}")  # so that the rate which is printed is the one that was tried
         if not passes_at(per_s):
-            failed = per_s
+            failures.append(per_s)
         elif is_confirming:
             break
         else:
-            passed = per_s
-        is_confirming = bool(passed) and (failed <= passed * _RESOLUTION or trial >= _MAX_TRIALS - 4)
+            passed, failures = per_s, [rate for rate in failures if rate > per_s]
+        failed = min(failures, default=math.inf)
+        is_close = failed <= passed * _RESOLUTION
+        is_confirming = bool(passed) and ((is_close and failures.count(failed) > 1) or trial >= _MAX_TRIALS - 4)
         if is_confirming:
             per_s = min(passed, failed) / _MARGIN
+        elif is_close:
+            per_s = failed
         elif passed:
             per_s = min(passed * _STEP_UP, math.sqrt(passed * failed))
         else:
             per_s /= 2
         if per_s < lowest_per_s and not passed:
             break
-    return failed if failed < math.inf else None
+    return min(failures, default=None)
 
 
 def _serve(pair: Pair, arrivals: Arrivals, engine: str | None, capacity_per_s: float) -> Iterator[tuple[Counts, bool]]:
