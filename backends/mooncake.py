@@ -143,7 +143,8 @@ class _BatchTransfer(Transfer):
     def post(self, slot: int) -> bool:
         call = getattr(self._engine.raw, self._call)
         answer = call(self._peer, self._near[slot].tolist(), self._far[slot].tolist(), self._lengths)
-        if bool(answer) == self._is_sync:  # The sync call returns 0 on success, and the async call 0 on failure.
+        has_failed = answer != 0 if self._is_sync else answer == 0  # a status, or else the batch's id
+        if has_failed:
             raise self._failure()
         if not self._is_sync:
             self._in_flight.append(answer)

@@ -11,13 +11,12 @@ from ctypes import addressof, c_int, c_uint64, c_void_p
 
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
-from xferbench.backends.support.data_address import interface_to_listen_on, named_address, single_data_address
+from xferbench.backends.support.data_address import named_address, single_data_address, socket_variables
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu.transfer_builder import GpuCopy
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-from xferbench.system.network import LOOPBACK
 from xferbench.threads import in_background
 from xferbench.traits import Traits
 
@@ -27,7 +26,6 @@ _INITIALIZED = 2  # Lower states are "not initialized" and "bootstrapped", and h
 _ID_BYTES, _ATTRIBUTE_BYTES = 128, 144
 _ATTRIBUTE_STRUCTS = {0: 144, 16: 128, 24: 24}  # The offset and size of nvshmemx_init_attr_t and the two within it.
 _VERSION_1 = 1 << 16  # A struct starts with an int that holds this plus its size.
-_INTERFACE_VARIABLE = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
 _WAIT_S = 0.1
 
 _guarded_call = core.function("xb_nvshmem_call", c_int, [c_void_p] * 3)
@@ -73,7 +71,7 @@ def _has_ended(step: futures.Future[None]) -> bool:
 
 
 def _variables(setup: Setup, heap_bytes: int) -> dict[str, str]:
-    """Returns NVSHMEM's settings. The user's own count for more, except against an address that the user chose."""
+    """Returns NVSHMEM's variables. Those already set are kept, but --data-address or --device-list sets the socket."""
     defaults = {
         "NVSHMEM_SYMMETRIC_SIZE": str(heap_bytes),
         "NVSHMEM_DISABLE_NCCL": "1",  # Only collectives use NCCL, which would listen on an interface of its choice.
@@ -83,12 +81,8 @@ def _variables(setup: Setup, heap_bytes: int) -> dict[str, str]:
     if setup.local_address == setup.peer_address:
         defaults["NVSHMEM_REMOTE_TRANSPORT"] = "none"
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    if (named := named_address(setup)) or not os.environ.get(_INTERFACE_VARIABLE):
-        address = single_data_address(setup, named)
-        interface = interface_to_listen_on(address, "NVSHMEM", _INTERFACE_VARIABLE + "=={} and no --data-address")
-        is_ipv6 = ":" in address and interface != LOOPBACK  # NVSHMEM passes over ::1.
-        variables[_INTERFACE_VARIABLE] = f"={interface}"
-        variables["NVSHMEM_BOOTSTRAP_UID_SOCK_FAMILY"] = "AF_INET6" if is_ipv6 else "AF_INET"
+    if (named := named_address(setup)) or not os.environ.get("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"):
+        variables |= socket_variables(single_data_address(setup, named), "NVSHMEM", "NVSHMEM_BOOTSTRAP_UID_SOCK")
     return variables
 
 
@@ -134,13 +128,12 @@ class _ProcessingElement:
 class _NvshmemExposure(Exposure):
     def __init__(self, region: Region, setup: Setup) -> None:
         super().__init__({})
-        element = _ProcessingElement(region, setup, self.cleanup)
+        self._element = _ProcessingElement(region, setup, self.cleanup)
         identity = ctypes.create_string_buffer(_ID_BYTES)
         c_int.from_buffer(identity).value = _VERSION_1 + _ID_BYTES
         _call_for_status("nvshmemx_get_uniqueid", addressof(identity))
         self.offer["id"] = identity.raw.hex()
-        self._element = element
-        self._joining = in_background(lambda: element.join(_TARGET_PE, identity.raw))
+        self._joining = in_background(lambda: self._element.join(_TARGET_PE, identity.raw))
         self._leaving: futures.Future[None] | None = None
 
     def accept(self, request: Offer) -> Offer:

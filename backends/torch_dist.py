@@ -5,8 +5,8 @@ gets one byte back, a read sends one byte and gets the blocks, and ping-pong sen
 """
 
 import contextlib
+import functools
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -22,14 +22,13 @@ from xferbench.gpu import driver
 from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.threads import in_background
 from xferbench.traits import Traits
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from xferbench.backends.support.torch_exchange import Exchanger, Finish
-
-_SHARED_GPU_WARNING = "two {} ranks share one GPU: this proves function, not speed"
 
 
 class _TorchTransfer(Transfer):
@@ -76,14 +75,18 @@ class _TorchTransfer(Transfer):
 
 
 def _open_exchangers(setup: Setup, connection_of: Callable[[int], socket.socket]) -> list["Exchanger"]:
-    """Opens a process group for each lane, since NCCL's are not thread-safe and gloo's would share a socket."""
-    from xferbench.backends.support.torch_exchange import open_exchanger
+    """Opens a process group for each lane, since NCCL's are not thread-safe and gloo's would share a socket.
+
+    It blocks until the peer has done the same.
+    """
+    from xferbench.backends.support.torch_exchange import Gloo, Nccl
 
     groups: list[Exchanger] = []
     with contextlib.ExitStack() as undo, tensors.failing_as("connecting through torch.distributed"):
         for lane in range(setup.lanes):
-            groups.append(open_exchanger(connection_of(lane), setup))
+            groups.append((Nccl if setup.seg == "vram" else Gloo)(connection_of(lane), setup))
             undo.callback(groups[-1].close)
+            groups[-1].warm_up()
         undo.pop_all()
     return groups
 
@@ -102,20 +105,11 @@ class _TorchExposure(Exposure):
         gpu = region.gpu.uuid if isinstance(region, VramRegion) else None
         super().__init__({"address": setup.local_address, "port": listener.getsockname()[1], "gpu": gpu})
         self._tensor, self._setup = tensors.tensor_of(region), setup
-        self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
-        self._groups: Future[list[Exchanger]] = Future()
-        self.cleanup.callback(self._listener.close)
+        admitted = keyed.KeyedListener(listener, setup.key, setup.lanes)
+        self.cleanup.callback(admitted.close)
+        connection_of = functools.partial(admitted.connection, timeout_s=setup.timeout_s)
+        self._groups = in_background(lambda: _open_exchangers(setup, connection_of))
         self.cleanup.callback(self._groups.add_done_callback, self._close_if_opened)
-        threading.Thread(target=self._open, daemon=True).start()
-
-    def _open(self) -> None:
-        setup = self._setup
-        try:
-            self._groups.set_result(
-                _open_exchangers(setup, lambda lane: self._listener.connection(lane, setup.timeout_s))
-            )
-        except Exception as error:
-            self._groups.set_exception(error)
 
     def _close_if_opened(self, groups: Future[list["Exchanger"]]) -> None:
         if groups.exception() is None:
@@ -156,7 +150,8 @@ class _TorchLink(Link):
         # gloo always takes sockets. NCCL joins two ranks of one GPU through the host.
         transfer.traits = Traits(waits="asleep", over_sockets=not self._tensor.is_cuda, staged=self._shared_gpu)
         if self._shared_gpu:
-            transfer.warnings.append(_SHARED_GPU_WARNING.format(driver.vendor_info().collectives))
+            library = driver.vendor_info().collectives
+            transfer.warnings.append(f"two {library} ranks share one GPU: this proves function, not speed")
         return transfer
 
 

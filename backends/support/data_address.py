@@ -89,6 +89,13 @@ def interface_to_listen_on(address: str, library: str, remedy: str) -> str:
     return interface
 
 
+def socket_variables(address: str, library: str, prefix: str) -> dict[str, str]:
+    """Returns the variables PREFIX_IFNAME and PREFIX_FAMILY, which keep NCCL's or NVSHMEM's sockets to `address`."""
+    interface = interface_to_listen_on(address, library, prefix + "_IFNAME=={} and no --data-address")
+    is_ipv6 = ":" in address and interface != network.LOOPBACK  # both libraries pass over ::1
+    return {f"{prefix}_IFNAME": f"={interface}", f"{prefix}_FAMILY": "AF_INET6" if is_ipv6 else "AF_INET"}
+
+
 def require_route(setup: Setup, source: str, peer: str) -> None:
     """Raises RunError if the IP route to `peer` avoids the chosen device, where connecting could just hang."""
     if (interface := network.route_interface(peer, source)) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from xferbench.backends.contract import Offer, Route, Setup
+from xferbench.backends.contract import Offer, Setup
 from xferbench.backends.support import keyed
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver
@@ -36,20 +36,13 @@ class Handle:
             os.close(self.descriptors.pop())
 
 
-def require_one_machine(route: Route, backend: str) -> None:
-    if not route.one_machine:
-        raise Unavailable(f"{backend} works within one host, and the target is on another", "use tcp, nixl or torch")
-
-
 class HandleServer:
     """Serves one exchange of handles in a thread. `give` gets the initiator's handle, and returns the target's."""
 
     def __init__(self, setup: Setup, give: Callable[[Handle], Handle]) -> None:
         # An abstract name leaves nothing in the file system, whichever way the process ends.
         self.offer: Offer = {"socket": f"xferbench-{os.urandom(16).hex()}"}
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{self.offer['socket']}")
-        listener.listen()
+        listener = socket.create_server(f"\0{self.offer['socket']}", family=socket.AF_UNIX)
         self._listener = keyed.KeyedListener(listener, setup.key, 1)
         self._received: Handle | None = None
         threading.Thread(target=self._serve, args=(setup.timeout_s, give), daemon=True).start()

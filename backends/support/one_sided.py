@@ -5,7 +5,9 @@ same two steps in the other direction, with a doorbell in shared memory.
 """
 
 import abc
+import contextlib
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 
 from xferbench import core
@@ -13,7 +15,7 @@ from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Rou
 from xferbench.backends.support import handoff
 from xferbench.backends.support.handoff import Handle
 from xferbench.core.transfer import NativeTransfer, Transfer
-from xferbench.errors import RunError
+from xferbench.errors import RunError, Unavailable
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
 
@@ -40,23 +42,20 @@ class OneSided(Backend):
         """Returns a link from `region` to the peer's region of the same size. It must not trust `peer.fields`."""
 
     def probe(self, route: Route) -> None:
-        handoff.require_one_machine(route, self.name)
+        if not route.one_machine:
+            cause = f"{self.name} works within one host, and the target is on another"
+            raise Unavailable(cause, "use tcp, nixl or torch")
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
         return _OneSidedExposure(self, region, setup)
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
         if setup.traffic != "ping-pong":
-            peer = handoff.take(offer, setup, self.name)
-        else:
-            peer = handoff.take(offer, setup, self.name, lambda pid: self.export(region, pid))
-        try:
+            with contextlib.closing(handoff.take(offer, setup, self.name)) as peer:
+                return self.attach(region, peer, setup)
+        with contextlib.closing(handoff.take(offer, setup, self.name, lambda pid: self.export(region, pid))) as peer:
             link = self.attach(region, peer, setup)
-            if setup.traffic != "ping-pong":
-                return link
             return _PingPongLink(link, DramRegion.attach(peer.descriptors[-1], HUGE_PAGE_BYTES))
-        finally:
-            peer.close()
 
 
 class _OneSidedExposure(Exposure):
@@ -98,8 +97,8 @@ class _PingPongLink(Link):
         self.cleanup.callback(doorbells.close)
         self.cleanup.callback(link.close)
 
-    def engines(self, job: Job) -> list[str]:
-        return list(self._link.engines(job))
+    def engines(self, job: Job) -> Sequence[str]:
+        return self._link.engines(job)
 
     def prepare(self, job: Job) -> Transfer:
         to_target, to_initiator = _doorbells_of(self._doorbells, job.lane)

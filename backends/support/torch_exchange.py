@@ -32,11 +32,12 @@ class Exchanger(abc.ABC):
     name: str
 
     def __init__(self, connection: socket.socket, setup: Setup, device: torch.device) -> None:
+        connection.settimeout(setup.timeout_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._store = PairStore(connection)
         self._rank = int(setup.role == "target")
         self._peer = 1 - self._rank
-        self._timeout = timedelta(seconds=setup.timeout_s + _GRACE_S)
-        self._wait_timeout = self._timeout
+        self._timeout = timedelta(seconds=setup.timeout_s + _GRACE_S)  # until `warm_up` has connected the ranks
         self._group: Any = None
         self.token = [torch.zeros(1, dtype=torch.uint8, device=device)]  # a request or response with no data
 
@@ -53,7 +54,7 @@ class Exchanger(abc.ABC):
         finish = (self.answer if self._rank else self.ask)(self.token, self.token)
         while not finish():
             os.sched_yield()
-        self._wait_timeout = _TRANSFER_TIMEOUT
+        self._timeout = _TRANSFER_TIMEOUT
 
     def close(self) -> None:
         group, self._group = self._group, None
@@ -89,7 +90,7 @@ class Gloo(Exchanger):
     def _wait(self, works: list[Any]) -> bool:
         # gloo's sends and receives cannot be polled: they count as complete only once waited for.
         for work in works:
-            work.wait(self._wait_timeout)
+            work.wait(self._timeout)
             progress()
         return True
 
@@ -124,16 +125,3 @@ class Nccl(Exchanger):
         # which costs nothing now.
         work.wait()
         return True
-
-
-def open_exchanger(connection: socket.socket, setup: Setup) -> Exchanger:
-    """Opens a two-rank process group over `connection`, blocking until the peer has done the same."""
-    connection.settimeout(setup.timeout_s)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    group = Nccl(connection, setup) if setup.seg == "vram" else Gloo(connection, setup)
-    try:
-        group.warm_up()
-    except BaseException:
-        group.close()
-        raise
-    return group

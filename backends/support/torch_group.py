@@ -9,8 +9,7 @@ import torch
 from torch._C._distributed_c10d import Store
 
 from xferbench.backends.support import environment
-from xferbench.backends.support.data_address import interface_to_listen_on
-from xferbench.system import network
+from xferbench.backends.support.data_address import socket_variables
 
 # Left alone, torch's NCCL watchdog aborts the whole process on an error.
 _SURVIVE_ERRORS = {
@@ -41,14 +40,12 @@ def open_gloo(
 def nccl_socket_variables(own_ip: str, is_ip_chosen: bool = False) -> dict[str, str]:
     """Returns the variables that keep NCCL's sockets to `own_ip`. Raises Unavailable if none can.
 
-    An address that the user chose counts for more than NCCL_SOCKET_IFNAME, which sites set for all jobs.
+    An address that the user chose overrides NCCL_SOCKET_IFNAME, which sites set for all jobs.
     """
     # NCCL's RAS service would listen on localhost:28028.
     variables = {"NCCL_RAS_ENABLE": os.environ.get("NCCL_RAS_ENABLE", "0")}
     if is_ip_chosen or not os.environ.get("NCCL_SOCKET_IFNAME"):
-        interface = interface_to_listen_on(own_ip, "NCCL", "NCCL_SOCKET_IFNAME=={} and no --data-address")
-        is_ipv6 = ":" in own_ip and interface != network.LOOPBACK  # NCCL passes over ::1
-        variables |= {"NCCL_SOCKET_IFNAME": f"={interface}", "NCCL_SOCKET_FAMILY": "AF_INET6" if is_ipv6 else "AF_INET"}
+        variables |= socket_variables(own_ip, "NCCL", "NCCL_SOCKET")
     return variables
 
 
