@@ -18,7 +18,7 @@ Traffic = Sequence[Sequence[int]]
 class ReceiveBuffers(abc.ABC):
     """Named buffers that collectives deliver into. Put a barrier between two deliveries to the same one."""
 
-    route: str
+    path: str  # how the bytes move, in a few words
 
     @abc.abstractmethod
     def own(self, name: str) -> Tensor: ...
@@ -45,7 +45,7 @@ class _HeapReceiveBuffers(ReceiveBuffers):
     def __init__(self, group: Group, layout: Layout) -> None:
         self._group = group
         self._heap = Heap(group, layout)
-        self.route = f"copies, {self._heap.route}"
+        self.path = f"copies, {self._heap.path}"
 
     def own(self, name: str) -> Tensor:
         return self._heap.own(name)
@@ -73,11 +73,9 @@ class _DistributedReceiveBuffers(ReceiveBuffers):
         self._group = group
         self._backend = group.process_groups.get(group.collectives)
         self._is_staged = group.on_gpu and group.collectives == "gloo"
-        self._tensors = {
-            name: torch.empty(buffer.shape, dtype=buffer.dtype, device=group.device) for name, buffer in layout.items()
-        }
+        self._tensors = {name: buffer.allocate(group.device) for name, buffer in layout.items()}
         on_gloo = "gloo, staged through DRAM" if group.on_gpu else "gloo"
-        self.route = vendor_info_of(group.host).collectives if group.collectives == "nccl" else on_gloo
+        self.path = vendor_info_of(group.host).collectives if group.collectives == "nccl" else on_gloo
 
     def own(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -92,10 +90,8 @@ class _DistributedReceiveBuffers(ReceiveBuffers):
 
     def _run(self, collective: Callable[..., Any], destination: Tensor, source: Tensor, *splits: list[int]) -> None:
         self._group.group_client.steps += 1
-        destination, source = (
-            destination.view(torch.uint8),
-            source.view(torch.uint8),
-        )  # neither library takes every type
+        # Neither library takes every type.
+        destination, source = destination.view(torch.uint8), source.view(torch.uint8)
         if self._is_staged:
             staged = torch.empty(destination.shape, dtype=torch.uint8, pin_memory=True)
             collective(staged, source.cpu(), *splits).wait()

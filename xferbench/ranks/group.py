@@ -81,10 +81,9 @@ class Group:
     def check_fits(self, need_bytes: int, remedy: str) -> None:
         """Raises UsageError unless each rank can have `need_bytes` on its device."""
         if self.on_gpu:
-            pool, what = self.gpus[self.rank], f"VRAM on GPU {self.device.index}"
-            torch.cuda.synchronize(self.device)
-            self.cpu_barrier()  # after this, every rank's GPU context has taken its memory
-            free_bytes, sharers = torch.cuda.mem_get_info(self.device)[0], self.gpus.count(pool)
+            self.barrier()  # after this, every rank's GPU context has taken its memory
+            what, free_bytes = f"VRAM on GPU {self.device.index}", torch.cuda.mem_get_info(self.device)[0]
+            sharers = self.gpus.count(self.gpus[self.rank])
         else:
             what, free_bytes = "DRAM", limits.free_dram_bytes()
             sharers = sum(place.machine == self.host.machine for place in self._placements)
@@ -143,13 +142,13 @@ class Group:
             return "the ranks are on several hosts or network namespaces, so they cannot share a heap"
         if not self.on_gpu:
             return None
-        gpus, words = [driver.device_with_uuid(uuid) for uuid in self.gpus], driver.vendor_info()
+        gpus, vendor = [driver.device_with_uuid(uuid) for uuid in self.gpus], driver.vendor_info()
         own, reason = gpus[self.rank], None
         if own is None:
             cause = driver.unavailable_reason() or "the driver does not list the GPU of torch"
-            reason = f"the heap needs {words.runtime} IPC, and {cause}"
+            reason = f"the heap needs {vendor.runtime} IPC, and {cause}"
         elif other := next((gpu for gpu in gpus if gpu and not own.can_address(gpu)), None):
-            reason = f"GPU {own.index} has no peer access to GPU {other.index}; see {words.show_peers}"
+            reason = f"GPU {own.index} has no peer access to GPU {other.index}; see {vendor.show_peers}"
         if reason := self.first_problem(reason):
             return reason
         if not any(self.group_client.gather(None in gpus, bool)):  # every rank's driver lists every GPU

@@ -29,6 +29,10 @@ class Buffer(NamedTuple):
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def allocate(self, device: torch.device) -> Tensor:
+        """Returns an uninitialised tensor of this shape and type, outside any heap."""
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
 
 Layout = Mapping[str, Buffer]
 
@@ -48,12 +52,12 @@ class Heap:
         size_bytes = max(1, layout_bytes(layout))
         if group.on_gpu:
             blocks = self._share_vram(size_bytes)
-            self.route = (
+            self.path = (
                 f"{driver.vendor_info().runtime} IPC, {'one GPU' if len(set(group.gpus)) == 1 else 'peer access'}"
             )
         else:
             blocks = [_tensor_owning(region) for region in share_dram(group.group_client, size_bytes)]
-            self.route = "shared memory"
+            self.path = "shared memory"
         own_address = blocks[group.rank].data_ptr()
         distances = [(block.data_ptr() - own_address) // DISTANCE_UNIT_BYTES for block in blocks]
         self.distances = torch.tensor(distances, device=group.device)

@@ -1,4 +1,4 @@
-"""The parent of a multi-rank command. It starts ranks, serves their group and keeps the result, without torch."""
+"""Runs a multi-rank command. Its first process starts ranks, serves their group and keeps the result, without torch."""
 
 import functools
 import time
@@ -11,12 +11,12 @@ from xferbench import interrupts
 from xferbench.control.children import Child, describe_exit
 from xferbench.control.group_client import Stop
 from xferbench.control.group_server import GroupServer, RankInterrupted
-from xferbench.control.launchers import LOOPBACK, RankInfo
-from xferbench.control.secret import fresh_token
-from xferbench.errors import PeerLost, UsageError, XferbenchError
+from xferbench.control.launchers import LOOPBACK, RankInfo, find_rank_info
+from xferbench.control.secret import fresh_token, require_secret
+from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError
 from xferbench.gpu import driver
 from xferbench.ranks import messages, rank
-from xferbench.ranks.options import MAX_LOCAL_RANKS, GroupOptions
+from xferbench.ranks.options import MAX_LOCAL_RANKS, GroupOptions, RankOptions
 from xferbench.results.kinds import KINDS, Invocation
 from xferbench.results.model import Point, Result
 from xferbench.results.recorder import Recorder
@@ -24,12 +24,37 @@ from xferbench.system import limits
 from xferbench.system.address import Address, listen
 from xferbench.system.facts import Host
 from xferbench.units import MIB, format_size
+from xferbench.wording import printable
 
 _PROCESS_BYTES = 200 * MIB  # the DRAM that one rank takes just by loading torch
 _EXIT_STATUSES = {"ok": 0, "interrupted": interrupts.EXIT_STATUS}
 
 
-def local_rank_infos(options: GroupOptions) -> list[RankInfo]:
+def run(options: GroupOptions, invocation: Invocation) -> Result[Any] | int:
+    """Runs a multi-rank workload. Returns the result on rank 0, and the exit status on a launcher's other ranks."""
+    rank_info = find_rank_info(options.rendezvous)
+    # A launcher's only process, as in an interactive srun, may start the ranks itself.
+    if rank_info is None or (rank_info.size == 1 and options.ranks):
+        rank_infos = _local_rank_infos(options)
+    else:
+        rank_infos = [rank_info]
+    if options.ranks not in (None, rank_infos[0].size):
+        raise UsageError(f"--ranks is {options.ranks}, but the launcher started {rank_infos[0].size}; drop --ranks")
+    options.check(rank_infos[0].size)
+    require_secret(rank_infos[0].listen_address, invocation.token, options.no_auth)
+    if rank_infos[0].rank == 0:
+        if options.link_gbit_s and isinstance(options, RankOptions):
+            invocation.observer.warn(f"--link-gbit-s has no effect on {options.kind}, which has no network limit")
+        return _run_job(options, rank_infos, invocation)
+    stop = rank.run_rank(rank_infos[0], invocation.token, options)
+    if stop.error:
+        error = RunError(printable(f"rank {rank_infos[0].rank} stops: {interrupts.explain(stop.error)}"))
+        error.exit_status = stop.exit_status
+        raise error
+    return stop.exit_status
+
+
+def _local_rank_infos(options: GroupOptions) -> list[RankInfo]:
     """Returns the ranks that this command must start itself, when no launcher has started any."""
     if options.rendezvous is not None:
         raise UsageError("--rendezvous is for ranks started by torchrun, srun or mpirun, and no launcher is in sight")
@@ -44,7 +69,7 @@ def local_rank_infos(options: GroupOptions) -> list[RankInfo]:
     return [RankInfo(number, size, number, Address(LOOPBACK, 0)) for number in range(size)]
 
 
-def run_job(options: GroupOptions, rank_infos: list[RankInfo], invocation: Invocation) -> Result[Any]:
+def _run_job(options: GroupOptions, rank_infos: list[RankInfo], invocation: Invocation) -> Result[Any]:
     """Runs the workload with a child for each of `rank_infos`, from rank 0 on. A launcher starts any other ranks."""
     size = rank_infos[0].size
     token = fresh_token() if len(rank_infos) == size else invocation.token

@@ -37,9 +37,7 @@ def share_dram(group_client: GroupClient, size_bytes: int) -> list[DramRegion]:
     rank, size = group_client.rank, group_client.size
     own = DramRegion.allocate(size_bytes)
     name, key = os.urandom(16).hex(), os.urandom(32)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0xferbench-{name}")
-    listener.listen(size)
+    listener = socket.create_server(f"\0xferbench-{name}", family=socket.AF_UNIX, backlog=size)
     with contextlib.closing(keyed.KeyedListener(listener, key, size)) as admitted:
         for peer, (peer_name, peer_key) in enumerate(group_client.gather((name, key), tuple[str, bytes])):
             if peer != rank:

@@ -1,8 +1,8 @@
 """Finds how much memory and CPU this process may use, including a container's limits."""
 
 import contextlib
-import os
 import resource
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,8 +31,7 @@ def describe_limits() -> Limits:
     locked_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     dev_shm_bytes = None
     with contextlib.suppress(OSError):
-        usage = os.statvfs("/dev/shm")
-        dev_shm_bytes = usage.f_blocks * usage.f_frsize
+        dev_shm_bytes = shutil.disk_usage("/dev/shm").total
     return Limits(
         memory_bytes=min((limit for limit, _ in _memory_limits_and_use()), default=None),
         cpu_cores=min(_cpu_quotas(), default=None),

@@ -144,16 +144,15 @@ def _rdma_port(folder: Path, interfaces: dict[str, Port]) -> Port:
         device, name=f"{device.name}:{folder.name}", kind="rdma", state="up" if state == "active" else state
     )
     port.link_layer, port.board = read_text(folder / "link_layer"), read_text(device / "board_id")
-    port.driver = (device / "device/driver").resolve().name if (device / "device").exists() else ""
     port.netdev = read_text(folder / "gid_attrs/ndevs/0") or _sibling_interface(device, folder.name)
     netdev = interfaces.get(port.netdev or "")
     port.firmware, port.is_management = read_text(device / "fw_ver"), is_management(folder)
     port.mtu_bytes = netdev.mtu_bytes if netdev else None
-    if (device / "device").exists():
-        port.acs_bridges = pcie.acs_bridges(device / "device")
-    if netdev and (netdev.members or not (device / "device").exists()):  # over a bond, or in software
+    if is_hardware := (device / "device").exists():
+        port.driver, port.acs_bridges = (device / "device/driver").resolve().name, pcie.acs_bridges(device / "device")
+    if netdev and (netdev.members or not is_hardware):  # over a bond, or in software
         port.members = [netdev.name]
-    elif port.is_up and (device / "device").exists() and (rate := _RDMA_RATE.match(read_text(folder / "rate"))):
+    elif port.is_up and is_hardware and (rate := _RDMA_RATE.match(read_text(folder / "rate"))):
         port.gbit_s = float(rate[1])
         if port.link_layer == "InfiniBand":
             port.built_gbit_s = port.gbit_s * (_FULL_WIDTH if rate[2] == "1" else 1)

@@ -14,6 +14,6 @@ KIND = Kind(
     options=AllToAll,
     point=AllToAllPoint,
     view=f"{__name__}.view:VIEW",
-    run="xferbench.kinds.rank_run:run",
+    run="xferbench.ranks.job:run",
     rank_cases=f"{__name__}.case:plan",
 )

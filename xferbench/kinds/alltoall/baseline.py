@@ -16,8 +16,8 @@ class TorchExchange(Exchange):
         self._buffers = open_receive_buffers(
             group, shape.receive_buffers() | {"returned": returned, "traffic": traffic}
         )
-        self.outputs = torch.empty(shape.outputs().shape, dtype=torch.bfloat16, device=group.device)
-        self.path = f"all-to-all by {self._buffers.route}"
+        self.outputs = shape.outputs().allocate(group.device)
+        self.path = f"all-to-all by {self._buffers.path}"
 
     def dispatch(self) -> None:
         destinations = self.destinations()

@@ -38,7 +38,7 @@ class _HeapExchange(Exchange):
 class CpuExchange(_HeapExchange):
     def __init__(self, group: Group, shape: Shape) -> None:
         super().__init__(group, shape)
-        self.path = f"torch ops, {self.heap.route}"
+        self.path = f"torch ops, {self.heap.path}"
         self._start = group.rank * shape.tokens
 
     def dispatch(self) -> None:
@@ -72,7 +72,7 @@ class GpuExchange(_HeapExchange):
         from xferbench.kinds.alltoall.kernels import Kernels
 
         super().__init__(group, shape, extra_buffers)
-        self.path = f"Triton kernels{' in graphs' if graphs else ''}, {self.heap.route}"
+        self.path = f"Triton kernels{' in graphs' if graphs else ''}, {self.heap.path}"
         self._kernels = kernels = Kernels(shape, group.rank, self.inputs, self.heap, self.combined)
         steps: list[Step] = [kernels.dispatch, kernels.combine]
         for step in steps:
@@ -105,7 +105,7 @@ class StepExchange(GpuExchange):
         from xferbench.ranks.device_barrier import DeviceBarrier
 
         super().__init__(group, shape, graphs=False, extra_buffers=DeviceBarrier.layout(shape.ranks))
-        self.path = f"Triton kernels and barriers in one graph, {self.heap.route}"
+        self.path = f"Triton kernels and barriers in one graph, {self.heap.path}"
         first_run(group, self._build)
 
     def _build(self) -> None:

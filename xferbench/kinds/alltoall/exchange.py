@@ -111,10 +111,7 @@ class Exchange(abc.ABC):
     def __init__(self, group: Group, shape: Shape) -> None:
         self.group, self.shape = group, shape
         self.count = 0
-        self.inputs = {
-            name: torch.empty(buffer.shape, dtype=buffer.dtype, device=group.device)
-            for name, buffer in shape.inputs().items()
-        }
+        self.inputs = {name: buffer.allocate(group.device) for name, buffer in shape.inputs().items()}
         self.combined = torch.empty(shape.tokens, shape.hidden, dtype=torch.bfloat16, device=group.device)
 
     def load(self, tokens: Tensor, ids: Tensor, weights: Tensor, scales: Tensor | None) -> None:

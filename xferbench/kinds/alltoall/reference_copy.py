@@ -69,4 +69,4 @@ def _time_collective(group: Group, traffic: Traffic, source: Tensor, options: Ra
     rows = {"rows": source[: sum(traffic[group.rank])]}
     samples = timing.time_steps(group, [lambda: buffers.all_to_all(rows, traffic)], options)
     buffers.close()
-    return CopyTime(timing.median_s(samples), f"a bare all-to-all by {buffers.route}")
+    return CopyTime(timing.median_s(samples), f"a bare all-to-all by {buffers.path}")

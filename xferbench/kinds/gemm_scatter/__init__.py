@@ -13,7 +13,7 @@ KIND = Kind(
     options=GemmScatter,
     point=GemmScatterPoint,
     view=f"{__name__}.view:VIEW",
-    run="xferbench.kinds.rank_run:run",
+    run="xferbench.ranks.job:run",
     rank_cases=f"{__name__}.case:plan",
     spellings={  # so that the command lines of Iris's examples work
         "--m": ("-m", "--m"),

@@ -53,7 +53,7 @@ def open_method(name: str, group: Group, operands: Operands, tiling: dict[str, i
         path, run, compute = _on_gpu(name, group, operands, parts[0], Tiling(**tiling), heap.distances)
     else:
         path, run, compute = _on_cpu(name, operands, parts, tiling["blk_m"], tiling["blk_n"])
-    return Method(f"{path}, {heap.route}", heap.own("c"), run, compute, heap.close)
+    return Method(f"{path}, {heap.path}", heap.own("c"), run, compute, heap.close)
 
 
 def _all_gather(group: Group, operands: Operands) -> Method:
@@ -66,7 +66,7 @@ def _all_gather(group: Group, operands: Operands) -> Method:
         buffers.all_gather("parts", torch.mm(operands.a, operands.b.T, out=part))
         c.view(m, group.size, width).copy_(parts.transpose(0, 1))
 
-    return Method(f"matmul, all-gather by {buffers.route}", c, run, operands.multiply, buffers.close, parts)
+    return Method(f"matmul, all-gather by {buffers.path}", c, run, operands.multiply, buffers.close, parts)
 
 
 def _then_copying(multiply: Step, parts: list[Tensor]) -> Step:

@@ -7,10 +7,8 @@ from xferbench.settings import choice, integer, many, option_name, setting, size
 from xferbench.sweep.options import ShapeOptions
 
 _SET_BY_THE_FILE = ("devices", "block_size", "batch_size", "traffic", "pattern")
-HOST_PATTERNS = {
-    "host-to-all": "read",
-    "all-to-host": "write",
-}  # maps each pattern to the operation that the GPUs issue
+# Maps each pattern to the operation that the GPUs issue.
+HOST_PATTERNS = {"host-to-all": "read", "all-to-host": "write"}
 
 
 @dataclass(frozen=True, kw_only=True)

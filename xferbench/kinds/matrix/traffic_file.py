@@ -26,7 +26,9 @@ _NAMED_UNIT = re.compile(
     r"(?<![a-z\d])([KMGT]i?B(?:ytes?)?|(?:kilo|mega|giga|tera|kibi|mebi|gibi|tebi)bytes?|(?<=\bin )[KMGT])(?![a-z\d])",
     re.IGNORECASE,
 )
-_AMOUNT = re.compile(r"(?<!of )\b\d[\d.]{0,20} ?[a-z]+", re.IGNORECASE)  # matches "2 GB", but not "units of 1 GB"
+# A comment such as "2 GB in all" does not give the cells' unit, so such amounts are dropped before the search for one.
+# An amount after "of" stays, since "in units of 1 GB" does give it.
+_AMOUNT = re.compile(r"(?<!of )\b\d[\d.]{0,20} ?[a-z]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
