@@ -61,6 +61,11 @@ def hold() -> None:
     """Installs handlers under which Ctrl-C, SIGTERM and SIGHUP only make `pending` return True."""
     for number in _signals():
         signal.signal(number, _record_signal)
+    watch_for_resumption()
+
+
+def watch_for_resumption() -> None:
+    """Installs the handler that `resumed_since` needs."""
     signal.signal(signal.SIGCONT, _record_resumption)
 
 

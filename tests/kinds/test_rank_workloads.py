@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import xferbench
 from tests.fixtures.harness import COMMAND
 from tests.fixtures.rank_harness import PROGRAMS, QUICK, run_expert_layer, torchrun_variables
+from xferbench import interrupts
 from xferbench.errors import Unavailable, UsageError
 from xferbench.kinds.alltoall.batch import Batch, GroupLimit
 from xferbench.kinds.alltoall.exchange import Shape
@@ -17,6 +19,8 @@ from xferbench.kinds.gemm_scatter.reference import Reference
 from xferbench.kinds.gemm_scatter.tiling import gpu_tiling
 from xferbench.present.plot.draw import render_plot
 from xferbench.ranks.inputs import RandomRows
+from xferbench.ranks.options import RankOptions
+from xferbench.ranks.timing import time_steps
 
 CPU = torch.device("cpu")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -120,6 +124,22 @@ def test_group_limited_routing_keeps_each_token_in_its_groups():
 def test_a_users_layer_agrees_with_one_process(cli):
     for lines in run_expert_layer(cli, "torch eager", [variables | NO_GPU for variables in torchrun_variables(2)]):
         assert lines == ["torch agrees on cpu with heap", "eager agrees on cpu with heap"]
+
+
+@pytest.mark.parametrize(("suspended_in", "calls"), [(None, 5), (2, 5), (4, 8)])
+def test_steps_are_timed_again_if_a_rank_was_suspended_among_them(monkeypatch, suspended_in, calls):
+    monkeypatch.setattr(interrupts, "_resumptions_s", [])  # so that later runs in this process get no warning
+    monkeypatch.setattr(interrupts, "_received_s", {})
+    made = []
+
+    def step():  # The first call and the warm-up come before the three timed ones.
+        made.append(None)
+        if len(made) == suspended_in:
+            signal.raise_signal(signal.SIGCONT)
+
+    with interrupts.held(), xferbench.join_ranks("cpu") as group:
+        (samples,) = time_steps(group, [step], RankOptions(num_iter=3, warmup_iter=1))
+    assert (len(made), len(samples)) == (calls, 3)
 
 
 def test_expert_parallel_refuses_misuse():

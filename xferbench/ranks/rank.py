@@ -31,6 +31,7 @@ class RankArguments(NamedTuple):
 
 def main(parent: Pipe) -> int:
     children.die_with_parent()
+    interrupts.watch_for_resumption()
     return run_rank(*parent.receive(RankArguments)).exit_status
 
 

@@ -1,14 +1,18 @@
 """Times steps that all ranks take together."""
 
+import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xferbench import interrupts
 from xferbench.ranks.group import Group
 from xferbench.ranks.options import RankOptions
 
+T = TypeVar("T")
 Step = Callable[[], object]
 Samples = NDArray[np.int64]
 """Each sample is the duration of one step in nanoseconds."""
@@ -39,7 +43,14 @@ def time_steps(
         iterations = int(np.clip(options.measure_time * len(steps) / iteration_s, _MIN_ITERATIONS, _MAX_ITERATIONS))
     _run(group, steps, iterations // 4 if options.warmup_iter is None else options.warmup_iter)
     after_warmup()
-    return list(_run(group, steps, iterations))
+    return list(again_if_suspended(group, lambda: _run(group, steps, iterations)))
+
+
+def again_if_suspended(group: Group, timed: Callable[[], T]) -> T:
+    """Returns what `timed` does, from a second call if any rank was suspended during the first, as by Ctrl-Z."""
+    started_s = time.monotonic()
+    times = timed()
+    return timed() if any(group.group_client.gather(interrupts.resumed_since(started_s), bool)) else times
 
 
 def _run(group: Group, steps: Sequence[Step], iterations: int) -> Samples:

@@ -15,6 +15,7 @@ from xferbench.kinds.collective.options import Collective
 from xferbench.kinds.collective.point import CollectivePoint
 from xferbench.ranks.case_loop import RankCase
 from xferbench.ranks.group import Group
+from xferbench.ranks.timing import again_if_suspended
 from xferbench.system import network
 from xferbench.system.facts import Gpu
 from xferbench.units import format_size
@@ -118,12 +119,15 @@ class CollectiveCase(RankCase[CollectivePoint]):
         calls = max(options.num_iter, options.warmup_iter) if group.on_gpu else 0  # gloo's calls each count as progress
         with group_client.doing(group_client.activity, _SLOWDOWN_ALLOWED * call_s * calls):
             self._library.run(buffers, options.warmup_iter)
-            buffers.outputs.zero_()  # so that the check is of what the timed calls wrote
-            group.barrier()
-            times_s = self._library.run(buffers, options.num_iter)
+            times_s = again_if_suspended(group, lambda: self._time_calls(buffers))
             self._repeats.append(group_client.gather(times_s, tuple[float, float | None]))
         with self.setting_up():
             self.judge(buffers.first_error())
+
+    def _time_calls(self, buffers: CollectiveBuffers) -> tuple[float, float | None]:
+        buffers.outputs.zero_()  # so that the check is of what the timed calls wrote
+        self.group.barrier()
+        return self._library.run(buffers, self._options.num_iter)
 
     def conclude(self, point: CollectivePoint) -> float:
         to_us, factor = 1e6 / self._options.num_iter, bus_factor(point.op, point.ranks)
