@@ -20,6 +20,7 @@ NIXL = ("nixl", "nixl_cu12", "nixl_cu13")
 EXTRAS = {"nixl": NIXL, "nixl-storage": NIXL, "mooncake": ("mooncake",)}
 MOONCAKE_WITHOUT_CUDA = "mooncake-transfer-engine-non-cuda"
 MARKS = {"mooncake": pytest.mark.netns} | dict.fromkeys(("torch", "torch-copy", "cuda-ipc"), pytest.mark.system)
+LIMIT_S = 400  # beside other tests, each of a GPU sweep's thousands of waits lasts a time slice of every process
 
 
 def places():
@@ -29,7 +30,9 @@ def places():
         if name not in DRAM_ONLY | SAME_PAIRS_ONLY | NEEDS_RDMA | vendor_info.other_backends(
             driver.vendor_info()
         ):  # NCCL has its own test
-            yield pytest.param(name, "gpu", id=f"{name}-gpu", marks=pytest.mark.gpu)
+            yield pytest.param(
+                name, "gpu", id=f"{name}-gpu", marks=[pytest.mark.gpu, pytest.mark.timeout(LIMIT_S + 20)]
+            )
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | {"hip-ipc"}:
             yield pytest.param(name, "fake_gpu", id=f"{name}-fake-gpu", marks=pytest.mark.system)
         if name not in DRAM_ONLY | OWN_GPU_RUNTIME | NEEDS_RDMA | {"cuda-ipc", "nvshmem"}:
@@ -64,6 +67,6 @@ class TestEveryBackend(BackendContract):
         )
 
     def run_command(self, arguments, folder):
-        outcome = self.cli(*arguments, env=self.env, prefix=self.prefix)
+        outcome = self.cli.start(*arguments, env=self.env, prefix=self.prefix).finish(LIMIT_S)
         assert not self.cli.survivors()
         return outcome.status, outcome.stderr

@@ -36,10 +36,14 @@ def test_three_members_share_a_real_gpu(cli):
     coordinator, *others = start(cli, 3, basis=options, env=first_gpu)
     outcome = coordinator.finish(280)
     assert [suspect["evidence"] for suspect in outcome.result["suspects"]] == []
-    ways = Counter((p["stage"], p["backend"], p["initiator_seg"], p["target_seg"]) for p in outcome.verified_points())
-    assert {way: count for way, count in ways.items() if way[0] in ("own", "survey")} == {
-        ("survey", "tcp", "vram", "vram"): 6 * 2,
-    }
+    # A host that shares its memory with other machines may leave the card's link in doubt, but nothing else.
+    assert outcome.status == 0 or (outcome.status == 3 and "where healthy is" in outcome.stdout), outcome.stdout
+    assert "another pro" not in outcome.stdout
+    assert all(point["verified"] for point in outcome.points)
+    ways = Counter(
+        (p["backend"], p["initiator_seg"], p["target_seg"]) for p in outcome.points if p["stage"] == "survey"
+    )
+    assert ways == {("tcp", "vram", "vram"): 6 * 2}
     assert [points[1]["verified"] for points in outcome.result["checks"].values()] == [True] * 3
     assert [other.finish().status for other in others] == [0, 0]
     assert not cli.survivors()
