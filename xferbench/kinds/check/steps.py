@@ -13,6 +13,7 @@ Step = list[CheckPoint]
 
 # Each size keeps the fastest link of its kind busy for over ten times as long as a transfer takes to start.
 _HOST_BYTES, _C2C_BYTES, _PEER_BYTES, _NIC_BYTES, _DRAM_BYTES = 16 * MIB, 64 * MIB, 64 * MIB, 2 * MIB, 16 * MIB
+_HOST_DEPTH = 2  # with the next copy queued, the link does not rest while the CPU wakes and posts it
 _NIC_DEPTH, _MOST_DRAM_THREADS = 8, 8
 _ROUNDS, _QUICK_ROUNDS = 7, 2  # seven rounds join every pair of eight GPUs, and two tell a GPU from a link
 
@@ -40,9 +41,8 @@ def _gpu_steps(host: Host, quick: bool) -> Iterator[Step]:
     backend = vendor_info_of(host).ipc_backend
 
     def with_host(test: CheckTest, op: str, gpu: Gpu) -> CheckPoint:
-        return _point(
-            test, backend, gpu.index, None, _C2C_BYTES if gpu.c2c_links else _HOST_BYTES, op=op, engine="copy"
-        )
+        size_bytes = _C2C_BYTES if gpu.c2c_links else _HOST_BYTES
+        return _point(test, backend, gpu.index, None, size_bytes, op=op, engine="copy", depth=_HOST_DEPTH)
 
     for gpu in host.gpus:
         beyond_cache_bytes = round_up(max(_PEER_BYTES, 4 * gpu.l2_bytes), MIB)

@@ -170,7 +170,7 @@ def _run_transfers(step: Step, host: Host) -> Step:
         cleanup.callback(os.sched_setaffinity, 0, allowed_cpus)
         cleanup.push(lambda kind, *_: pair.close() if kind in (None, Unavailable) else None)  # else we are replaced
         pair.open(case, group.region_bytes)
-        Measurement(case).repeat(pair, ReferenceCopies(pair), whole, lambda _: None)
+        Measurement(case).repeat(pair, ReferenceCopies(pair), whole)
     if not whole.shares:
         return [whole]
     points = []
@@ -190,7 +190,7 @@ def _run_transfers(step: Step, host: Host) -> Step:
 
 def _case_of(step: Step, host: Host) -> Case:
     first = step[0]
-    pool_bytes = first.block_bytes * first.depth
+    pool_bytes = first.block_bytes * (first.depth if first.nics else 1)  # a GPU's queued copies run one after another
     if first.test == "DRAM":
         caches_bytes = max(host.cache_bytes.values(), default=0) * min(first.threads, host.last_level_caches)
         pool_bytes = min(max(_DRAM_POOL_BYTES[0], 2 * caches_bytes), _DRAM_POOL_BYTES[1])
