@@ -1,6 +1,7 @@
 """A reference that is slower than its point is timed again, and is left out if it stays slower."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from xferbench import Sweep, run
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.kinds.kv.study import KvCase
 from xferbench.measure import reference_copy
+from xferbench.measure.calibration import brief_rate_gb_s
 from xferbench.results.model import SweepPoint
 
 ONE_POINT = {"op_type": "write", "block_size": "64K", "total_buffer_size": "4M", "measure_time": 0.004}
@@ -34,3 +36,17 @@ def test_one_piece_is_shown_only_if_pages_do_not_beat_it(one_piece_gb_s, shown_g
     point = KvPoint(**case, batch=8, model="tiny", tokens=1, page_size=1, kv_dtype="bf16", bandwidth_gb_s=2.0)
     KvCase.add_reference(None, point, SweepPoint(**case, batch=1, bandwidth_gb_s=one_piece_gb_s))
     assert point.one_piece_gb_s == shown_gb_s
+
+
+def test_a_trial_ends_early_only_if_it_is_far_behind():
+    def bursts_against(to_beat_gb_s):
+        def run_at_1_gb_s(counts):
+            bursts.append(counts)
+            return [SimpleNamespace(started_ns=0, ended_ns=1000 * counts[0])]
+
+        bursts, lanes = [], [SimpleNamespace(op="write", bytes_per_turn=1000)]
+        pair = SimpleNamespace(case=SimpleNamespace(depth=1), lanes=lanes, run=run_at_1_gb_s)
+        assert brief_rate_gb_s(pair, 1e-3, to_beat_gb_s) == pytest.approx(1)
+        return len(bursts)
+
+    assert bursts_against(0) == bursts_against(1.1) > bursts_against(2)

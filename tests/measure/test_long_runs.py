@@ -9,8 +9,10 @@ import xferbench
 from tests.fixtures.etcd import running_etcd
 from tests.fixtures.harness import wait_until
 from tests.fixtures.rank_harness import free_port
+from xferbench.errors import PeerLost
 from xferbench.measure import passes
 from xferbench.measure.case_loop import CaseLoop
+from xferbench.measure.pair import Pair
 from xferbench.results.observer import Observer
 
 SHORT_PARTS = (
@@ -100,3 +102,14 @@ def test_points_in_parts_have_their_counts_and_are_shown_once(monkeypatch):
     assert [(each.transfers, each.latency_us.samples, each.verified) for each in finished] == [(10, 10, True)] * 2
     assert not any("cut short" in warning for each in finished for warning in each.warnings)
     assert sorted({point.transfers for point in kept}) == list(range(1, 11))
+
+
+def test_a_verified_point_outlives_a_target_that_is_lost_in_the_look_for_other_programs(monkeypatch):
+    def lose_the_target(pair, is_urgent):
+        pair.enter("looking for other programs")
+        raise PeerLost("the target died")
+
+    monkeypatch.setattr(Pair, "sample_gpus", lose_the_target)
+    result = xferbench.run(xferbench.Sweep(block_size="4K,8K", num_iter=5, **QUICK))
+    assert [(each.status, each.verified, each.transfers) for each in result.points] == [("ok", True, 5)]
+    assert result.status == "failed" and "the target died (looking for other programs" in result.error

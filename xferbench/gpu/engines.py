@@ -109,7 +109,9 @@ def _set_up_graph(builder: GpuTransferBuilder) -> NativeTransfer:
     slots, batch = copy.source.slots, copy.source.batch
     if batch > _MAX_GRAPH_NODES:
         raise Unavailable(f"a graph holds at most {_MAX_GRAPH_NODES} blocks", "use --engine kernel")
-    each_slot_has_one = slots <= _MAX_GRAPHS and slots * batch <= _MAX_GRAPH_NODES
+    # For one block at a time, updating one graph is quicker than rotating through hundreds.
+    most_graphs = _MAX_TRIED_GRAPHS if batch == copy.depth == 1 else _MAX_GRAPHS
+    each_slot_has_one = slots <= most_graphs and slots * batch <= _MAX_GRAPH_NODES
     nodes = np.zeros((slots if each_slot_has_one else copy.depth, batch), np.uint64)
     fills = (functools.partial(_fill_slot, copy, index % slots, row.ctypes.data) for index, row in enumerate(nodes))
     copy.graphs = handle_array([device.create_graph(fill, copy.stream, builder.cleanup) for fill in fills])

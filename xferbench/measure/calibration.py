@@ -7,7 +7,8 @@ from xferbench.measure.pair import Pair
 from xferbench.sweep.case import burst_bytes
 from xferbench.units import gb_per_s
 
-_TRIAL_BURSTS = 3
+_TRIAL_BURSTS = 2  # these follow the two or more of `calibrate`
+_CONTENDER_SHARE = 0.8
 _BALANCING_BURSTS = 2
 _MAX_COUNT = 1 << 32  # ends the doubling of a burst even if the clock stands still
 
@@ -20,8 +21,8 @@ class Calibration:
     depth: int
 
     def counts(self, seconds: float) -> list[int]:
-        # Filling and draining the pipeline must be a small part of the burst.
         """Returns how many turns each lane needs for a burst of about `seconds`."""
+        # Filling and draining the pipeline must be a small part of the burst.
         fewest = 1 if self.depth == 1 else 4 * self.depth
         seconds = max(seconds, fewest * max(self.turn_s))
         return [min(max(fewest, round(seconds / turn_s)), _MAX_COUNT) for turn_s in self.turn_s]
@@ -67,12 +68,15 @@ def _direction_seconds(pair: Pair, timings: list[Timing]) -> list[float]:
     return [seconds[lane.op] for lane in pair.lanes]
 
 
-def brief_rate_gb_s(pair: Pair, burst_s: float) -> float:
-    """Returns the best rate of a few short bursts, since interference only ever slows a burst down."""
+def brief_rate_gb_s(pair: Pair, burst_s: float, to_beat_gb_s: float = 0.0) -> float:
+    """Returns the best rate of a few short bursts, since interference only ever slows a burst down.
+
+    It takes fewer if the rate is far below `to_beat_gb_s`.
+    """
     calibration = calibrate(pair, burst_s)
     counts = calibration.counts(burst_s)
-    if max(counts) == 1 and max(calibration.turn_s) > burst_s:  # `calibrate` has already timed this burst twice
-        seconds = max(calibration.turn_s)
-    else:
-        seconds = min(wall_seconds(pair.run(counts)) for _ in range(_TRIAL_BURSTS))
-    return gb_per_s(burst_bytes(pair.lanes, counts), seconds)
+    size_bytes, seconds = burst_bytes(pair.lanes, counts), calibration.burst_s(counts)
+    is_timed = max(counts) == 1 and seconds > burst_s  # `calibrate` has already timed this burst twice
+    if not is_timed and gb_per_s(size_bytes, seconds) >= _CONTENDER_SHARE * to_beat_gb_s:
+        seconds = min(seconds, *(wall_seconds(pair.run(counts)) for _ in range(_TRIAL_BURSTS)))
+    return gb_per_s(size_bytes, seconds)

@@ -37,6 +37,7 @@ class CaseLoop:
         self._current: tuple[CaseGroup, int, SweepPoint] | None = None
         # What is checked so far of the current point, if it runs in parts.
         self._verified_part: SweepPoint | None = None
+        self._verified_point: SweepPoint | None = None  # the current point, once only its extras remain
 
     def run(self, groups: list[CaseGroup], repeats: int, new_pair: Callable[[Backend], Pair]) -> None:
         # Each repeat is a whole sweep, so that a point's repeats see the machine at different times.
@@ -90,9 +91,8 @@ class CaseLoop:
             if not self._is_last_repeat:
                 self._measurements[key] = measurement
             try:
-                measurement.repeat(
-                    pair, references, point, self._save_partial if measured_case is case else lambda _: None
-                )
+                callbacks = (self._save_partial, self._keep) if measured_case is case else ()
+                measurement.repeat(pair, references, point, *callbacks)
             except Unavailable as unavailable:
                 pair.release()
                 return _skipped(point, unavailable)
@@ -145,7 +145,7 @@ class CaseLoop:
             self._watchdog.check_stop()
             if self._current is None and not self._recorder.result.points:
                 self._recorder.write()
-            self._current, self._verified_part = (group, index, point), None
+            self._current, self._verified_part, self._verified_point = (group, index, point), None, None
         return point
 
     def _save_partial(self, verified_part: SweepPoint) -> None:
@@ -155,6 +155,9 @@ class CaseLoop:
             self._verified_part = verified_part
             self._recorder.record(verified_part, self._current[1], is_final=False)
             self._recorder.write()  # written here, or the main thread might write during a timed pass
+
+    def _keep(self, verified_point: SweepPoint) -> None:
+        self._verified_point = verified_point
 
     def _record(self, index: int, point: SweepPoint) -> None:
         with self._lock:
@@ -170,14 +173,15 @@ class CaseLoop:
         return next((point for point in self._recorder.result.points[index : index + 1] if point.status == "ok"), None)
 
     def conclude(self, failure: tuple[BaseException, str] | None, interrupted: bool) -> None:
-        """Ends the result, and records a point that was under way as cut short or as failed."""
+        """Ends the result, and records a point that was under way as whole, cut short or failed."""
         with self._lock:
             cause = None if failure is None else describe(failure[0])
             if self._current is not None:
                 group, index, begun = self._current
-                if interrupted and self._verified_part is not None:
+                if kept := self._verified_point or (self._verified_part if interrupted else None):
                     self._recorder.advance()
-                    self._recorder.record(self._verified_part, index)
+                    self._recorder.record(kept, index)
+                    cause = failure and f"{cause} ({failure[1]})"
                 elif failure is not None and not interrupted:
                     # Start from a blank point, as the abandoned measuring thread may still be changing the old one.
                     failed, (error, where) = group.blank_point(group.cases[index]), failure

@@ -90,6 +90,7 @@ class Check(Message):
     """Has the target verify its memory, in which `windows` were written since the last Poison."""
 
     windows: Windows
+    wants_placement: bool = True  # describing a GPU takes milliseconds
 
 
 class SampleGpus(Message):

@@ -68,6 +68,7 @@ class Pair:
         self.prepare_ns: list[int] = []
         self.target_cpus: set[int] = set()
         self._target_answers = False
+        self._target_may_answer = True  # it has not yet said that it takes no part in this case
         self._next_slots: list[int] = []
 
     def enter(self, phase: str, allowance_s: float | None = None) -> None:
@@ -127,7 +128,7 @@ class Pair:
 
     def arrange(self, case: Case) -> None:
         """Lays out the case's lanes on both sides, and fills their sources."""
-        self.case, lanes = case, case.lanes()
+        self.case, lanes, self._target_may_answer = case, case.lanes(), True
         if not self._target_knows_layers and any(lane.area.layers for lane in lanes):
             raise Unavailable("the target's version cannot lay out a cache's layers", "upgrade xferbench there")
         pool_bytes = sum(area.pool_bytes for lane in lanes for area in lane.areas)
@@ -141,8 +142,9 @@ class Pair:
         descriptors = sum(area.descriptors for lane in lanes for area in (lane.area, *lane.rest))
         self.enter("preparing", descriptors * _PREPARE_S_PER_DESCRIPTOR + self._gpu_allowance_s)
         self.use(lanes, [])
-        prepared = ask(self._peer, m.Prepare(engine, self.case.depth, self.case.max_sms), m.Prepared)
-        self._target_answers = prepared.answers
+        if self._target_may_answer:
+            prepared = ask(self._peer, m.Prepare(engine, self.case.depth, self.case.max_sms), m.Prepared)
+            self._target_answers = self._target_may_answer = prepared.answers
         self.prepare_ns, self.target_cpus = [], set()
         for index, (lane, job) in enumerate(
             zip(lanes, self.side.jobs(engine, self.case.depth, self.case.max_sms), strict=True)
@@ -241,10 +243,11 @@ class Pair:
         if self.case.target_seg == "vram":  # the target may just have used our GPU, so switch it back before timing
             driver.wake_used_devices()
 
-    def check(self, written: list[Window]) -> tuple[Mismatch | None, dict[str, Placement]]:
+    def check(self, written: list[Window], wants_placement: bool) -> tuple[Mismatch | None, dict[str, Placement]]:
         """Verifies both sides' destinations. Returns the first wrong byte, if any, and each role's placement."""
         self.enter("verifying", self._memory_allowance_s)
-        near, far = self._on_both_sides(lambda: self.side.check(written), m.Check(written), m.Checked)
+        request = m.Check(written, wants_placement)
+        near, far = self._on_both_sides(lambda: self.side.check(written, wants_placement), request, m.Checked)
         placement, self.last_checks = {"initiator": near.placement}, [near]
         if not self.backend.own_target_seg:
             placement["target"] = far.placement

@@ -14,6 +14,7 @@ from xferbench.measure.pair import Pair
 from xferbench.measure.samples import PointSamples
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Window
+from xferbench.sweep.case import burst_bytes
 
 # The passes use different poison bytes, since one pattern byte in 256 equals the poison and so proves nothing.
 _BANDWIDTH_POISON, _LATENCY_POISON = 0xA5, 0x5A
@@ -28,6 +29,7 @@ _BESIDE_MEASURE_S = 0.5  # the default with --beside, where a window must outlas
 _WINDOWS = 10
 _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3
+_TRIAL_MARGIN = 1.03  # windows that fell just short of their length would make the pass a whole window longer
 _SINGLE_WINDOW_FACTOR = 20  # a single window suffices if it lasts this many times --measure-time
 _SHAPER_CREDIT_RATIO = 1.03  # an early window this much faster than the later ones is using a traffic shaper's credit
 _MAX_CREDIT_BYTES, _MAX_DRAIN_S = 16e6, 0.5
@@ -57,10 +59,11 @@ def _is_mapped_or_null(pair: Pair) -> bool:
     return pair.links[0].peer_memory is not None or not pair.backend.moves_data
 
 
-def measure(pair: Pair, samples: PointSamples, save: Callable[[], None]) -> None:
+def measure(pair: Pair, samples: PointSamples, save: Callable[[], None], trial_gb_s: float | None = None) -> None:
     """Runs both passes over the prepared transfers, and adds them to `samples` as one repeat.
 
     A long repeat calls `save` between its parts, when everything in `samples` has been verified.
+    `trial_gb_s` is the rate in a trial that has just run, which stands for most of a one-way copy's warm-up.
     """
     schedule, lanes = pair.case.schedule, len(pair.lanes)
     parts = max(1, math.ceil(measure_seconds(pair) / PART_S))
@@ -76,7 +79,12 @@ def measure(pair: Pair, samples: PointSamples, save: Callable[[], None]) -> None
     pair.enter("warming up")
     turn_s = wall_seconds(pair.run([warm_up_count] * lanes)) / warm_up_count if warm_up_count else None
     if timed_count is None:
-        calibration = calibrate(pair, window_s, warm_up_s=2 * window_s)
+        if trial_gb_s and _is_mapped_or_null(pair) and pair.case.traffic == "stream":
+            trial_turn_s = burst_bytes(pair.lanes, [1] * lanes) / (_TRIAL_MARGIN * trial_gb_s) / 1e9
+            calibration = Calibration([trial_turn_s] * lanes, pair.case.depth)
+            pair.run(calibration.counts(window_s / 5))  # the engine may have been prepared anew
+        else:
+            calibration = calibrate(pair, window_s, warm_up_s=2 * window_s)
         if may_be_shaped:
             calibration = _drain_shaper_credit(pair, calibration, window_s)
         counts, latency_count = calibration.counts(window_s), _latency_count(calibration, measure_seconds(pair))
@@ -243,7 +251,7 @@ def _bandwidth_pass(
     yield windows
     pair.case.after_timing()
     written = [Window(window.first_slot, count * len(windows)) for window, count in zip(poisoned, counts, strict=True)]
-    samples.placement = placement = verify(pair, written, "bandwidth pass")
+    samples.placement = placement = verify(pair, written, "bandwidth pass", wants_placement=True)
     placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
     if "target" in placement:
         placement["target"].cpus = sorted(pair.target_cpus)
@@ -259,11 +267,11 @@ def _latency_pass(pair: Pair, count: int, queued: bool) -> list[Timing]:
     return timings
 
 
-def verify(pair: Pair, written: list[Window], pass_name: str) -> dict[str, Placement]:
-    """Raises DataError if any byte is wrong, and otherwise returns each role's placement."""
+def verify(pair: Pair, written: list[Window], pass_name: str, wants_placement: bool = False) -> dict[str, Placement]:
+    """Raises DataError if any byte is wrong, and otherwise returns each role's placement, blank unless wanted."""
     if not pair.backend.moves_data:
         written = [Window(window.first_slot, 0) for window in written]
-    mismatch, placement = pair.check(written)
+    mismatch, placement = pair.check(written, wants_placement)
     if mismatch is not None:
         raise DataError(mismatch, pass_name)
     return placement

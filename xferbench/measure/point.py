@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import get_args
 
 from xferbench.errors import Unavailable
 from xferbench.gpu import management
+from xferbench.judge.thresholds import GPU_START_S
 from xferbench.measure import passes, serving
 from xferbench.measure.beside import ConcurrentGemm
 from xferbench.measure.calibration import brief_rate_gb_s
@@ -26,11 +28,11 @@ from xferbench.system.facts import GpuState
 from xferbench.traits import SmUse
 from xferbench.units import MIB
 
-_TRIAL_SHARE = 1 / 25  # the length of an engine's trial burst, as a share of --measure-time
+_TRIAL_SHARE, _REFERENCE_SHARE = 1 / 50, 1 / 25  # the lengths of their bursts, as shares of --measure-time
 # With a hot cache each engine is tried this often, as another process on the core can briefly halve its rate.
 _HOT_ROUNDS = 3
 _HOPELESS_RATIO = 3  # an engine this many times slower than the best is not tried again
-# After a transfer this large that gets less than this share of its limit, other programs are looked for at once.
+# After a transfer this large that gets under this share of its limit once started, other programs are looked for.
 _LARGE_BYTES, _SLOW_SHARE = 16 * MIB, 0.7
 _AS_FAST_SHARE = 0.97
 
@@ -49,11 +51,17 @@ class Measurement:
         self._gemm = ConcurrentGemm(case, case.beside_workload) if case.beside_workload else None
 
     def repeat(
-        self, pair: Pair, references: ReferenceCopies, point: SweepPoint, save: Callable[[SweepPoint], None]
+        self,
+        pair: Pair,
+        references: ReferenceCopies,
+        point: SweepPoint,
+        save: Callable[[SweepPoint], None] = lambda _: None,
+        keep: Callable[[SweepPoint], None] = lambda _: None,
     ) -> None:
         """Measures the case once more, and fills in `point` with the figures of all repeats so far.
 
         During a long repeat, `save` gets a partial copy of the point each time that more of it is verified.
+        `keep` gets a copy once all of it is, before the look for other programs and the reference copy.
         """
         case = self._case
         if case.engine not in (None, *pair.backend.engines):
@@ -71,7 +79,8 @@ class Measurement:
             point.path += f", on {tuned.max_sms} SMs{', paced' if tuned.pace_gb_s else ''}"
         point.moves_data = pair.backend.moves_data
         point.latency_clock = "gpu" if first.own_loop else "host"
-        measure = self._gemm.measure if self._gemm else passes.measure
+        trial_gb_s = plain_copies_gb_s.get(engine or "", 0.0)
+        measure = self._gemm.measure if self._gemm else functools.partial(passes.measure, trial_gb_s=trial_gb_s)
         measure(pair, self._samples, lambda: save(self._partial_point(point, pair)))
         if self._gemm:
             point.beside = self._gemm.outcome(self._samples.gb_s)
@@ -80,7 +89,6 @@ class Measurement:
         point.warnings += dict.fromkeys(warning for transfer in pair.transfers for warning in transfer.warnings)
         plain_engine = engine if first.is_plain_copy else None
         if plain_engine:
-            trial_gb_s = plain_copies_gb_s.get(plain_engine, 0.0)
             plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._samples.repeat_windows_gb_s)
         pair.release()
         case.time_preparing(point, lambda: pair.time_preparing(engine))
@@ -97,9 +105,12 @@ class Measurement:
         for role, placement in point.placement.items():
             self._counters[role].update(placement.counters)
             placement.counters = dict(self._counters[role])
+        if not case.runs_in_step:  # completing such a point waits for the other pairs
+            case.complete(verified := copy.deepcopy(point))
+            keep(verified)
         self._sample_gpus(point, pair)
 
-        burst_s = min(measure_s, passes.MAPPED_MEASURE_S) * _TRIAL_SHARE
+        burst_s = min(measure_s, passes.MAPPED_MEASURE_S) * _REFERENCE_SHARE
         if case.wants_reference and (reference := references.measure(burst_s, plain_copies_gb_s, point)):
             self._references.append(reference)
             self._fill_in_reference(point, plain_engine)
@@ -107,7 +118,8 @@ class Measurement:
 
     def _sample_gpus(self, point: SweepPoint, pair: Pair) -> None:
         """Adds to the point what other programs did on its GPUs after this repeat and around the earlier ones."""
-        is_slow = (point.bandwidth_gb_s or 0) < _SLOW_SHARE * (point.limit_gb_s or 0)
+        moving_s = point.seconds - GPU_START_S.value * point.transfers / len(pair.lanes)
+        is_slow = point.bytes / 1e9 < _SLOW_SHARE * (point.limit_gb_s or 0) * moving_s
         sampled = pair.sample_gpus(is_urgent=is_slow and point.block_bytes * point.batch >= _LARGE_BYTES)
         for role, placement in point.placement.items():
             for state in (*sampled.get(role, ()), *placement.gpus):
@@ -169,14 +181,15 @@ def _try_engines(pair: Pair, chosen: str | None, burst_s: float) -> tuple[str | 
     holds_sms: dict[str, SmUse | None] = {}
     rounds = 0 if len(candidates) < 2 else _HOT_ROUNDS if pair.case.cache == "hot" else 1
     for engine in list(candidates) * rounds:
-        if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < max(rates_gb_s.values(), default=0):
+        best_gb_s = max(rates_gb_s.values(), default=0)
+        if rates_gb_s.get(engine, math.inf) * _HOPELESS_RATIO < best_gb_s:
             continue
         with contextlib.suppress(Unavailable):
             prepared = None
             pair.prepare(engine)
             prepared, holds_sms[engine] = engine, pair.transfers[0].traits.holds_sms
             pair.enter(f"trying the {engine} engine")
-            rates_gb_s[engine] = max(brief_rate_gb_s(pair, burst_s), rates_gb_s.get(engine, 0.0))
+            rates_gb_s[engine] = max(brief_rate_gb_s(pair, burst_s, best_gb_s), rates_gb_s.get(engine, 0.0))
             if pair.transfers[0].is_plain_copy:
                 plain_copies_gb_s[engine] = rates_gb_s[engine]
     best = choose_engine(rates_gb_s, holds_sms) if rates_gb_s else next(iter(candidates), None)

@@ -60,8 +60,8 @@ class Responder:
                 return self._answer(request)
             case m.Serve():
                 return self._serve(request)
-            case m.Check(windows):
-                return self.side.check(windows)
+            case m.Check(windows, wants_placement):
+                return self.side.check(windows, wants_placement)
             case m.SampleGpus():
                 self._drop_answers()
                 return m.GpusSampled(self.side.sample_gpus())

@@ -151,8 +151,8 @@ class Side:
         for lane_area in sources:
             area = lane_area.area
             key = (lane_area.connection, area.offset, lane_area.seed)
-            if self._filled.get(key, 0) < area.end:
-                self.regions[lane_area.connection].fill(area.offset, area.end - area.offset, lane_area.seed)
+            if (start := self._filled.get(key, area.offset)) < area.end:
+                self.regions[lane_area.connection].fill(start, area.end - start, lane_area.seed)
             filled[key] = area.end
         self._filled = filled
 
@@ -210,13 +210,13 @@ class Side:
         self._traffic.start()
         self._usage_start = (time.process_time(), time.monotonic(), limits.throttled_periods())
 
-    def check(self, written: list[Window]) -> Checked:
+    def check(self, written: list[Window], wants_placement: bool = True) -> Checked:
         """Verifies that the written blocks hold the source's pattern, and that all other poison is intact."""
         self.check_windows(written)
         if self._poisoned is None:
             raise RunError("nothing was poisoned, so there is nothing to check")
         carriers = self._traffic.stop(burst_bytes(self.lanes, [window.count for window in written]))
-        placement = self._placement(carriers)
+        placement = self._placement(carriers) if wants_placement else Placement()
         warnings = check_choice(self.options, self.role, carriers, self.host.ports)
         poisoned, byte = self._poisoned
         for lane_area in self._destinations:

@@ -10,7 +10,7 @@ from xferbench.units import MIB, round_up
 T = TypeVar("T")
 
 _MIN_PART_BYTES = 8 * MIB  # smaller ranges stay on the calling core, whose cache a hot point relies on
-_MAX_THREADS = 4
+_MAX_THREADS = 8
 _PAGE_BYTES = 4096
 
 
