@@ -57,3 +57,9 @@ def test_options_are_read_from_the_command_only_if_none_are_recorded():
     assert older.points[0].traits.target_spins
     newer = make_result([make_point()], command=command, options={"num_files": ["3"]})
     assert store.decode(store.encode(newer).decode(), "newer") == newer
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_vmm": ["True"]}])
+def test_a_nixlbench_run_with_vmm_is_not_taken_for_one_without(options):
+    result = make_result([make_point()], command=["xferbench", "nixlbench", "--enable_vmm=True"], options=options)
+    assert store.decode(store.encode(result).decode(), "older").options == {"vram_allocator": ["vmm"]}

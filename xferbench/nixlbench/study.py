@@ -8,6 +8,7 @@ from msgspec import Struct
 from xferbench.backends import AUTO
 from xferbench.nixlbench.plan import Plan, ProcessPair
 from xferbench.results.model import Share, SweepPoint
+from xferbench.results.nixlbench_table import as_sweep_options
 from xferbench.results.yardsticks import capacity_gb_s
 from xferbench.sweep.case import Case, Flow, Pool
 from xferbench.sweep.options import Sweep
@@ -65,8 +66,7 @@ class PairStudy(Study):
         return self._plan.command()
 
     def option_texts(self) -> dict[str, list[str]]:
-        # --total_buffer_size is left out, because in nixlbench it only reserves memory and changes no figure.
-        return {name: [text] for name, text in self._plan.flag_texts().items() if name != "total_buffer_size"}
+        return as_sweep_options({name: [text] for name, text in self._plan.flag_texts().items()})
 
     def cases(self, hosts: Hosts) -> list[Case]:
         sweep, plan = self.options, self._plan

@@ -177,7 +177,7 @@ def _result(table: _PrintedTable) -> Result[Any]:
         status="failed" if table.error else "ok",
         error=table.error,
         command=[TOOL, *(f"--{name}={value}" for name, value in table.options.items())],
-        options=_run_options(table),
+        options=as_sweep_options({name: [value] for name, value in table.options.items()}),
         started="undated",
         build=Build(version="", mode=UNKNOWN),
         warnings=table.warnings,
@@ -186,10 +186,10 @@ def _result(table: _PrintedTable) -> Result[Any]:
     )
 
 
-def _run_options(table: _PrintedTable) -> dict[str, list[str]]:
-    """Returns the banner's options as a result records them."""
-    options = {name: [value] for name, value in table.options.items()}
-    options.pop("total_buffer_size", None)  # in nixlbench it only reserves memory
+def as_sweep_options(flags: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Returns nixlbench's flags as a result records them, under the sweep's names."""
+    options = dict(flags)
+    options.pop("total_buffer_size", None)  # in nixlbench it only reserves memory, and changes no figure
     if vmm := options.pop("enable_vmm", None):
-        options["vram_allocator"] = ["vmm" if vmm[0] in ("1", "true") else "plain"]
+        options["vram_allocator"] = ["vmm" if vmm[-1].lower() in ("1", "true") else "plain"]
     return options

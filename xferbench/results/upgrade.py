@@ -6,6 +6,7 @@ from typing import Any
 
 from xferbench.results.link_limits import recorded_crossings, set_limit
 from xferbench.results.model import Result, SweepPoint
+from xferbench.results.nixlbench_table import as_sweep_options
 from xferbench.traits import Traits
 
 # The backends and wordings of the releases that wrote such files. They do not follow today's.
@@ -26,6 +27,8 @@ _ZERO_COPY_READ = (
 def upgrade(result: Result[Any], stored_fields: Sequence[Collection[str]]) -> None:
     """Completes `result` in place. `stored_fields` names, for each point, the fields that its file had."""
     result.options = result.options or _options(result.command)
+    if "nixlbench" in result.command[:2]:
+        result.options = as_sweep_options(result.options)
     for point, stored in zip(result.points, stored_fields, strict=True):
         if not isinstance(point, SweepPoint):
             continue
@@ -45,10 +48,6 @@ def _options(command: Sequence[str]) -> dict[str, list[str]]:
             if not has_value:
                 value = "true" if following.startswith("--") else following
             options.setdefault(name.replace("-", "_"), []).append(value)
-    if "nixlbench" in command[:2]:
-        options.pop("total_buffer_size", None)  # in nixlbench it only reserves memory
-        if "enable_vmm" in options:
-            options["vram_allocator"] = ["vmm" if options.pop("enable_vmm")[-1] in ("1", "true") else "plain"]
     return options
 
 
