@@ -46,8 +46,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """Returns " (did you mean ...?)" with the known word nearest to `word`, or "" if none is near."""
     import difflib
 
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    spellings = {spelling.lower(): spelling for spelling in known}
+    nearest = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.5)
+    return f" (did you mean {spellings[nearest[0]]!r}?)" if nearest else ""
 
 
 def unknown_choice(what: str, word: str, known: Iterable[str]) -> UsageError:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -194,10 +193,13 @@ def flag(value: Any) -> bool:
 
 
 def choice(what: str, *choices: str) -> Parser[str]:
+    """Returns a parser that accepts a choice in any letter case, and returns it as `choices` spells it."""
+    spellings = {word(spelling): spelling for spelling in choices}
+
     def parse(value: Any) -> str:
-        if word(value) not in choices:
-            raise unknown_choice(what, word(value), choices)
-        return word(value)
+        if word(value) not in spellings:
+            raise unknown_choice(what, str(value), choices)
+        return spellings[word(value)]
 
     return parse
 
@@ -239,7 +241,7 @@ def seconds(lowest: float, highest: float) -> Parser[float]:
             number = float(match[1]) * {"ms": 1e-3, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
         except ValueError:
             raise UsageError(f"{value!r} is not a time; write it like 30, 500ms or 10min") from None
-        if math.isnan(number) or not lowest <= number <= highest:
+        if not lowest <= number <= highest:
             raise UsageError(f"must be from {lowest:g} to {highest:g} seconds, not {number:g}")
         return number
 

@@ -38,8 +38,8 @@ def parse(name, words):
     root = commands.make_context("xferbench", [name])
     command = commands.get_command(root, name)
     values = command.make_context(name, words, root).params
-    if kind := getattr(command.callback, "settings", None):
-        kind(**{field.name: values[field.name] for field in kind.fields() if values.get(field.name)})
+    if "options" in values:
+        command.settings_class(**values["options"])
 
 
 def examples_in(text):
@@ -71,7 +71,7 @@ def test_every_option_stands_once_in_a_small_group_and_the_common_ones_first(nam
     listed = [flag for flags in groups.values() for flag in flags]
     assert len(listed) == len(set(listed))
     assert all({*each.opts} & {*listed} for each in command.params if not getattr(each, "hidden", True))
-    common = ["--" + each.replace("_", "-") for each in command.callback.settings.common_options]
+    common = ["--" + each.replace("_", "-") for each in command.settings_class.common_options]
     assert groups["Common options"][: len(common)] == common
 
 

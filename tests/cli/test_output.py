@@ -11,7 +11,6 @@ import pytest
 
 from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import make_point, make_result
-from xferbench.cli.options import decorated
 from xferbench.cli.output import Output, output_options
 from xferbench.errors import UsageError
 
@@ -42,7 +41,9 @@ def test_the_options_make_an_output(tmp_path):
         output = Output(output_path, plot_path, data_format, label)
         return output.path, output.label, size
 
-    command = click.command()(decorated(measure, [*output_options(), click.option("--size")]))
+    command = click.command()(measure)
+    for add_option in [*output_options(), click.option("--size")]:
+        add_option(command)
     arguments = ["-o", str(tmp_path / "r.json"), "--format", "JSON", "--label", "a\udcff", "--size", "4K"]
     assert command.main(arguments, standalone_mode=False) == (tmp_path / "r.json", "a\ufffd", "4K")
 

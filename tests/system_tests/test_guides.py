@@ -46,8 +46,8 @@ def parse(command):
     context = click.Context(commands, **commands.context_settings)
     chosen = commands.get_command(context, name)
     given = chosen.make_context(name, arguments, parent=context).params
-    if options := getattr(chosen.callback, "settings", None):  # these check the values, where click checks the names
-        options(**{field.name: given[field.name] for field in options.fields() if given.get(field.name)})
+    if "options" in given:  # these check the values, where click checks the names
+        chosen.settings_class(**given["options"])
 
 
 @pytest.fixture(params=GUIDES, ids=lambda guide: guide.stem)

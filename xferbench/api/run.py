@@ -1,7 +1,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from xferbench import files, interrupts
 from xferbench.control.secret import find_token
@@ -19,26 +19,22 @@ if TYPE_CHECKING:
     from xferbench.kinds.matrix.options import MatrixOptions
 
 
+class _RunKeywords(TypedDict, total=False):
+    target: str | None
+    token: str | None
+    output: str | os.PathLike[str] | None
+    label: str | None
+    observer: Observer | None
+
+
 @overload
-def run(  # type: ignore[overload-overlap, unused-ignore]
-    sweep: "ClusterOptions", *, token: str | None = None, output: str | os.PathLike[str] | None = None,
-    label: str | None = None, observer: Observer | None = None,
-) -> Result[Any] | None: ...  # fmt: skip
+def run(sweep: "ClusterOptions", **keywords: Unpack[_RunKeywords]) -> Result[Any] | None: ...  # type: ignore[overload-overlap, unused-ignore]
 @overload
-def run(
-    sweep: Sweep | None = None, *, target: str | None = None, token: str | None = None,
-    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
-) -> Result[SweepPoint]: ...  # fmt: skip
+def run(sweep: Sweep | None = None, **keywords: Unpack[_RunKeywords]) -> Result[SweepPoint]: ...
 @overload
-def run(
-    sweep: "KvOptions | MatrixOptions", *, target: str | None = None, token: str | None = None,
-    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
-) -> Result[Any]: ...  # fmt: skip
+def run(sweep: "KvOptions | MatrixOptions", **keywords: Unpack[_RunKeywords]) -> Result[Any]: ...
 @overload
-def run(
-    sweep: Settings, *, target: str | None = None, token: str | None = None,
-    output: str | os.PathLike[str] | None = None, label: str | None = None, observer: Observer | None = None,
-) -> Result[Any] | None: ...  # fmt: skip
+def run(sweep: Settings, **keywords: Unpack[_RunKeywords]) -> Result[Any] | None: ...
 def run(
     sweep: Settings | None = None,
     *,

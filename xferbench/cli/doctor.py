@@ -1,31 +1,17 @@
-"""The `xferbench doctor` command."""
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from xferbench import backends, settings
 from xferbench.backends.options import BackendOptions
 from xferbench.cli.help import epilog
-from xferbench.cli.options import (
-    PATH,
-    SettingsCommand,
-    check_outputs,
-    format_option,
-    settings_options,
-    target_option,
-    token_file_option,
-)
+from xferbench.cli.options import PATH, SettingsCommand, check_outputs, format_option, target_option, token_file_option
 from xferbench.cli.output import print_text
 from xferbench.control.secret import find_token
-from xferbench.errors import UsageError, unknown_choice
+from xferbench.errors import UsageError
 from xferbench.results import store
 from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.system.address import parse_address
-
-if TYPE_CHECKING:
-    from xferbench.doctor.checkup import Checkup
 
 _EXAMPLES = {
     "See what can run on this machine": "",
@@ -33,7 +19,8 @@ _EXAMPLES = {
 }
 
 
-@click.command(cls=SettingsCommand, epilog=epilog("doctor", _EXAMPLES))
+@click.command(cls=SettingsCommand, settings_class=BackendOptions, omit=("filenames", "overwrite_files", "num_files"),
+               epilog=epilog("doctor", _EXAMPLES))  # fmt: skip
 @click.option(
     "--backend", type=str, metavar="NAME,...", help="Probe only these. Default: all that are installed but mooncake."
 )
@@ -49,7 +36,6 @@ _EXAMPLES = {
 @click.option("--machine", type=PATH, metavar="FOLDER", help="Instead, judge a machine that --record described.")
 @format_option(["table", "json"])
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
-@settings_options(BackendOptions, omit=("filenames", "overwrite_files", "num_files"))
 def doctor(
     backend: str | None,
     target: str | None,
@@ -63,7 +49,7 @@ def doctor(
     options: BackendOptions,
 ) -> int:
     """Try every backend on every memory pair, and say why the rest cannot run."""
-    from xferbench.doctor.checkup import checkup_of
+    from xferbench.doctor.checkup import Doctor, checkup_of
     from xferbench.doctor.recording import read_recording, write_recording
     from xferbench.doctor.text import format_checkup
     from xferbench.results.host import describe_host
@@ -84,28 +70,14 @@ def doctor(
     if machine is not None:
         checkup = checkup_of([read_recording(machine)], [])
     else:
-        checkup = _probe(backend, target, token_file, timeout, options)
+        named = None if backend is None else settings.many(settings.choice("backend", *backends.names()))(backend)
+        if (folder := options.changed().get("filepath")) and not Path(folder).is_dir():
+            raise UsageError(f"--filepath {folder} is not a folder")
+        if target is not None:
+            parse_address(target)
+        checkup = Doctor(options, timeout, target, find_token(token_file) if target else None).examine(named)
     if as_json:
         print_text(store.encode(checkup).decode(), "utf-8")
     else:
         print_text(format_checkup(checkup))
     return 0 if checkup.is_healthy else 1
-
-
-def _probe(
-    backend: str | None, target: str | None, token_file: str | None, timeout: float, options: BackendOptions
-) -> "Checkup":
-    from xferbench.doctor.checkup import Doctor
-    from xferbench.gpu import driver, vendor_info
-
-    known = backends.names()
-    own = [name for name in known if name not in vendor_info.other_backends(driver.vendor_info())]
-    names = own if backend is None else settings.many(settings.word)(backend)
-    if unknown := [name for name in names if name not in known]:
-        raise unknown_choice("backend", unknown[0], known)
-    if (folder := options.changed().get("filepath")) and not Path(folder).is_dir():
-        raise UsageError(f"--filepath {folder} is not a folder")
-    if target is not None:
-        parse_address(target)
-    examiner = Doctor(options, timeout, target, find_token(token_file) if target else None)
-    return examiner.examine(names, were_named=backend is not None)

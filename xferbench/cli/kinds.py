@@ -9,18 +9,11 @@ import click
 
 from xferbench import files
 from xferbench.cli.help import epilog
-from xferbench.cli.options import (
-    Decorator,
-    PollingCommand,
-    check_outputs,
-    decorated,
-    settings_options,
-    target_option,
-    token_file_option,
-)
-from xferbench.cli.output import Output, output_options, print_text, print_warning
+from xferbench.cli.options import Decorator, SettingsCommand, check_outputs, target_option, token_file_option
+from xferbench.cli.output import Output, output_options, print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
+from xferbench.present.console import Console
 from xferbench.registry import locate
 from xferbench.results.kinds import KINDS, Invocation, Kind
 from xferbench.settings import Settings, option_name
@@ -84,15 +77,16 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
         kind_options.append(click.argument("argument", metavar=f"[{_metavar(kind)}]", required=False))
     if kind.plan:
         kind_options.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
-    outputs = output_options(locate(kind.view).exports)
-    function = decorated(measure, [*kind_options, *peer_options, *outputs, settings_options(kind.options)])
+    for add_option in reversed([*kind_options, *peer_options, *output_options(locate(kind.view).exports)]):
+        add_option(measure)
     command = click.command(
         name,
-        cls=PollingCommand,
+        cls=SettingsCommand,
+        settings_class=kind.options,
         help=kind.help,
         epilog=epilog(name, kind.examples),
         context_settings={"token_normalize_func": normalize},
-    )(function)
+    )(measure)
     for parameter in command.params:
         parameter.opts = list(kind.spellings.get(parameter.opts[-1], parameter.opts))
     return command
@@ -103,7 +97,7 @@ def _metavar(kind: Kind) -> str:
 
 
 def _show_plan(plan: Any, options: Settings, path: Path | None, plot_path: Path | None, data_format: str) -> int:
-    text = plan(options, data_format, print_warning)
+    text = plan(options, data_format, Console().warn)
     if plot_path is not None:
         raise UsageError("--plan measures nothing, so there is nothing for --plot to draw")
     if path is not None:

@@ -11,7 +11,6 @@ import click
 
 from xferbench import interrupts, tracebacks
 from xferbench.cli.help import epilog
-from xferbench.cli.options import PollingCommand
 from xferbench.errors import XferbenchError, unknown_choice
 from xferbench.registry import locate
 from xferbench.system import descriptors
@@ -39,6 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _OTHER_COMMANDS:
             command: click.Command = locate(f"xferbench.cli.{cmd_name}:{cmd_name}")
+            if cmd_name not in ("target", "nixlbench"):  # those two and the kinds deal with held signals themselves
+                interrupts.release()
         else:
             from xferbench.cli.kinds import command_of
             from xferbench.results.kinds import KINDS
@@ -49,8 +50,6 @@ class _Commands(click.Group):
                 raise unknown_choice("command", cmd_name, self.list_commands(ctx))
             command = command_of(cmd_name)
         command.short_help = (command.help or "").strip().partition("\n")[0]  # click would truncate it
-        if not isinstance(command, PollingCommand):
-            interrupts.release()
         return command
 
 

@@ -1,13 +1,10 @@
-"""The `xferbench nixlbench` command."""
-
 import click
 
 from xferbench import interrupts, tracebacks
 from xferbench.cli.help import example_lines
-from xferbench.cli.options import PollingCommand
 from xferbench.errors import XferbenchError
 from xferbench.nixlbench import arguments
-from xferbench.nixlbench.console import INTERRUPTED, Console
+from xferbench.nixlbench.console import INTERRUPTED, NixlbenchConsole
 from xferbench.version import __version__
 
 _FAILED = 1  # nixlbench exits with this status for bad flags, failed runs and signals alike
@@ -18,7 +15,7 @@ _EXAMPLES = {
 }
 
 
-class _RawCommand(PollingCommand):
+class _RawCommand(click.Command):
     """A command that passes its arguments on unparsed, because gflags' syntax differs from click's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -29,7 +26,7 @@ class _RawCommand(PollingCommand):
 @click.command(cls=_RawCommand, add_help_option=False)
 def nixlbench(words: list[str]) -> int:
     """Take nixlbench's flags and config file, and print its table. Start the same command in every process."""
-    console = Console()
+    console = NixlbenchConsole()
     try:
         interrupts.release()
         _run(words, console)
@@ -44,7 +41,7 @@ def nixlbench(words: list[str]) -> int:
     return 0 if failure is None else _FAILED
 
 
-def _run(words: list[str], console: Console) -> None:
+def _run(words: list[str], console: NixlbenchConsole) -> None:
     if (flags := arguments.parse(words, console.warn)) is None:
         console.print("Usage: xferbench nixlbench [FLAGS]", "", f"  {nixlbench.help}", "", arguments.describe_flags())
         console.print("", "Examples:", *example_lines("nixlbench", _EXAMPLES))

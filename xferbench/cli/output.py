@@ -1,6 +1,5 @@
 """Prints a measuring command's table, progress, verdict and errors."""
 
-import contextlib
 import itertools
 import os
 import sys
@@ -15,9 +14,10 @@ from xferbench import files, interrupts
 from xferbench.cli.help import OUTPUT, GroupedOption
 from xferbench.cli.options import PATH, Decorator, format_option
 from xferbench.errors import Inconclusive, RunError, XferbenchError
+from xferbench.present.console import Console
 from xferbench.present.plot.file import can_plot, check_plot_path, save_plot
 from xferbench.present.table import Table, format_table
-from xferbench.present.text import counted, printable
+from xferbench.present.text import counted
 from xferbench.present.view import view_of
 from xferbench.redaction import redact
 from xferbench.results import store
@@ -64,15 +64,14 @@ class Output(Observer):
         self._progress: Progress | None = None
         self._has_bar = False
         self._next_log_s = 0.0
-        self._warned: set[str] = set()
-        self._stdout_error: OSError | None = None
+        self._console = Console()
 
     def planned(self, result: Result[Any], points: Sequence[Point], repeats: int) -> None:
         view = view_of(result.kind)
         prints_rows = not (view.fleet or view.tests_server)
         if self._format == "table" and prints_rows:
             self._table = Table(result, points, repeats)
-            self._print_lines(self._table.start())
+            self._console.print(*self._table.start())
         if sys.stderr is None:
             return
         self._has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
@@ -81,26 +80,20 @@ class Output(Observer):
 
             self._progress = Progress(len(points) * repeats, sys.stderr)
             self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
-            self._draw_progress()
+            self._show_progress(self._progress)
 
     def advanced(self) -> None:
-        if self._progress is None:
-            return
-        self._progress.done_steps += 1
-        self._draw_progress()
-        if not self._has_bar and time.monotonic() >= self._next_log_s:
-            self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
-            self._print_stderr(f"progress: {self._progress.words()}")
+        if self._progress is not None:
+            self._progress.done_steps += 1
+            self._show_progress(self._progress)
 
     def finished(self, point: Point) -> None:
         if self._table is not None:
             self._shown.append(point)
-            self._print_lines(self._table.add(point))
+            self._console.print(*self._table.add(point))
 
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._print_stderr(f"warning: {message}")
+        self._console.warn(message)
 
     def conclude(self, result: Result[Any]) -> int:
         """Prints the rest of the output, draws the plot, and returns the exit status."""
@@ -110,40 +103,39 @@ class Output(Observer):
             if not (view.fleet or view.tests_server):
                 self._end_table(result)
         elif self._format in view.exports:
-            self._print(view.exports[self._format](result, self.warn).encode())
+            self._console.write(view.exports[self._format](result, self.warn), "utf-8")
         elif self._format == "json":
-            self._print(store.encode(result))
+            self._console.write(store.encode(result).decode(), "utf-8")
         else:
             from xferbench.present.spreadsheet import format_csv
 
-            self._print(format_csv([result]).encode())
+            self._console.write(format_csv([result]), "utf-8")
         self._print_verdict(result)
         if self._format == "table" and view.fleet and result.points:
-            self._print_lines(["", *format_table(result).splitlines()])
+            self._console.print("", *format_table(result).splitlines())
         for message in result.warnings:
             self.warn(message)
         errors = [result.error] if result.error else []
         if self._earlier_version is not None and files.version_of(self.path) == self._earlier_version:
-            self._print_stderr(f"not saved: {self.path} is left as it was")
+            self._console.note(f"not saved: {self.path} is left as it was")
         elif self.path.exists():
-            self._print_stderr(f"result: {self.path}")
+            self._console.note(f"result: {self.path}")
         try:
             self._draw_plot(result)
         except XferbenchError as error:
             errors.append(str(error))
-        # A closed pipe, as after `head`, is harmless, but a full disk has lost data.
-        if self._stdout_error is not None and not isinstance(self._stdout_error, BrokenPipeError):
-            errors.append(f"cannot write to standard output: {self._stdout_error.strerror}")
+        if self._console.failure is not None:
+            errors.append(self._console.failure)
         has_output_error = len(errors) > bool(result.error)
         if result.status == "interrupted":
-            self._print_stderr("interrupted")
+            self._console.note("interrupted")
         elif result.status != "ok" and not errors:
             reasons = (point.reason for point in result.points if point.status == "failed" and point.reason)
             errors.append(next(reasons, "the run failed"))
         if result.suspects:
             errors.append(f"the fleet has {counted(len(result.suspects), 'suspect')}")
         for message in errors:
-            self._print_stderr(f"error: {message}")
+            self._console.note(f"error: {message}")
         if result.status == "interrupted":
             return interrupts.EXIT_STATUS
         if (view.fleet or view.tests_server) and not (result.ended_early or has_output_error):
@@ -154,7 +146,7 @@ class Output(Observer):
 
     def close(self) -> None:
         """Removes the progress bar from the terminal."""
-        self._erase_progress()
+        self._console.show_bar("")
         self._progress = None
 
     def _end_table(self, result: Result[Any]) -> None:
@@ -162,14 +154,14 @@ class Output(Observer):
             if all(point.status == "skipped" for point in result.points) and result.status != "ok":
                 return  # the error message is all that there is to show
             self._table = Table.of(result)
-            self._print_lines(self._table.start())
+            self._console.print(*self._table.start())
         # A run that was cut short may keep points that it never announced.
         key = view_of(result.kind).key
         shown = set(map(key, self._shown))
         for point in result.points:
             if key(point) not in shown:
                 self.finished(point)
-        self._print_lines(self._table.end())
+        self._console.print(*self._table.end())
 
     def _print_verdict(self, result: Result[Any]) -> None:
         from xferbench.present.verdict import finding_lines, word_verdict
@@ -182,65 +174,30 @@ class Output(Observer):
             rows = len(verdict.headlines.rows)
             repeats_the_table = not is_check and rows == sum(point.status == "ok" for point in result.points)
             lines = verdict.lines(with_headlines=not repeats_the_table)
-            self._print_lines(["", *lines] if self._table else lines)
+            self._console.print(*(["", *lines] if self._table else lines))
         else:
             faults = [f"Verdict: {verdict.summary}", *verdict.fault_lines()] if verdict.faults else []
             for line in itertools.chain(faults, *map(finding_lines, verdict.further_findings)):
-                self._print_stderr(line)
+                self._console.note(line)
 
     def _draw_plot(self, result: Result[Any]) -> None:
         if self._plot is not None and can_plot(result):
             save_plot([result], self._plot)
-            self._print_stderr(f"plot: {self._plot}")
+            self._console.note(f"plot: {self._plot}")
         elif self._plot is not None and result.status == "ok":
             self.warn(f"{self._plot} was not drawn: no point has figures")
 
-    def _print_lines(self, lines: Sequence[str]) -> None:
-        if lines:
-            self._erase_progress()
-            self._print(_encode("\n".join([*lines, ""])))
-            self._draw_progress()
-
-    def _print(self, data: bytes) -> None:
-        """Writes to stdout. An error is kept for the end of the run, because the result file is still worth having."""
-        if self._stdout_error is None:
-            try:
-                click.echo(data, nl=False)
-            except OSError as error:
-                self._stdout_error = error
-
-    def _print_stderr(self, message: str) -> None:
-        self._erase_progress()
-        _write_stderr(printable(message) + "\n")
-        self._draw_progress()
-
-    def _draw_progress(self) -> None:
-        if self._progress is not None and self._has_bar:
-            _write_stderr(self._progress.line())
-
-    def _erase_progress(self) -> None:
-        if self._progress is not None and self._has_bar:
-            _write_stderr(self._progress.ERASE)
+    def _show_progress(self, progress: "Progress") -> None:
+        if self._has_bar:
+            self._console.show_bar(progress.line())
+        elif time.monotonic() >= self._next_log_s:
+            self._next_log_s = time.monotonic() + _LOG_INTERVAL_S
+            self._console.note(f"progress: {progress.words()}")
 
 
 def print_text(text: str, encoding: str | None = None) -> None:
-    """Prints a command's whole output. A closed pipe, as after `head`, is ignored; other errors raise RunError."""
-    try:
-        click.echo(_encode(text, encoding), nl=False)
-    except BrokenPipeError:
-        pass
-    except OSError as error:
-        raise RunError(f"cannot write to standard output: {error.strerror}") from None
-
-
-def print_warning(message: str) -> None:
-    click.echo(printable(f"warning: {message}"), err=True)
-
-
-def _encode(text: str, encoding: str | None = None) -> bytes:
-    return text.encode(encoding or getattr(sys.stdout, "encoding", None) or "utf-8", "backslashreplace")
-
-
-def _write_stderr(text: str) -> None:
-    with contextlib.suppress(OSError):
-        click.echo(text, err=True, nl=False)
+    """Prints a command's whole output, and raises RunError if that fails."""
+    console = Console()
+    console.write(text, encoding)
+    if console.failure is not None:
+        raise RunError(console.failure)

@@ -1,5 +1,3 @@
-"""The `xferbench plot` command."""
-
 from pathlib import Path
 
 import click
@@ -7,8 +5,7 @@ import click
 from xferbench.api import plot as api
 from xferbench.cli.help import epilog
 from xferbench.cli.options import PATH
-from xferbench.cli.output import print_warning
-from xferbench.present.text import printable
+from xferbench.present.console import Console
 
 _EXAMPLES = {
     "Draw one run": "sweep.json -o sweep.png",
@@ -21,5 +18,6 @@ _EXAMPLES = {
 @click.option("-o", "--output", required=True, type=PATH, metavar="FILE", help="The plot: .png, .svg or .pdf.")
 def plot(paths: tuple[Path, ...], output: Path) -> None:
     """Draw result files, saved nixlbench output or folders of them; several are overlaid."""
-    api.plot(paths, output, warn=print_warning)
-    click.echo(printable(f"plot: {output}"), err=True)
+    console = Console()
+    api.plot(paths, output, warn=console.warn)
+    console.note(f"plot: {output}")

@@ -1,5 +1,3 @@
-"""The `xferbench report` command."""
-
 from pathlib import Path
 
 import click
@@ -8,8 +6,8 @@ from xferbench import settings
 from xferbench.api import report as api
 from xferbench.cli.help import epilog
 from xferbench.cli.options import PATH
-from xferbench.cli.output import print_text, print_warning
-from xferbench.present.text import printable
+from xferbench.cli.output import print_text
+from xferbench.present.console import Console
 from xferbench.results.kinds import BUILT_IN
 
 _EXAMPLES = {
@@ -31,8 +29,8 @@ def report(
     paths: tuple[Path, ...], output: Path | None, data_format: str | None, latest: bool, kind: str | None
 ) -> None:
     """Show recorded results: the verdict, plots, the table, the machines, and trends over many runs."""
-    text = api.report(paths, output, data_format=data_format, latest=latest, kind=kind, warn=print_warning)
+    text = api.report(paths, output, data_format=data_format, latest=latest, kind=kind, warn=Console().warn)
     if output is None:
         print_text(text, None if data_format in (None, "table") else "utf-8")
     else:
-        click.echo(printable(f"report: {output}"), err=True)
+        Console().note(f"report: {output}")

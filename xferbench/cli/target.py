@@ -1,20 +1,13 @@
-"""The `xferbench target` command."""
-
 import click
 
 from xferbench import backends, interrupts
 from xferbench.cli.help import epilog
-from xferbench.cli.options import PollingCommand, settings_options, token_file_option
+from xferbench.cli.options import SettingsCommand, token_file_option
 from xferbench.control.secret import find_token, require_secret
 from xferbench.errors import unknown_choice
+from xferbench.present.console import Console
 from xferbench.sweep.options import TargetOptions
 from xferbench.system import address
-
-
-def _log(message: str) -> None:
-    # Part of the message comes from an initiator, so control characters are replaced.
-    click.echo("".join(character if character.isprintable() else "?" for character in message), err=True)
-
 
 _EXAMPLES = {
     "Serve other hosts that know the secret": "--listen 0.0.0.0:5555 --token-file secret.txt",
@@ -22,13 +15,12 @@ _EXAMPLES = {
 }
 
 
-@click.command(cls=PollingCommand, epilog=epilog("target", _EXAMPLES))
+@click.command(cls=SettingsCommand, settings_class=TargetOptions, epilog=epilog("target", _EXAMPLES))
 @click.option(
     "--listen", default=address.DEFAULT_ADDRESS, metavar="HOST:PORT", show_default=True, help="Port 0 takes a free one."
 )
 @token_file_option
 @click.option("--no-auth", is_flag=True, help="Without a secret, serve anyone who can reach the address.")
-@settings_options(TargetOptions)
 def target(listen: str, token_file: str | None, no_auth: bool, options: TargetOptions) -> int:
     """Serve initiators, one after another."""
     from xferbench.measure.target import Target
@@ -39,7 +31,8 @@ def target(listen: str, token_file: str | None, no_auth: bool, options: TargetOp
         raise unknown_choice("backend", unknown[0], backends.names())
     listener = address.listen(wanted)
     bound = address.Address(*listener.getsockname()[:2])
-    server = Target(listener, token, options, _log)
-    _log(f"listening on {bound}, {'with' if token else 'without'} a secret")
+    log = Console().note
+    server = Target(listener, token, options, log)
+    log(f"listening on {bound}, {'with' if token else 'without'} a secret")
     server.serve()
     return interrupts.EXIT_STATUS if interrupts.take() else int(server.failure is not None)

@@ -15,9 +15,11 @@ from xferbench.backends import BACKENDS
 from xferbench.backends.options import BackendOptions
 from xferbench.doctor.probe_run import LIMIT_IN_TIMEOUTS, ProbeRun
 from xferbench.errors import RunError
+from xferbench.gpu import driver, vendor_info
 from xferbench.judge.assess import judge_hosts
 from xferbench.judge.verdict import Finding, Outcome, Part
 from xferbench.measure.gpudirect_probe import record_gpudirect
+from xferbench.results.host import describe_host
 from xferbench.results.model import SweepPoint
 from xferbench.results.rails import rails_of
 from xferbench.system.facts import Host, Port
@@ -77,16 +79,18 @@ class Doctor:
         self._loadable = BACKENDS.loadable()
         self._seen_hosts: list[list[Host]] = []
 
-    def examine(self, backends: Sequence[str], were_named: bool = True) -> Checkup:
+    def examine(self, named: Sequence[str] | None) -> Checkup:
+        """Probes the named backends, or else all that suit this machine's GPUs and are safe to try."""
+        foreign = vendor_info.other_backends(driver.vendor_info())
+        backends = named or [name for name in BACKENDS if name not in foreign]
+        probe = self._probe_backend if named else self._probe_if_safe
         # A target serves one initiator at a time.
         at_once = 1 if self._target else min(_MAX_AT_ONCE, len(os.sched_getaffinity(0)))
         with ThreadPoolExecutor(at_once) as pool:
             try:
                 if self._target:
                     pool.submit(self._reach_target).result()
-                probes = list(
-                    itertools.chain(*pool.map(self._probe_backend if were_named else self._probe_if_safe, backends))
-                )
+                probes = list(itertools.chain(*pool.map(probe, backends)))
             finally:
                 self._stop.set()
         hosts = self._hosts()
@@ -175,11 +179,7 @@ class Doctor:
 
     def _hosts(self) -> list[Host]:
         """Returns the hosts, with the libraries that any probe loaded on them."""
-        hosts = max(self._seen_hosts, key=len, default=[])
-        if not hosts:
-            from xferbench.results.host import describe_host
-
-            return [describe_host("initiator")]
+        hosts = max(self._seen_hosts, key=len, default=[]) or [describe_host("initiator")]
         for seen in self._seen_hosts:
             for host, same in zip(hosts, seen, strict=False):
                 host.libraries = host.libraries | same.libraries

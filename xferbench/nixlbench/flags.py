@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from xferbench import backends, settings
 from xferbench.backends.options import NIXL_STORAGE_PLUGINS
-from xferbench.errors import UsageError, unknown_choice
+from xferbench.errors import UsageError
 from xferbench.settings import Parser, Settings, setting
 from xferbench.sweep.bounds import MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S
 from xferbench.units import GIB, KIB, MIB
@@ -22,21 +22,9 @@ UNSUPPORTED_BACKENDS = {
 _MAX_INT32 = (1 << 31) - 1
 
 
-def _spelled_as(what: str, *choices: str) -> Parser[str]:
-    """Returns a parser that accepts a choice in any letter case, and returns it as nixlbench spells it."""
-    spellings = {settings.word(choice): choice for choice in choices}
-
-    def parse(value: Any) -> str:
-        if settings.word(value) not in spellings:
-            raise unknown_choice(what, str(value), choices)
-        return spellings[settings.word(value)]
-
-    return parse
-
-
 def _backend(value: Any) -> str:
     nixlbench_names = (*NIXL_PLUGINS, *NIXL_STORAGE_PLUGINS, *UNSUPPORTED_BACKENDS)
-    return _spelled_as("backend", *nixlbench_names, backends.AUTO, *backends.names(), "Mooncake")(value)
+    return settings.choice("backend", *nixlbench_names, backends.AUTO, *backends.names(), "Mooncake")(value)
 
 
 def boolean(value: Any) -> bool:
@@ -62,7 +50,7 @@ def _size(default_bytes: int, label: str) -> int:
 
 
 def _one_of(default: str, label: str, *choices: str, separator: str = ",") -> str:
-    return setting(default, _spelled_as(label.lower(), *choices), f"[{separator.join(choices)}]", label)
+    return setting(default, settings.choice(label.lower(), *choices), f"[{separator.join(choices)}]", label)
 
 
 def _secret(label: str, hint: str) -> str:

@@ -13,7 +13,7 @@ from xferbench.control.liveness import PING_INTERVAL_S
 from xferbench.errors import RunError, XferbenchError
 from xferbench.measure.initiator import run_study
 from xferbench.nixlbench import table
-from xferbench.nixlbench.console import INTERRUPTED, Console
+from xferbench.nixlbench.console import INTERRUPTED, NixlbenchConsole
 from xferbench.nixlbench.plan import Plan, ProcessPair
 from xferbench.nixlbench.study import Figures, PairStudy, total_capacity_gb_s
 from xferbench.results.kinds import Invocation
@@ -27,7 +27,7 @@ _NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; giv
 class PairRun(Observer):
     """Runs the sweep of one initiator and one target. Pair 0 also prints the table and saves the result."""
 
-    def __init__(self, plan: Plan, pair: ProcessPair, study: PairStudy, console: Console) -> None:
+    def __init__(self, plan: Plan, pair: ProcessPair, study: PairStudy, console: NixlbenchConsole) -> None:
         self._plan, self._study, self._console = plan, study, console
         self._reports = pair.number == 0
         self.result: Result[SweepPoint] | None = None
@@ -51,11 +51,11 @@ class PairRun(Observer):
 
     def _print_notes(self, point: SweepPoint) -> None:
         if point.mismatch is not None:
-            self._console.note(f"Consistency check failed for iov {point.mismatch.slot}:{point.mismatch.block}")
+            self._console.note_once(f"Consistency check failed for iov {point.mismatch.slot}:{point.mismatch.block}")
         for warning in point.warnings:
             self.warn(warning)
         if self._reports and point.status == "ok":
-            self._console.note(f"path: {point.backend}, {point.path}")
+            self._console.note_once(f"path: {point.backend}, {point.path}")
             if point.shared_gpu:
                 self.warn(_SHARED_GPU_WARNING)
             has_capacity = self._plan.flags.link_gbit_s or total_capacity_gb_s(self._study.figures)
@@ -75,7 +75,7 @@ def _single_pair_exchange(name: str, figures: Figures | None) -> list[Figures]:
     return [] if figures is None else [figures]
 
 
-def run_storage(plan: Plan, console: Console) -> PairRun:
+def run_storage(plan: Plan, console: NixlbenchConsole) -> PairRun:
     """Runs a storage benchmark, which takes one process and no target."""
     run = PairRun(plan, plan.pairs[0], PairStudy(plan, plan.pairs[0], plan.sweep, _single_pair_exchange), console)
     run.run()
@@ -93,7 +93,7 @@ class Initiator:
     """Runs each pair in a thread. The main thread joins their barriers with those of the other initiators."""
 
     def __init__(
-        self, plan: Plan, group_client: GroupClient, targets: list[str], token: str | None, console: Console
+        self, plan: Plan, group_client: GroupClient, targets: list[str], token: str | None, console: NixlbenchConsole
     ) -> None:
         """`targets` holds the target's address for each pair of the whole run, by pair number."""
         self._group_client, self._initiators = group_client, plan.initiators

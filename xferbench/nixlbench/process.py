@@ -9,7 +9,7 @@ from xferbench.control.messages import MAX_CAUSE_CHARACTERS, Failure
 from xferbench.control.secret import find_token
 from xferbench.errors import RunError, XferbenchError
 from xferbench.nixlbench import support, table
-from xferbench.nixlbench.console import INTERRUPTED, Console
+from xferbench.nixlbench.console import INTERRUPTED, NixlbenchConsole
 from xferbench.nixlbench.initiator import Initiator, PairRun, run_storage
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.rendezvous import rendezvous
@@ -23,7 +23,7 @@ _READY = "All processes are ready to proceed"
 _SHUTDOWN_WAIT_S = 3.0
 
 
-def run(plan: Plan, console: Console) -> None:
+def run(plan: Plan, console: NixlbenchConsole) -> None:
     """Raises XferbenchError if the run failed in any of its processes."""
     support.require_installed(plan.flags)
     if plan.flags.use_hugepages:
@@ -50,7 +50,7 @@ def run(plan: Plan, console: Console) -> None:
         raise RunError(failure)
 
 
-def _run_with_others(plan: Plan, console: Console) -> tuple[PairRun | None, str | None]:
+def _run_with_others(plan: Plan, console: NixlbenchConsole) -> tuple[PairRun | None, str | None]:
     """Runs as an initiator or a target. Returns pair 0's run if this is rank 0, and the failure if there was one."""
     runtime = open_runtime(plan.flags, find_token(plan.flags.token_file or None))
     console.print(

@@ -12,8 +12,6 @@ _BAR_WIDTH = 40
 class Progress:
     """Formats progress as text. rich's live display is avoided, as a killed run would leave the cursor hidden."""
 
-    ERASE = "\r\x1b[K"
-
     def __init__(self, total_steps: int, terminal: TextIO) -> None:
         self.done_steps = 0
         self._total_steps = total_steps
@@ -34,7 +32,7 @@ class Progress:
             if room > len(count):
                 width = min(_BAR_WIDTH, room - len(count))
                 self._console.print(ProgressBar(self._total_steps, self.done_steps, width), end="")
-        return self.ERASE + bar.get().rstrip("\n") + count[:room]
+        return bar.get().rstrip("\n") + count[:room]
 
 
 def _duration(seconds: float) -> str:
