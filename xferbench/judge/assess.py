@@ -12,7 +12,6 @@ from xferbench.judge import (
     fleet_checks,
     gaps,
     gpu_links,
-    gpudirect,
     gpus,
     nics,
     server,
@@ -27,7 +26,6 @@ from xferbench.results.model import Result
 from xferbench.system.facts import Host
 
 _DOUBTS = (
-    conditions.find_debug_build,
     conditions.find_throttling,
     conditions.find_busy_machine,
     speed.find_other_process,
@@ -88,12 +86,12 @@ def _is_sound(index: ResultIndex) -> bool:
 def find_doubts(result: Result[Any]) -> list[Finding]:
     """Returns the findings that put the figures in doubt, such as throttling or other load."""
     index = ResultIndex(result)
-    return [finding for find in (_DOUBTS[:1] if index.view.fleet else _DOUBTS) for finding in find(index)]
+    doubts = [finding for find in (() if index.view.fleet else _DOUBTS) for finding in find(index)]
+    return [*conditions.find_debug_build(result.hosts, result.build), *doubts]
 
 
 def _described(hosts: Sequence[Host]) -> Iterator[Evidence]:
+    known = gpu_links.distinct_gpus(hosts)
     for host in hosts:
-        like = [other for other in hosts if other is not host]
-        yield from gpus.check_host(host, like)
-        yield from nics.check_host(host, like)
-        yield from gpudirect.check_host(host)
+        yield from gpus.check_host(host, known)
+        yield from nics.check_host(host, hosts)

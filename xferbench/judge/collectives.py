@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from xferbench.judge import thresholds
+from xferbench.judge import thresholds as t
 from xferbench.judge.parts import gpu_part, host_name, host_part
 from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Evidence, Finding, Part
@@ -51,10 +51,10 @@ def transport_findings(hosts: Sequence[Host], uuids: Sequence[str], transports: 
 
 def healthy_share(limit_kind: str | None, size_bytes: int) -> float | None:
     """Returns the share of its limit that a healthy all-reduce reaches, or None if no such share is known."""
-    if size_bytes < thresholds.ALL_REDUCE_PLATEAU_BYTES.value:
+    if size_bytes < t.ALL_REDUCE_PLATEAU_BYTES.value:
         return None
-    network = thresholds.ALL_REDUCE_NETWORK_SHARE.value
-    return {"nvlink": thresholds.ALL_REDUCE_NVLINK_SHARE.value, "rdma": network, "given": network}.get(limit_kind or "")
+    network = t.ALL_REDUCE_NETWORK_SHARE.value
+    return {"nvlink": t.ALL_REDUCE_NVLINK_SHARE.value, "rdma": network, "given": network}.get(limit_kind or "")
 
 
 def check_speed(index: ResultIndex) -> Iterator[Evidence]:
@@ -127,7 +127,7 @@ def check_fleet_speed(result: Result[Any]) -> Iterator[Evidence]:
     # Two hosts can beat the wire, so only larger groups show what the fleet should reach.
     parts = [part for part in result.groups if part.purpose == "search" and len(part.hosts) > 3]
     parts_gb_s = median([part.bus_gb_s or 0 for part in parts if part.round == parts[-1].round] or [0])
-    healthy_gb_s = max(by_limit_gb_s, parts_gb_s * thresholds.ALL_REDUCE_FLEET_SHARE.value)
+    healthy_gb_s = max(by_limit_gb_s, parts_gb_s * t.ALL_REDUCE_FLEET_SHARE.value)
     if (run.bus_gb_s or 0) < healthy_gb_s:
         seen = (
             f"the all-reduce reaches {format_number(run.bus_gb_s)} GB/s, and healthy is {format_number(healthy_gb_s)} "

@@ -1,34 +1,22 @@
 """Findings about the conditions of a run: its build, throttling, and unstable rates."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.result_index import ResultIndex, rate_gb_s, uses_vram
-from xferbench.judge.thresholds import (
-    FEWEST_DISTURBED_POINTS,
-    LONG_PASS_S,
-    SHORTEST_PASS_S,
-    STALLED_SHARE,
-    STARVED_SHARE,
-    UNSTABLE_RATIO,
-)
 from xferbench.judge.verdict import Finding
 from xferbench.results.model import SweepPoint
-from xferbench.system.facts import THROTTLED_BY_CPU_QUOTA, THROTTLED_BY_POWER_CAP, Build
+from xferbench.system.facts import THROTTLED_BY_CPU_QUOTA, THROTTLED_BY_POWER_CAP, Build, Host
 from xferbench.wording import format_number
 
 
-def find_debug_build(index: ResultIndex) -> Iterator[Finding]:
-    result = index.result
-    builds = {f"the {host.role}": host.build or result.build for host in result.hosts}
-    return debug_build(builds or {"xferbench": result.build})
-
-
-def debug_build(builds: dict[str, Build]) -> Iterator[Finding]:
-    """Yields a finding if any of `builds` is a debug build. The keys name who ran each."""
+def find_debug_build(hosts: Sequence[Host], usual: Build | None = None) -> Iterator[Finding]:
+    """Yields a finding if any host ran a debug build. One that names no build ran the `usual` one."""
+    builds = {f"the {host.role}": host.build or usual for host in hosts} or {"xferbench": usual}
     users: dict[str, list[str]] = {}
     for user, build in builds.items():
-        if build.mode.startswith("debug"):
+        if build and build.mode.startswith("debug"):
             users.setdefault(build.mode, []).append(user)
     if users:
         evidence = "; ".join(f"{' and '.join(names)} ran a {mode} build" for mode, names in users.items())
@@ -57,7 +45,7 @@ def find_throttling(index: ResultIndex) -> Iterator[Finding]:
 
 def find_busy_machine(index: ResultIndex) -> Iterator[Finding]:
     points = index.most_of_a_series(
-        lambda point: _is_starved(point) and not _is_throttled(point), FEWEST_DISTURBED_POINTS.value
+        lambda point: _is_starved(point) and not _is_throttled(point), t.FEWEST_DISTURBED_POINTS.value
     )
     if points:
         cores = statistics.median((point.placement["initiator"].cpu_cores or 0) / point.threads for point in points)
@@ -84,13 +72,13 @@ def _is_starved(point: SweepPoint) -> bool:
     # Only a CPU copy is sure never to sleep, and in a short pass the control messages distort the CPU time.
     cores = point.placement["initiator"].cpu_cores if "initiator" in point.placement else None
     is_cpu_copy = point.traits.direct and not uses_vram(point)
-    is_telling = is_cpu_copy and point.traffic == "stream" and _pass_s(point) >= SHORTEST_PASS_S.value
-    return is_telling and cores is not None and cores < STARVED_SHARE.value * point.threads
+    is_telling = is_cpu_copy and point.traffic == "stream" and _pass_s(point) >= t.SHORTEST_PASS_S.value
+    return is_telling and cores is not None and cores < t.STARVED_SHARE.value * point.threads
 
 
 def find_unstable_rate(index: ResultIndex) -> Iterator[Finding]:
     """Reports many unstable short passes or one long one. Any busy machine disturbs a few short ones."""
-    points = index.most_of_a_series(_instability, FEWEST_DISTURBED_POINTS.value)
+    points = index.most_of_a_series(_instability, t.FEWEST_DISTURBED_POINTS.value)
     if len(points) < len(index.series) / 2:  # a matrix has one point in each series, so half of all must agree
         points = []
     points = points or [point for point in index.transfers if _is_long(point) and _instability(point)]
@@ -103,7 +91,7 @@ def find_unstable_rate(index: ResultIndex) -> Iterator[Finding]:
 
 
 def _is_long(point: SweepPoint) -> bool:
-    return _pass_s(point) >= LONG_PASS_S.value
+    return _pass_s(point) >= t.LONG_PASS_S.value
 
 
 def _pass_s(point: SweepPoint) -> float:
@@ -114,9 +102,9 @@ def _instability(point: SweepPoint) -> str | None:
     mean, worst = format_number(point.bandwidth_gb_s), format_number(point.worst_window_gb_s)
     if point.unstable:
         return f"averages {mean} GB/s, but varies by {point.spread_percent or 0:.0f}% and falls to {worst}"
-    if _is_long(point) and 0 < (point.worst_window_gb_s or 0) < STALLED_SHARE.value * rate_gb_s(point):
+    if _is_long(point) and 0 < (point.worst_window_gb_s or 0) < t.STALLED_SHARE.value * rate_gb_s(point):
         return f"averages {mean} GB/s, but stalls to {worst}"
     rates, quarter = sorted(point.repeats_gb_s), len(point.repeats_gb_s) // 4
-    if rates and rates[-1 - quarter] > UNSTABLE_RATIO.value * rates[quarter]:
+    if rates and rates[-1 - quarter] > t.UNSTABLE_RATIO.value * rates[quarter]:
         return f"ranges from {format_number(rates[0])} to {format_number(rates[-1])} GB/s over {len(rates)} repeats"
     return None

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.parts import gpu_part, host_name, host_part, nic_part
 from xferbench.judge.result_index import ROLES, ResultIndex
-from xferbench.judge.thresholds import CONGESTION, COUNTER_LIMITS
 from xferbench.judge.verdict import Evidence, Part
 from xferbench.results.link_limits import find_port
 from xferbench.system.facts import NVLINK_COUNTER, PCIE_REPLAYS, Host
@@ -30,7 +30,7 @@ def check_counters(host: Host, counters: Mapping[str, int], seconds: float) -> I
     """Judges the counters that rose on `host` within `seconds`. A shorter time than a limit's period counts as that."""
     for label, count in counters.items():
         part, name = _owner(host, label)
-        limit = COUNTER_LIMITS.get(name, CONGESTION)
+        limit = t.COUNTER_LIMITS.get(name, t.CONGESTION)
         allowed = limit.allowed * max(1, seconds / limit.period_s)
         if count > allowed:
             seen = f"{name} rose by {count:,} in {format_number(seconds)} s, where {allowed:,.0f} are allowed"
@@ -42,7 +42,7 @@ def _owner(host: Host, label: str) -> tuple[Part, str]:
     for gpu in host.gpus:
         if label.startswith(prefix := f"GPU {gpu.index} "):
             return gpu_part(host, gpu), label.removeprefix(prefix)
-    if label in COUNTER_LIMITS:
+    if label in t.COUNTER_LIMITS:
         return host_part(host), label
     device, _, name = label.partition(" ")
     port = find_port(host, device)

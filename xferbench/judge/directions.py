@@ -1,23 +1,14 @@
 """Findings about a path that is much slower one way than the other."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from xferbench.gpu.vendor_info import vendor_info_of
-from xferbench.judge.gpus import other_programs, used_gpus
+from xferbench.judge import thresholds as t
+from xferbench.judge.gpus import used_gpus
 from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes
-from xferbench.judge.thresholds import (
-    BANDWIDTH_BYTES,
-    BANDWIDTH_S,
-    DIRECTIONS_ALONE,
-    DIRECTIONS_COMPETING,
-    DIRECTIONS_TOGETHER,
-    JUDGED_SIZES,
-    LARGE_BLOCK_BYTES,
-)
 from xferbench.judge.verdict import Finding
 from xferbench.results.end import End
 from xferbench.results.link_limits import find_port
@@ -42,13 +33,11 @@ class _Rates:
 
 def find_slow_direction(index: ResultIndex) -> Iterator[Finding]:
     """Reports a link that is much slower one way, from separate writes and reads if it can, else mixed ones."""
-    together = list(_uneven_together(index))
-    if not (cases := sorted(_uneven_alone(index), key=lambda rates: -rates.ratio) or together[-1:]):
+    cases = sorted(_uneven_alone(index), key=lambda rates: -rates.ratio) or [*_uneven_together(index)][-1:]
+    if not (cases and index.result.hosts):
         return
-    worst = cases[0]
-    if not (sides := index.sides(worst.point)):
-        return
-    if any(other_programs(used) for used in used_gpus(index) if any(used.gpu == side.gpu for side in sides)):
+    worst, sides = cases[0], index.sides(cases[0].point)
+    if any(used.others for used in used_gpus(index) if any(used.gpu == side.gpu for side in sides)):
         return
     source, destination = sides if worst.slow_op == "write" else sides[::-1]
     slow_gb_s, fast_gb_s = sorted((worst.write_gb_s, worst.read_gb_s))
@@ -63,7 +52,12 @@ def find_slow_direction(index: ResultIndex) -> Iterator[Finding]:
 
 def find_lopsided(index: ResultIndex) -> Iterator[Finding]:
     """Reports bidirectional points that cross no link, where one direction takes most of the memory or CPU."""
-    if cases := [rates for rates in _lopsided(index) if not _has_link(rates.point)]:
+
+    def lopsided(point: SweepPoint) -> _Rates | None:
+        rates = _both_ways(point, lambda part: part.bandwidth_gb_s)
+        return rates if rates and rates.ratio > t.DIRECTIONS_COMPETING.value else None
+
+    if cases := [rates for p in index.most_of_a_series(lopsided) if not _has_link(p) and (rates := lopsided(p))]:
         last = cases[-1]
         yield Finding(
             "lopsided",
@@ -78,14 +72,6 @@ def _has_link(point: SweepPoint) -> bool:
     return point.crosses_network or (point.limit_kind in ("pcie", "nvlink", "c2c") and not point.traits.leaves_the_gpus)
 
 
-def _lopsided(index: ResultIndex) -> list[_Rates]:
-    def rates_of(point: SweepPoint) -> _Rates | None:
-        rates = _both_ways(point, lambda part: part.bandwidth_gb_s)
-        return rates if rates and rates.ratio > DIRECTIONS_COMPETING.value else None
-
-    return list(filter(None, map(rates_of, index.most_of_a_series(rates_of))))
-
-
 def _both_ways(point: SweepPoint, rate_of: Callable[[Share], float]) -> _Rates | None:
     """Returns the write and read rates of a bidirectional point, or None for any other."""
     write, read = (sum(rate_of(part) for part in point.shares if part.op == op) for op in ("write", "read"))
@@ -96,10 +82,10 @@ def _uneven_together(index: ResultIndex) -> Iterator[_Rates]:
     """Yields a typical point of each bidirectional series that is much slower in one direction."""
     for series in index.series.values():
         # Only the largest sizes count, since a small transfer waits for its answer in the slow direction's queue.
-        largest = series[-JUDGED_SIZES.value :] if _has_link(series[0]) else []
+        largest = series[-t.JUDGED_SIZES.value :] if _has_link(series[0]) else []
         judged = [_both_ways(point, lambda part: part.active_gb_s or part.bandwidth_gb_s) for point in largest]
         ranked = _ranked_if_agreed(list(filter(None, judged)))
-        if ranked and (typical := ranked[len(ranked) // 2]).ratio > DIRECTIONS_TOGETHER.value:
+        if ranked and (typical := ranked[len(ranked) // 2]).ratio > t.DIRECTIONS_TOGETHER.value:
             yield typical
 
 
@@ -114,10 +100,9 @@ def _uneven_alone(index: ResultIndex) -> Iterator[_Rates]:
     for series in index.series.values():
         pairs = [(point, reads[key(point)]) for point in series if point.op == "write" and key(point) in reads]
         judged = [_Rates(min(pair, key=rate_gb_s), *map(rate_gb_s, pair)) for pair in pairs if _are_comparable(*pair)]
-        if ranked := _ranked_if_agreed(judged[-JUDGED_SIZES.value :]):
-            typical = statistics.median_low(rates.ratio for rates in ranked)
-            if typical > DIRECTIONS_ALONE.value:
-                yield next(rates for rates in ranked if rates.ratio == typical)
+        ranked = _ranked_if_agreed(judged[-t.JUDGED_SIZES.value :])
+        if ranked and (typical := ranked[(len(ranked) - 1) // 2]).ratio > t.DIRECTIONS_ALONE.value:
+            yield typical
 
 
 def _ranked_if_agreed(cases: list[_Rates]) -> list[_Rates]:
@@ -127,10 +112,10 @@ def _ranked_if_agreed(cases: list[_Rates]) -> list[_Rates]:
 
 def _are_comparable(write: SweepPoint, read: SweepPoint) -> bool:
     size_bytes, slower_gb_s = transfer_bytes(write), min(rate_gb_s(write), rate_gb_s(read))
-    is_telling = size_bytes >= BANDWIDTH_BYTES.value or size_bytes / slower_gb_s / 1e9 >= BANDWIDTH_S.value
+    is_telling = size_bytes >= t.BANDWIDTH_BYTES.value or size_bytes / slower_gb_s / 1e9 >= t.BANDWIDTH_S.value
     one_is_emulated = write.traits.emulated_by != read.traits.emulated_by
     # Many small blocks show the cost of a descriptor, which also differs between the two.
-    return is_telling and not one_is_emulated and (write.batch == 1 or write.block_bytes >= LARGE_BLOCK_BYTES.value)
+    return is_telling and not one_is_emulated and (write.batch == 1 or write.block_bytes >= t.LARGE_BLOCK_BYTES.value)
 
 
 def _interface(point: SweepPoint, side: End) -> str | None:

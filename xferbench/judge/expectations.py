@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.missing_rails import MISSING_CARD_REMEDY
 from xferbench.judge.parts import gpu_part, host_name, host_part, nic_part
-from xferbench.judge.thresholds import LIKE_MEMORY
 from xferbench.judge.verdict import Evidence, Part, PartKind
 from xferbench.results.rails import rail_ports_of
 from xferbench.system.facts import Gpu, Host, Port
@@ -55,7 +55,7 @@ def check_host(
     for port in rails:
         yield from _differences(nic_part(host, port), port, like_rails, _NIC_FIELDS)
     yield from _differences(host_part(host), host, [like], _HOST_FIELDS)
-    if host.memory_bytes < LIKE_MEMORY.value * like.memory_bytes:
+    if host.memory_bytes < t.LIKE_MEMORY.value * like.memory_bytes:
         seen = f"has {host.memory_bytes >> 30} GiB of DRAM, and the --like server {like.memory_bytes >> 30}"
         yield Evidence(host_part(host), "fail", seen, "look for a DIMM that is missing or disabled", *_UNLIKE)
     if host.kernel != like.kernel:

@@ -6,29 +6,18 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.conditions import is_disturbed
 from xferbench.judge.rates import tests_its_link
-from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes, uses_vram, yardstick_of
-from xferbench.judge.thresholds import (
-    BEYOND_NOISE_SHARE,
-    BUSY_POST_SHARE,
-    FAR_BELOW_SHARE,
-    FEWEST_DESCRIPTORS,
-    GAP_SHARE,
-    GPU_START_S,
-    JUDGED_SIZES,
-    LARGE_BLOCK_BYTES,
-    SATURATED_CORES,
-    TELLING_SIZE_RATIO,
-)
+from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes, uses_vram
 from xferbench.judge.verdict import Finding
 from xferbench.results.link_limits import hardware_under, interfaces_of
 from xferbench.results.model import SweepPoint
-from xferbench.results.yardsticks import fills_limit
+from xferbench.results.yardsticks import fills_limit, limit_path, reference_gb_s, unbeaten
 from xferbench.settings import option_name
 from xferbench.system.facts import Port
 from xferbench.system.ports import EFA_DRIVER
-from xferbench.wording import format_number
+from xferbench.wording import format_number, format_share
 
 _RENEWING_OPTIONS = ("recreate_xfer", "reregister_mem")
 _FAR_BELOW = "far-below-ceiling"
@@ -39,12 +28,12 @@ def find_gaps(index: ResultIndex) -> Iterator[Finding]:
     is_noisy_run = 2 * sum(map(is_disturbed, index.transfers)) > len(index.transfers)
     for points in index.series.values():
         for point, finding in _explain_series(index, points):
-            if not (is_noisy_run or is_disturbed(point)) or (_share(point) or 0) < BEYOND_NOISE_SHARE.value:
+            if not (is_noisy_run or is_disturbed(point)) or (_share(point) or 0) < t.BEYOND_NOISE_SHARE.value:
                 cause = finding.remedy if finding.code == _FAR_BELOW else ""  # the other codes have one cause each
                 cases.setdefault((finding.code, cause), []).append((point, finding))
     for alike in cases.values():
         point, finding = min(alike, key=lambda case: _share(case[0]) or 0)
-        yield replace(finding, evidence=f"{index.gap(point)}{finding.evidence}{more_cases(len(alike) - 1)}")
+        yield replace(finding, evidence=f"{_gap(index, point)}{finding.evidence}{more_cases(len(alike) - 1)}")
 
 
 def _explain_series(index: ResultIndex, points: Sequence[SweepPoint]) -> Iterator[tuple[SweepPoint, Finding]]:
@@ -53,23 +42,37 @@ def _explain_series(index: ResultIndex, points: Sequence[SweepPoint]) -> Iterato
     if _is_emulated(index, judged):
         yield judged, _far_below(index, judged)
         return
-    costs = _Costs(index, points)
-    per_descriptor = [(point, cost_s) for point in points if (cost_s := costs.per_descriptor_s(point))]
+    per_descriptor = [(point, cost_s) for point in points if (cost_s := _per_descriptor_s(index, point, points))]
     if per_descriptor:
         point, cost_s = min(per_descriptor, key=lambda case: _share(case[0]) or 0)
         yield point, _descriptor_cost(index, point, cost_s)
     if any(point is judged for point, _ in per_descriptor) or (share := _share(judged)) is None:
         return
-    if judged.traffic == "ping-pong" and transfer_bytes(judged) < LARGE_BLOCK_BYTES.value:
+    if judged.traffic == "ping-pong" and transfer_bytes(judged) < t.LARGE_BLOCK_BYTES.value:
         return  # a small ping-pong measures latency, not bandwidth
-    if share < GAP_SHARE.value and (role := _saturated_role(index, judged)):
+    if share < t.GAP_SHARE.value and (role := _saturated_role(index, judged)):
         yield judged, _saturated_core(index, judged, role)
-    elif share < FAR_BELOW_SHARE.value and (judged.engine or not tests_its_link(judged)):  # else slow-link reports it
+    elif share < t.FAR_BELOW_SHARE.value and (judged.engine or not tests_its_link(judged)):  # else slow-link reports it
         yield judged, _far_below(index, judged)
 
 
+def _yardstick(point: SweepPoint) -> tuple[float, str]:
+    """Returns the lower of the point's limit and reference copy with its name, or 0 GB/s if neither applies to it."""
+    limit_gb_s = unbeaten(point.limit_gb_s, point.bandwidth_gb_s) if fills_limit(point) else None
+    both = {f"its limit ({limit_path(point)})": limit_gb_s, "the reference copy": reference_gb_s(point)}
+    return min(((gb_s, name) for name, gb_s in both.items() if gb_s), default=(0, ""))
+
+
+def _gap(index: ResultIndex, point: SweepPoint) -> str:
+    """Describes a point's rate as a share of its limit or reference copy."""
+    rate, (gb_s, name) = f"{index.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s", _yardstick(point)
+    times = gb_s / rate_gb_s(point)
+    share = f"1/{times:.0f}" if times > 100 else format_share(1, times)
+    return f"{rate}, {share} of {name} of {format_number(gb_s)}" if gb_s else rate
+
+
 def _share(point: SweepPoint) -> float | None:
-    return rate_gb_s(point) / yardstick.gb_s if (yardstick := yardstick_of(point)) else None
+    return rate_gb_s(point) / gb_s if (gb_s := _yardstick(point)[0]) else None
 
 
 def _rank(point: SweepPoint) -> float:
@@ -79,9 +82,9 @@ def _rank(point: SweepPoint) -> float:
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
     """Returns the median of the largest points. If all are small, and so show only fixed costs, the best."""
-    large = [point for point in points if point.block_bytes >= LARGE_BLOCK_BYTES.value]
-    large = large or [point for point in points if transfer_bytes(point) >= LARGE_BLOCK_BYTES.value]
-    largest = (large or points)[-JUDGED_SIZES.value :]
+    large = [point for point in points if point.block_bytes >= t.LARGE_BLOCK_BYTES.value]
+    large = large or [point for point in points if transfer_bytes(point) >= t.LARGE_BLOCK_BYTES.value]
+    largest = (large or points)[-t.JUDGED_SIZES.value :]
     ranked = sorted(largest, key=_rank)
     return ranked[len(ranked) // 2] if large else ranked[-1]
 
@@ -93,53 +96,39 @@ def _is_local(index: ResultIndex, point: SweepPoint) -> bool:
 
 def _is_emulated(index: ResultIndex, point: SweepPoint) -> bool:
     is_emulated = bool(point.traits.emulated_by) and uses_vram(point) and _is_local(index, point)
-    return is_emulated and (_share(point) or 0) < FAR_BELOW_SHARE.value
+    return is_emulated and (_share(point) or 0) < t.FAR_BELOW_SHARE.value
 
 
-class _Costs:
-    """Splits a transfer's time into what any transfer costs, what its bytes cost, and the rest."""
+def _per_descriptor_s(index: ResultIndex, point: SweepPoint, series: Sequence[SweepPoint]) -> float | None:
+    """Returns the time that each block adds, or None unless the blocks' overhead is most of the transfer's time.
 
-    def __init__(self, index: ResultIndex, points: Sequence[SweepPoint]) -> None:
-        self._one_piece_gb_s = index.view.one_piece_gb_s
-        self._shortest = min(points, key=lambda point: (point.batch, _seconds(point)))
-        self._largest_block_bytes = max(point.block_bytes for point in points)
-        self._best_gb_s = max(map(rate_gb_s, points))
+    That overhead is what is left beside the cost of the bytes and the cost of any transfer.
+    """
+    has_many_small = point.batch >= t.FEWEST_DESCRIPTORS.value and point.block_bytes < t.LARGE_BLOCK_BYTES.value
+    is_slow = (_share(point) or 0) < t.GAP_SHARE.value
+    if not (has_many_small and is_slow and (unsplit_gb_s := _unsplit_gb_s(index, point, series))):
+        return None
+    shortest = min(series, key=lambda other: (other.batch, _seconds(other)))
+    rest_s, fixed_s = (_seconds(other) - transfer_bytes(other) / unsplit_gb_s / 1e9 for other in (point, shortest))
+    if shortest.batch * t.TELLING_SIZE_RATIO.value <= point.batch:
+        rest_s -= max(fixed_s, 0)
+    if point.traits.one_launch:  # the launch costs as much for one block as for thousands
+        rest_s -= t.GPU_START_S.value
+    return rest_s / point.batch if rest_s > _seconds(point) / 2 else None
 
-    def per_descriptor_s(self, point: SweepPoint) -> float | None:
-        """Returns the time that each block adds, or None unless the blocks' overhead is most of the transfer's time."""
-        if (
-            point.batch < FEWEST_DESCRIPTORS.value
-            or point.block_bytes >= LARGE_BLOCK_BYTES.value
-            or (_share(point) or 0) >= GAP_SHARE.value
-        ):
-            return None
-        if not (unsplit_gb_s := self._unsplit_gb_s(point)):
-            return None
-        rest_s, fixed_s = (
-            _seconds(other) - transfer_bytes(other) / unsplit_gb_s / 1e9 for other in (point, self._shortest)
-        )
-        if self._shortest.batch * TELLING_SIZE_RATIO.value <= point.batch:
-            rest_s -= max(fixed_s, 0)
-        if point.traits.one_launch:  # the launch costs as much for one block as for thousands
-            rest_s -= GPU_START_S.value
-        return rest_s / point.batch if rest_s > _seconds(point) / 2 else None
 
-    def _unsplit_gb_s(self, point: SweepPoint) -> float | None:
-        """Returns the rate that this path is known to reach when descriptors cost little."""
-        if one_piece_gb_s := self._one_piece_gb_s(point):
-            return one_piece_gb_s
-        if point.traits.direct and point.ceiling_gb_s:
-            return point.ceiling_gb_s  # the same engine will do, as only the number of blocks is compared
-        known_gb_s = (
-            [self._best_gb_s] if self._largest_block_bytes >= TELLING_SIZE_RATIO.value * point.block_bytes else []
-        )
-        if (
-            (yardstick := yardstick_of(point))
-            and point.traits.copies_once
-            and self._largest_block_bytes < LARGE_BLOCK_BYTES.value
-        ):
-            known_gb_s.append(FAR_BELOW_SHARE.value * yardstick.gb_s)  # a low guess, as no large block was measured
-        return max(known_gb_s, default=None)
+def _unsplit_gb_s(index: ResultIndex, point: SweepPoint, series: Sequence[SweepPoint]) -> float:
+    """Returns the rate that this path is known to reach when descriptors cost little, or 0 if none is known."""
+    if one_piece_gb_s := index.view.one_piece_gb_s(point):
+        return one_piece_gb_s
+    if point.traits.direct and point.ceiling_gb_s:
+        return point.ceiling_gb_s  # the same engine will do, as only the number of blocks is compared
+    largest_bytes = max(other.block_bytes for other in series)
+    known_gb_s = max(map(rate_gb_s, series)) if largest_bytes >= t.TELLING_SIZE_RATIO.value * point.block_bytes else 0
+    if point.traits.copies_once and largest_bytes < t.LARGE_BLOCK_BYTES.value:
+        # This is a low guess, as no large block was measured.
+        return max(known_gb_s, t.FAR_BELOW_SHARE.value * _yardstick(point)[0])
+    return known_gb_s
 
 
 def _seconds(point: SweepPoint) -> float:
@@ -163,16 +152,11 @@ def _saturated_role(index: ResultIndex, point: SweepPoint) -> str | None:
     """Returns the side that spends a full core on moving the bytes, if any. Spinning in a wait does not count."""
     traits = point.traits
     is_dma = traits.over_rdma or (uses_vram(point) and not traits.over_sockets)
-    if (
-        is_dma
-        or point.block_bytes < LARGE_BLOCK_BYTES.value
-        or point.threads > 1
-        or point.traffic != "stream"
-        or point.shares
-    ):
+    is_one_stream = point.traffic == "stream" and point.threads <= 1 and not point.shares
+    if is_dma or not is_one_stream or point.block_bytes < t.LARGE_BLOCK_BYTES.value:
         return None
     latency_us = point.latency_us.mean if point.latency_us else 0
-    works_in_post = bool(latency_us) and (point.post_us or 0) >= BUSY_POST_SHARE.value * latency_us
+    works_in_post = bool(latency_us) and (point.post_us or 0) >= t.BUSY_POST_SHARE.value * latency_us
     is_working = {
         "initiator": traits.waits == "asleep" or (works_in_post and traits.waits != "in post"),
         "target": not traits.target_spins,
@@ -181,7 +165,7 @@ def _saturated_role(index: ResultIndex, point: SweepPoint) -> str | None:
         role: cores
         for role, placement in point.placement.items()
         if is_working.get(role)
-        and SATURATED_CORES.value <= (cores := placement.cpu_cores or 0) < 2 * SATURATED_CORES.value
+        and t.SATURATED_CORES.value <= (cores := placement.cpu_cores or 0) < 2 * t.SATURATED_CORES.value
     }
     return max(busy, key=busy.__getitem__, default=None)
 
@@ -274,7 +258,7 @@ def _far_below(index: ResultIndex, point: SweepPoint) -> Finding:
             remedy = "drop --beside to see the path by itself"
     elif point.traits.max_sms:
         remedy = "raise --max-sms"
-    elif point.block_bytes < LARGE_BLOCK_BYTES.value and not index.view.one_piece_gb_s(point):
+    elif point.block_bytes < t.LARGE_BLOCK_BYTES.value and not index.view.one_piece_gb_s(point):
         deeper = "raise --pipeline-depth, or " if can_overlap else ""
         remedy = f"fixed costs weigh on blocks this small; {deeper}see the path with --block-size 4M"
     elif point.engine and point.traits.direct:

@@ -1,14 +1,14 @@
 """Judges GPUs' PCIe links and NVLinks: whether they are down, narrower or slower than built, or left unused."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xferbench.gpu.vendor_info import VendorInfo, vendor_info_of
-from xferbench.judge import thresholds
+from xferbench.judge import thresholds as t
 from xferbench.judge.parts import devices_below, gpu_part, pcie_switch_part
 from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes
-from xferbench.judge.thresholds import BANDWIDTH_BYTES, FEWEST_BASEBOARD_LINKS, LINKS_PER_BRIDGE
 from xferbench.judge.verdict import Evidence, Finding, Status
 from xferbench.results.link_limits import PCIE_LANE_GB_S, recorded_crossings
 from xferbench.results.model import SweepPoint
@@ -19,7 +19,7 @@ _PCIE_FINDING = ("pcie-link", "a PCIe link is below its maximum")
 _RESEAT = "reseat the card or its riser, and check the slot's settings in the BIOS"
 SWITCH_REMEDY = "reseat that switch's board or the cable of its uplink"
 _ASK_THE_OWNER = "ask the owner of the host whether that is intended, as a virtual machine cannot change it"
-# NVML has no call for the form factor. A chip that comes as a module and as a card has that in the card's name.
+# NVML has no call for the form factor, and cards report a module ID too. So only a card's name tells it from a module.
 _CARD_FORM_FACTOR = re.compile(r"\b(PCIE|NVL)\b", re.IGNORECASE)
 
 
@@ -65,7 +65,7 @@ def _lesser_slot(gpu: Gpu, likes: Sequence[Gpu]) -> str | None:
     best_slot = max((like.pcie_max_generation or 0 for like in likes), default=0)
     generation = max(gpu.pcie_card_generation or gpu.pcie_max_generation, best_slot)
     width = gpu.pcie_card_width or gpu.pcie_max_width
-    is_outdated = gpu.pcie_max_generation <= thresholds.OUTDATED_PCIE_GENERATION.value < generation
+    is_outdated = gpu.pcie_max_generation <= t.OUTDATED_PCIE_GENERATION.value < generation
     if gpu.pcie_max_width < width or is_outdated or gpu.pcie_max_generation < best_slot:
         slot = f"Gen{gpu.pcie_max_generation} x{gpu.pcie_max_width}"
         return f"is in a slot that gives {slot}; the card's {_would_carry(generation, width)}"
@@ -85,7 +85,7 @@ def check_busy_pcie(
 
     def explains_the_rate(generation: int, lanes: int, was_busy: bool = False) -> bool:
         link_gb_s = PCIE_LANE_GB_S.get(generation, 0) * lanes
-        least_gb_s = 0 if was_busy else thresholds.FULL_PCIE_LINK_SHARE.value * link_gb_s
+        least_gb_s = 0 if was_busy else t.FULL_PCIE_LINK_SHARE.value * link_gb_s
         return least_gb_s <= best_gb_s <= link_gb_s
 
     if width < (gpu.pcie_width or 0):
@@ -109,7 +109,7 @@ def outruns_its_width(gpu: Gpu, points: Sequence[SweepPoint]) -> bool:
 
 def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
     is_telling = {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares
-    if not is_telling or transfer_bytes(point) < BANDWIDTH_BYTES.value:
+    if not is_telling or transfer_bytes(point) < t.BANDWIDTH_BYTES.value:
         return 0.0
     return max(rate_gb_s(point), 0 if point.crosses_network else point.ceiling_gb_s or 0)
 
@@ -133,7 +133,7 @@ def check_nvlinks(host: Host, gpu: Gpu, likes: Sequence[Gpu]) -> Iterator[Eviden
     is_behind = up < most and gpu.vendor != "amd"
     links = gpu.nvlinks if is_behind else gpu.wired_nvlinks
     if up < len(links):
-        lacks_a_bridge = up and not (is_behind or _is_on_a_switch(gpu) or up % LINKS_PER_BRIDGE.value)
+        lacks_a_bridge = up and not (is_behind or _is_on_a_switch(gpu) or up % t.LINKS_PER_BRIDGE.value)
         seen = f"has {len(links) - up} of its {len(links)} {vendor.fabric}s down"
         yield Evidence(part, "warn" if lacks_a_bridge else "fail", seen, *finding)
     elif is_behind:
@@ -158,7 +158,7 @@ def _needs_nvlinks(host: Host, gpu: Gpu, likes: Sequence[Gpu]) -> bool:
         return bool(gpu.nvlinks) and any(map(_links_up, host.gpus))
     if any(map(_is_on_a_switch, likes)):
         return True
-    is_module = len(gpu.nvlinks) >= FEWEST_BASEBOARD_LINKS.value and not _CARD_FORM_FACTOR.search(gpu.name)
+    is_module = len(gpu.nvlinks) >= t.FEWEST_BASEBOARD_LINKS.value and not _CARD_FORM_FACTOR.search(gpu.name)
     return bool(gpu.nvlinks) and (is_module or host.nvswitches > 0)
 
 
@@ -200,16 +200,21 @@ def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> Findi
     if partner := next((gpu for gpu in host.gpus if gpu.pci_address in peers), None):
         pair = f"--initiator-device {near.index} --target-device {partner.index}"
         return finding(f"their {links} lead elsewhere", f"choose GPUs that {links} join, such as {pair}")
-    if any(one.status == "fail" for one in check_nvlinks(host, near, like_gpus(host, near))):
+    if any(one.status == "fail" for one in check_nvlinks(host, near, like_gpus(host, near, distinct_gpus([host])))):
         return finding(f"their {links} are down", _fabric_remedy(vendor), about_hardware=True)
     return None
 
 
-def like_gpus(host: Host, gpu: Gpu, others: Sequence[Host] = ()) -> list[Gpu]:
-    """Returns the other GPUs of the same model. Two processes on one machine describe the same GPUs."""
-    return [
-        other
-        for owner in (host, *others)
-        for other in owner.gpus
-        if other.name == gpu.name and (owner.machine, other.uuid) != (host.machine, gpu.uuid)
-    ]
+def distinct_gpus(hosts: Sequence[Host]) -> list[tuple[Host, Gpu]]:
+    """Returns two GPUs of each model and state of links. To be held against these is as good as against all."""
+    alike: dict[object, dict[object, tuple[Host, Gpu]]] = defaultdict(dict)
+    for host in hosts:
+        for gpu in host.gpus:
+            links = gpu.pcie_width, gpu.pcie_max_generation, _links_up(gpu), _is_on_a_switch(gpu)
+            alike[gpu.name, links][host.machine, gpu.uuid] = host, gpu  # two processes on one machine see the same GPUs
+    return [one for same in alike.values() for one in list(same.values())[:2]]
+
+
+def like_gpus(host: Host, gpu: Gpu, known: Sequence[tuple[Host, Gpu]]) -> list[Gpu]:
+    own = host.machine, gpu.uuid
+    return [other for owner, other in known if other.name == gpu.name and (owner.machine, other.uuid) != own]

@@ -1,19 +1,20 @@
 """Judges GPUs by their descriptions and by what was read of them during a run, and finds other programs on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
 from xferbench.gpu.gemm import FLOP_PER_BYTE
 from xferbench.gpu.vendor_info import vendor_info_of
-from xferbench.judge import gpu_links, thresholds
+from xferbench.judge import gpu_links
+from xferbench.judge import thresholds as t
 from xferbench.judge.gpu_compute import check_gemm
 from xferbench.judge.parts import gpu_part, host_name
 from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Evidence, Part, Status
 from xferbench.results.link_limits import recorded_crossings
-from xferbench.results.model import RanksPoint, SweepPoint
+from xferbench.results.model import Point, RanksPoint, SweepPoint
 from xferbench.system.facts import Gpu, GpuState, Host
 from xferbench.wording import format_number
 
@@ -27,42 +28,33 @@ _THROTTLING: dict[str, Status] = {"GPU hardware slowdown": "fail", "GPU power br
 class UsedGpu:
     """A GPU that took part in a run."""
 
-    name: str
     host: Host
     gpu: Gpu
+    own_pids: set[int | None]  # the run's own processes
     points: list[SweepPoint] = field(default_factory=list)
-    states: list[tuple[SweepPoint, GpuState]] = field(default_factory=list)
-    rank_states: list[GpuState] = field(default_factory=list)
-    own_pids: frozenset[int | None] = frozenset()  # the run's own processes
+    states: list[tuple[Point, GpuState]] = field(default_factory=list)
 
     @property
-    def samples(self) -> list[GpuState]:
-        return [*(state for _, state in self.states), *self.rank_states]
+    def others(self) -> str | None:
+        return other_programs(self.gpu, [state for _, state in self.states], self.own_pids)
 
 
 def used_gpus(index: ResultIndex) -> list[UsedGpu]:
     used: dict[str, UsedGpu] = {}
     hosts = index.result.hosts
-    own_pids = frozenset(pid for host in hosts for pid in (host.pid, host.worker_pid))
-
-    def entry_of(host: Host, gpu: Gpu) -> UsedGpu:
-        name = f"GPU {gpu.index}" if index.one_machine else f"the {host.role}'s GPU {gpu.index}"
-        return used.setdefault(gpu.uuid, UsedGpu(name, host, gpu, own_pids=own_pids))
-
+    own_pids = {pid for host in hosts for pid in (host.pid, host.worker_pid)}
     for point in index.transfers:
-        streams = recorded_crossings(point, hosts)
-        ends = {(end.role, end.gpu.uuid): end for s in streams for end in (s.source, s.destination) if end.gpu}
-        for end in ends.values():
-            assert end.gpu is not None
-            entry = entry_of(end.host, end.gpu)
+        ends = (end for stream in recorded_crossings(point, hosts) for end in (stream.source, stream.destination))
+        for end, gpu in {(end.role, gpu.uuid): (end, gpu) for end in ends if (gpu := end.gpu)}.values():
+            entry = used.setdefault(gpu.uuid, UsedGpu(end.host, gpu, own_pids))
             entry.points.append(point)
             states = point.placement[end.role].gpus if end.role in point.placement else []
-            entry.states += [(point, state) for state in states if state.index == end.gpu.index]
-    described = {gpu.uuid: (host, gpu) for host in reversed(hosts) for gpu in host.gpus}
+            entry.states += [(point, state) for state in states if state.index == gpu.index]
+    described = {gpu.uuid: UsedGpu(host, gpu, own_pids) for host in reversed(hosts) for gpu in host.gpus}
     for point in index.measured:
         for rank, uuid in enumerate(point.gpus if isinstance(point, RanksPoint) else ()):
             if uuid in described:
-                entry_of(*described[uuid]).rank_states += point.gpu_states[rank : rank + 1]
+                used.setdefault(uuid, described[uuid]).states += [(point, s) for s in point.gpu_states[rank : rank + 1]]
     return list(used.values())
 
 
@@ -80,34 +72,34 @@ def hosts_under_load(index: ResultIndex) -> list[Host]:
     return [structs.replace(host, gpus=list(map(under_load, host.gpus))) for host in index.result.hosts]
 
 
-def other_programs(used: UsedGpu) -> str | None:
+def other_programs(gpu: Gpu, samples: Sequence[GpuState], own_pids: Set[int | None] = frozenset()) -> str | None:
     """Describes other programs' work on the GPU or its link, if any. Merely holding memory does not count."""
-    gpu, samples, signs = used.gpu, used.samples, []
+    signs = []
     resting_gb_s = max((state.resting_pcie_gb_s or 0 for state in samples), default=0)
-    if resting_gb_s >= thresholds.FOREIGN_PCIE_GB_S.value:
+    if resting_gb_s >= t.FOREIGN_PCIE_GB_S.value:
         signs.append(f"moved {format_number(resting_gb_s)} GB/s over its PCIe link while xferbench rested")
     wait_us = max((state.resting_wait_us or 0 for state in samples), default=0)
-    if wait_us >= thresholds.FOREIGN_WAIT_US.value:
+    if wait_us >= t.FOREIGN_WAIT_US.value:
         signs.append(f"kept new work waiting for {format_number(wait_us / 1000)} ms while xferbench rested")
-    if gpu.other_processes and (gpu.busy_percent or 0) >= thresholds.FOREIGN_BUSY_PERCENT.value:
+    if gpu.other_processes and (gpu.busy_percent or 0) >= t.FOREIGN_BUSY_PERCENT.value:
         others = "another process" if gpu.other_processes == 1 else f"{gpu.other_processes} other processes"
         signs.append(f"was {gpu.busy_percent}% busy with {others} before the run")
     pids = {pid for state in samples for pid in state.process_ids}
     # In a container the driver lists the host's ids, so ours cannot be told from the others.
-    if signs and pids & used.own_pids and (foreign := sorted(pids - used.own_pids)):
+    if signs and pids & own_pids and (foreign := sorted(pids - own_pids)):
         signs[-1] += f" (pid {', '.join(map(str, foreign))})"
     return " and ".join(signs) or None
 
 
-def check_host(host: Host, like: Sequence[Host]) -> Iterator[Evidence]:
-    """Judges each GPU by the host's description, and against the GPUs of its model on this and the `like` hosts."""
+def check_host(host: Host, known: Sequence[tuple[Host, Gpu]]) -> Iterator[Evidence]:
+    """Judges each GPU by the host's description, and against those of its model among the `known` ones."""
     for unusable in host.unusable_gpus:
         name = f"GPU at {unusable.pci_address}" if unusable.pci_address else "GPUs"
         part = Part(host_name(host), "gpu", name, address=unusable.pci_address)
         seen = f"cannot be used: {unusable.cause}"
         yield Evidence(part, "fail", seen, unusable.remedy, "gpu-unusable", "a GPU is present and cannot be used")
     for gpu in host.gpus:
-        likes = gpu_links.like_gpus(host, gpu, like)
+        likes = gpu_links.like_gpus(host, gpu, known)
         yield from gpu_links.check_pcie(host, gpu, likes)
         yield from gpu_links.check_nvlinks(host, gpu, likes)
         yield from _check_health(host, gpu)
@@ -141,7 +133,7 @@ def _check_health(host: Host, gpu: Gpu) -> Iterator[Evidence]:
 
 
 def _check_xids(part: Part, xids: Sequence[int], when: str) -> Iterator[Evidence]:
-    if of_hardware := sorted(thresholds.HARDWARE_XIDS.intersection(xids)):
+    if of_hardware := sorted(t.HARDWARE_XIDS.intersection(xids)):
         seen = f"had Xid {', '.join(map(str, of_hardware))} {when}"
         yield Evidence(part, "fail", seen, f"look it up in NVIDIA's Xid catalog; {_RESET}", *_HEALTH_FINDING)
 
@@ -150,31 +142,25 @@ def check_run(index: ResultIndex) -> Iterator[Evidence]:
     """Judges each GPU that took part by what was read of it during the run, and by the GEMMs of --beside."""
     for used in used_gpus(index):
         host, gpu = used.host, used.gpu
-        yield from gpu_links.check_busy_pcie(host, gpu, used.points, used.states)
-        xids = [xid for state in used.samples for xid in state.xids or ()]
+        swept = [(point, state) for point, state in used.states if isinstance(point, SweepPoint)]
+        yield from gpu_links.check_busy_pcie(host, gpu, used.points, swept)
+        xids = [xid for _, state in used.states for xid in state.xids or ()]
         yield from _check_xids(gpu_part(host, gpu), xids, "during the run")
         yield from _check_throttling(used)
         best_tflop_s: dict[str, float] = {}
         for point in used.points:
-            if point.beside and _gemm_gpu(index, point) == gpu.uuid:
+            if point.beside and next((end.gpu.uuid for end in index.sides(point) if end.gpu), None) == gpu.uuid:
                 workload = point.beside.workload
                 best_tflop_s[workload] = max(best_tflop_s.get(workload, 0), point.beside.alone_tflop_s)
         for workload, tflop_s in best_tflop_s.items():
-            yield check_gemm(host, gpu, tflop_s, other_programs(used), FLOP_PER_BYTE.get(workload))
-
-
-def _gemm_gpu(index: ResultIndex, point: SweepPoint) -> str | None:
-    return next((end.gpu.uuid for end in index.sides(point) if end.gpu), None)
+            yield check_gemm(host, gpu, tflop_s, used.others, FLOP_PER_BYTE.get(workload, 0))
 
 
 def _check_throttling(used: UsedGpu) -> Iterator[Evidence]:
     """Reports a slowdown that lasted through half of the points in which this was its side's only GPU."""
-    sides = [
-        side
-        for point, state in used.states
-        for side in point.placement.values()
-        if len(side.gpus) == 1 and side.gpus[0] is state
-    ]
+    own = {id(state) for _, state in used.states}
+    sides = [side for point in used.points for side in point.placement.values() if len(side.gpus) == 1]
+    sides = [side for side in sides if id(side.gpus[0]) in own]
     remedy = f"check its cooling and its power supply with {vendor_info_of(used.host).show_throttling}"
     for reason, status in _THROTTLING.items():
         if sides and 2 * sum(reason in side.throttled for side in sides) >= len(sides):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from xferbench.gpu.vendor_info import vendor_info_of
-from xferbench.judge.conditions import debug_build
+from xferbench.judge import thresholds as t
+from xferbench.judge.conditions import find_debug_build
 from xferbench.judge.nics import unusable_rdma_ports
-from xferbench.judge.thresholds import FEWEST_CORES, LEAST_MEMORY_BYTES
 from xferbench.judge.topology import no_peer_access_finding
 from xferbench.judge.verdict import Finding
 from xferbench.system.facts import Host
@@ -14,7 +14,7 @@ from xferbench.units import format_size
 
 def advise(hosts: Sequence[Host]) -> list[Finding]:
     is_one_machine = len({host.machine for host in hosts}) == 1
-    findings = list(debug_build({f"the {host.role}": host.build for host in hosts if host.build}))
+    findings = list(find_debug_build(hosts))
     for host in hosts:
         findings += _advise_on(host, "this machine" if is_one_machine else f"the {host.role}")
     return list(dict.fromkeys(findings))
@@ -27,24 +27,24 @@ def _advise_on(host: Host, who: str) -> Iterator[Finding]:
     if alone := [str(gpu.index) for gpu in host.gpus if len(gpu.peers) < len(host.gpus) - 1]:
         evidence = f"on {who}, GPU {', '.join(alone)} cannot address every other GPU"
         yield no_peer_access_finding(evidence, vendor)
-    if limits.cpu_cores is not None and limits.cpu_cores < FEWEST_CORES.value:
+    if limits.cpu_cores is not None and limits.cpu_cores < t.FEWEST_CORES.value:
         evidence = f"{who} may use {limits.cpu_cores:g} cores, so runs will be throttled"
-        yield Finding(
-            "cpu-limit", "the CPU limit is low", evidence, "raise it (docker --cpus, or the pod's) to 2 or more"
-        )
-    if limits.memory_bytes is not None and limits.memory_bytes < LEAST_MEMORY_BYTES.value:
-        evidence = f"{who} may use {format_size(limits.memory_bytes, exact=False)}"
-        yield Finding("memory-limit", "the memory limit is low", evidence, "raise it, or lower --total-buffer-size")
+        remedy = "raise it (docker --cpus, or the pod's) to 2 or more"
+        yield Finding("cpu-limit", "the CPU limit is low", evidence, remedy)
+    if size := _if_too_little(limits.memory_bytes):
+        remedy = "raise it, or lower --total-buffer-size"
+        yield Finding("memory-limit", "the memory limit is low", f"{who} may use {size}", remedy)
     yield from unusable_rdma_ports(host, who)
-    if (
-        host.rdma_devices
-        and limits.locked_memory_bytes is not None
-        and limits.locked_memory_bytes < LEAST_MEMORY_BYTES.value
-    ):
-        evidence = f"{who} has RDMA devices, but may lock only {format_size(limits.locked_memory_bytes, exact=False)}"
+    if host.rdma_devices and (size := _if_too_little(limits.locked_memory_bytes)):
+        evidence = f"{who} has RDMA devices, but may lock only {size}"
         remedy = "use `ulimit -l unlimited`, or docker's --ulimit memlock=-1"
         yield Finding("locked-memory-limit", "RDMA cannot register much memory", evidence, remedy)
-    if host.gpus and limits.dev_shm_bytes is not None and limits.dev_shm_bytes < LEAST_MEMORY_BYTES.value:
-        size = format_size(limits.dev_shm_bytes, exact=False)
+    if host.gpus and (size := _if_too_little(limits.dev_shm_bytes)):
         evidence = f"{who} has {size} there, which {vendor.collectives} and UCX use"
         yield Finding("small-dev-shm", "/dev/shm is small", evidence, "use docker's --ipc host, or --shm-size 1g")
+
+
+def _if_too_little(limit_bytes: int | None) -> str:
+    """Returns the limit as text if it is too low for a run, and else an empty string."""
+    is_low = limit_bytes is not None and limit_bytes < t.LEAST_MEMORY_BYTES.value
+    return format_size(limit_bytes or 0, exact=False) if is_low else ""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, get_args
 
 from msgspec import structs
 
@@ -18,11 +18,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 HOSTS = "hostname"
 # These nixlbench values mean the same as leaving our option unset.
 _NIXLBENCH_DEFAULTS = {"device_list": "all", "num_files": "1"}
-
-
-def _cached(function: _Function) -> _Function:
-    """Applies functools.cache but keeps the signature, since mypy does not accept a dataclass type as hashable."""
-    return cast(_Function, functools.cache(function))
+# mypy does not accept a dataclass's type as hashable, so the cache must keep the function's signature.
+_cached: Callable[[_Function], _Function] = functools.cache  # type: ignore[assignment]
 
 
 @_cached

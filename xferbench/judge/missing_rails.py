@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.parts import host_name
-from xferbench.judge.thresholds import MOST_MISSING_RAILS, WHOLE_SERVER_GPUS
 from xferbench.judge.verdict import Evidence, Part
 from xferbench.results.link_limits import find_port
 from xferbench.results.rails import nearest_gpus, shares_switch
@@ -52,7 +52,7 @@ def _absent_beside_twins(
 def _is_the_only_empty_place(host: Host, rails: Sequence[Port]) -> bool:
     """Whether a whole server has a rail on the PCIe switch of each GPU but one."""
     are_beside_gpus = all(any(shares_switch(rail, gpu) for gpu in host.gpus) for rail in rails)
-    return are_beside_gpus and len(rails) + 1 == len(host.gpus) >= WHOLE_SERVER_GPUS.value
+    return are_beside_gpus and len(rails) + 1 == len(host.gpus) >= t.WHOLE_SERVER_GPUS.value
 
 
 def _gpus_short_of_rails(host: Host, rails: Sequence[Port]) -> list[tuple[int, ...]]:
@@ -64,7 +64,7 @@ def _gpus_short_of_rails(host: Host, rails: Sequence[Port]) -> list[tuple[int, .
         return []
     counts = Counter(nearest_gpus(port, host.gpus) for port in rails)
     per_gpu = 2.0 ** round(math.log2(statistics.median_high(count / len(gpus) for gpus, count in counts.items())))
-    if not 0 < per_gpu * len(host.gpus) - len(rails) <= min(MOST_MISSING_RAILS.value, len(rails) / 3):
+    if not 0 < per_gpu * len(host.gpus) - len(rails) <= min(t.MOST_MISSING_RAILS.value, len(rails) / 3):
         return []
     unserved = tuple(gpu.index for gpu in host.gpus if not any(gpu.index in gpus for gpus in counts))
     short = [gpus for gpus, count in counts.items() if count < per_gpu * len(gpus)]

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from xferbench.judge import thresholds as t
 from xferbench.judge.gpu_links import slow_uplink
 from xferbench.judge.missing_rails import MISSING_CARD_REMEDY, check_missing
-from xferbench.judge.parts import nic_part
+from xferbench.judge.parts import host_part, nic_part
 from xferbench.judge.result_index import ROLES, ResultIndex
-from xferbench.judge.thresholds import MOST_TWINS
 from xferbench.judge.verdict import Evidence, Finding, Status
 from xferbench.results.link_limits import find_port, hardware_under, interfaces_of
 from xferbench.results.model import SweepPoint
@@ -37,10 +37,11 @@ _OBSTACLES = {  # what it means, and the remedy
 }
 
 
-def check_host(host: Host, like: Sequence[Host]) -> Iterator[Evidence]:
+def check_host(host: Host, hosts: Sequence[Host]) -> Iterator[Evidence]:
     """Judges each NIC by the host's description. Nothing passes here, since a NIC passes on bytes that it carried."""
     rail_ports = rail_ports_of(host)
-    twins = list(itertools.islice((other for other in like if _is_same_model(host, other)), MOST_TWINS.value))
+    alike = (other for other in hosts if other.machine != host.machine and _model(other) == _model(host))
+    twins = itertools.islice(alike, t.MOST_TWINS.value)
     twin_rails = [[port for nic in rails_of(twin) if (port := find_port(twin, nic))] for twin in twins]
     peers = [*rail_ports, *itertools.chain(*twin_rails)]
     rail_parts = {nic_part(host, port) for port in rail_ports}
@@ -59,6 +60,7 @@ def check_host(host: Host, like: Sequence[Host]) -> Iterator[Evidence]:
         elif port.is_up and part not in rail_parts and part.name == port.name:
             yield from _check_pcie(host, port, [])
     yield from check_missing(host, rail_ports, twin_rails)
+    yield from _check_gpudirect(host)
 
 
 def check_run(index: ResultIndex) -> Iterator[Evidence]:
@@ -73,9 +75,8 @@ def check_run(index: ResultIndex) -> Iterator[Evidence]:
                 yield _slow_port(host, port, "warn", port.built_gbit_s or 0)
 
 
-def _is_same_model(host: Host, other: Host) -> bool:
-    cards, other_cards = ([gpu.name for gpu in each.gpus] for each in (host, other))
-    return host.machine != other.machine and (host.cpu_model, cards) == (other.cpu_model, other_cards)
+def _model(host: Host) -> tuple[str, ...]:
+    return host.cpu_model, *(gpu.name for gpu in host.gpus)
 
 
 def _is_needed(host: Host, port: Port, rail_ports: list[Port], peers: list[Port]) -> bool:
@@ -184,6 +185,19 @@ def _check_settings(host: Host, port: Port, rails: list[Port]) -> Iterator[Evide
             yield Evidence(part, "warn", seen, remedy, "rails-differ", "a rail is set up unlike the others")
 
 
+def _check_gpudirect(host: Host) -> Iterator[Evidence]:
+    """Names each NIC that refused its GPU's VRAM. If all did, the cause is the host's software, so it is named."""
+    tried = [(port, port.gpudirect) for port in host.ports if port.gpudirect]
+    refused = [(port, attempt) for port, attempt in tried if not attempt.method]
+    have_all_refused = len(refused) == len(tried)
+    for port, attempt in refused[:1] if have_all_refused else refused:
+        # Only a NIC on its GPU's PCIe switch was surely built for it, and GeForce cards never support it.
+        gpus = [gpu for gpu in host.gpus if gpu.index == attempt.gpu and "GeForce" not in gpu.name]
+        status: Status = "fail" if any(shares_switch(port, gpu) for gpu in gpus) else "warn"
+        part = host_part(host) if have_all_refused else nic_part(host, port)
+        yield Evidence(part, status, attempt.cause, attempt.remedy, "no-gpudirect", "GPUDirect RDMA does not work")
+
+
 def find_rdma_unused(index: ResultIndex) -> Iterator[Finding]:
     hosts = index.result.hosts
     if not (points := [point for point in index.transfers if missed_rdma(index, point)]):
@@ -211,9 +225,7 @@ def missed_rdma(index: ResultIndex, point: SweepPoint) -> bool:
     """Whether the point used TCP although RDMA was asked for, or both machines have RDMA and TCP was not asked for."""
     hosts, options = index.result.hosts, index.result.options
     was_named = point.backend in options.get("backend", ())
-    if not (hosts and point.traits.over_sockets):
-        return False
-    if was_named and point.traits.fills_link != "rdma":
+    if not (hosts and point.traits.over_sockets) or (was_named and point.traits.fills_link != "rdma"):
         return False
     choices = [choice for host in hosts for choice in _chooses_rdma(host, options.get("device_list", []))]
     if choices:

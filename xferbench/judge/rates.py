@@ -1,8 +1,7 @@
 """Holds one point's rate to what a healthy link of its kind carries."""
 
-from xferbench.judge import thresholds
+from xferbench.judge import thresholds as t
 from xferbench.judge.result_index import rate_gb_s, transfer_bytes
-from xferbench.judge.thresholds import LINK_SHARES
 from xferbench.judge.verdict import Status
 from xferbench.results.link_limits import GPU_KINDS, uses_nics
 from xferbench.results.model import Placement, SweepPoint
@@ -15,10 +14,9 @@ def judge_point(point: SweepPoint) -> Status | None:
     """Returns "pass", "warn" or "fail" for the point's link, or None if the point does not test it."""
     if point.status != "ok" or not tests_its_link(point):
         return None
-    shares = _shares(point)
     if relative_speed(point) >= 1:
         return "pass"
-    return "warn" if rate_gb_s(point) >= _expected_gb_s(point, shares.slow) else "fail"
+    return "warn" if rate_gb_s(point) >= _expected_gb_s(point, _shares(point).slow) else "fail"
 
 
 def is_slower_than_healthy(point: SweepPoint) -> bool:
@@ -36,13 +34,13 @@ def tests_its_link(point: SweepPoint) -> bool:
 
 def why_not_a_test(point: SweepPoint) -> str | None:
     """Says why the point's rate shows nothing about its link's health, or returns None if it does."""
-    if not point.limit_gb_s or point.limit_kind not in LINK_SHARES:
+    if not point.limit_gb_s or point.limit_kind not in t.LINK_SHARES:
         return "no limit is known"
     # A NIC that loops back is not bound by its port.
     if exceeds(point.bandwidth_gb_s, point.limit_gb_s) and (point.crosses_network or not point.traits.over_rdma):
         return "the rate is above the limit"
     at_limit_s = transfer_bytes(point) / point.limit_gb_s / 1e9
-    if point.block_bytes < thresholds.LARGE_BLOCK_BYTES.value or at_limit_s < _start_s(point):
+    if point.block_bytes < t.LARGE_BLOCK_BYTES.value or at_limit_s < _start_s(point):
         return "the transfers are too small to fill the link"
     if point.renew or point.traffic == "ping-pong" or point.beside or point.traits.max_sms:
         return "this traffic is not meant to fill the link"
@@ -51,8 +49,8 @@ def why_not_a_test(point: SweepPoint) -> str | None:
         return "the run was throttled"
     if fills_link == "ip" and point.limit_kind in ("ethernet", "given"):
         lanes = point.threads * max(1, len(point.shares))
-        is_saturated = any((side.cpu_cores or 0) >= thresholds.BUSY_CORES.value * lanes for side in sides)
-        is_bound = is_saturated or point.limit_gb_s > thresholds.SOCKET_GB_S.value * lanes
+        is_saturated = any((side.cpu_cores or 0) >= t.BUSY_CORES.value * lanes for side in sides)
+        is_bound = is_saturated or point.limit_gb_s > t.SOCKET_GB_S.value * lanes
         return "the CPU may be the bound" if is_bound else None
     if is_rdma(point) or (fills_link == "gpu" and point.limit_kind in GPU_KINDS):
         return None
@@ -97,23 +95,23 @@ def _expected_gb_s(point: SweepPoint, share: float) -> float:
 
 def _start_s(point: SweepPoint) -> float:
     if is_rdma(point):
-        return thresholds.RDMA_START_S.value * point.batch / min(point.depth, thresholds.MOST_OVERLAP.value)
+        return t.RDMA_START_S.value * point.batch / min(point.depth, t.MOST_OVERLAP.value)
     if point.limit_kind in GPU_KINDS:
-        return thresholds.GPU_START_S.value * point.batch
-    return thresholds.SOCKET_START_S.value
+        return t.GPU_START_S.value * point.batch
+    return t.SOCKET_START_S.value
 
 
-def _shares(point: SweepPoint) -> thresholds.LinkShares:
+def _shares(point: SweepPoint) -> t.LinkShares:
     """Returns the shares for the point's kind of link, lowered for traffic that reaches less on healthy links."""
     kind, factor = point.limit_kind or "", 1.0
     if point.traffic == "bidirectional":
-        factor *= (thresholds.BOTH_WAYS_C2C if kind == "c2c" else thresholds.BOTH_WAYS).value
+        factor *= (t.BOTH_WAYS_C2C if kind == "c2c" else t.BOTH_WAYS).value
     if point.traits.fills_link == "gpu" and point.engine not in (None, "copy"):
-        factor *= thresholds.SM_COPIES.value
+        factor *= t.SM_COPIES.value
     if kind in ("pcie", "c2c"):
         if len({(part.initiator_device, part.target_device) for part in point.shares}) > 1:
-            factor *= thresholds.SEVERAL_PAIRS.value
+            factor *= t.SEVERAL_PAIRS.value
         if point.initiator_seg == point.target_seg and not point.traits.leaves_the_gpus:
-            factor *= thresholds.PCIE_PEERS.value
-    healthy, marginal, slow, source = LINK_SHARES["rdma" if kind == "given" and is_rdma(point) else kind]
-    return thresholds.LinkShares(factor * healthy, factor * marginal, factor * slow, source)
+            factor *= t.PCIE_PEERS.value
+    healthy, marginal, slow, source = t.LINK_SHARES["rdma" if kind == "given" and is_rdma(point) else kind]
+    return t.LinkShares(factor * healthy, factor * marginal, factor * slow, source)

@@ -2,23 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from xferbench.gpu import vendor_info
 from xferbench.judge.view import Option, view_of
 from xferbench.results.end import End
 from xferbench.results.model import Point, Result, SweepPoint
-from xferbench.results.yardsticks import fills_limit, limit_path, reference_gb_s, unbeaten
-from xferbench.wording import counted, format_number, format_share
+from xferbench.wording import counted
 
 ROLES = ("initiator", "target")
-
-
-@dataclass(frozen=True)
-class Yardstick:
-    gb_s: float
-    name: str
 
 
 class ResultIndex:
@@ -53,15 +45,6 @@ class ResultIndex:
     def extent(self, points: Sequence[Point]) -> str:
         return f"{len(points)} of {counted(len(self.measured), 'point')}"
 
-    def gap(self, point: SweepPoint) -> str:
-        """Describes a point's rate as a share of its limit or reference copy."""
-        rate = f"{self.name(point)} reaches {format_number(point.bandwidth_gb_s)} GB/s"
-        if not (yardstick := yardstick_of(point)):
-            return rate
-        times = yardstick.gb_s / rate_gb_s(point)
-        share = f"1/{times:.0f}" if times > 100 else format_share(1, times)
-        return f"{rate}, {share} of {yardstick.name} of {format_number(yardstick.gb_s)}"
-
     def most_of_a_series(self, holds: Callable[[SweepPoint], object], fewest: int = 1) -> list[SweepPoint]:
         """Returns the points for which `holds` is true, in series where it is true of at least half.
 
@@ -86,16 +69,6 @@ class ResultIndex:
             End(hosts[0], point.initiator_seg, point.initiator_device, "initiator"),
             End(hosts[-1], point.target_seg, point.target_device, "target"),
         ]
-
-
-def judging_limit_gb_s(point: SweepPoint) -> float | None:
-    return unbeaten(point.limit_gb_s, point.bandwidth_gb_s) if fills_limit(point) else None
-
-
-def yardstick_of(point: SweepPoint) -> Yardstick | None:
-    """Returns the lower of the point's limit and reference copy, of those that apply to it."""
-    both = {f"its limit ({limit_path(point)})": judging_limit_gb_s(point), "the reference copy": reference_gb_s(point)}
-    return min((Yardstick(gb_s, name) for name, gb_s in both.items() if gb_s), key=lambda one: one.gb_s, default=None)
 
 
 def carriers(point: SweepPoint) -> str:

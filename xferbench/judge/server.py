@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xferbench.gpu.vendor_info import vendor_info_of
-from xferbench.judge import gpus, rates, speed
+from xferbench.judge import gpus, rates
 from xferbench.judge import thresholds as t
 from xferbench.judge.conditions import is_disturbed
 from xferbench.judge.counters import check_counters
-from xferbench.judge.gpu_compute import check_own_gemm
+from xferbench.judge.gpu_compute import check_own_gemm, clocks_remedy
 from xferbench.judge.gpu_links import SWITCH_REMEDY
-from xferbench.judge.parts import gpu_part, host_name, host_part, nic_part, pcie_switch_part
+from xferbench.judge.parts import devices_below, gpu_part, host_name, host_part, nic_part, pcie_switch_part
 from xferbench.judge.result_index import ResultIndex
+from xferbench.judge.speed import GPUDIRECT_REMEDY, REMEDIES, SLOW
 from xferbench.judge.topology import numa_crossing
 from xferbench.judge.verdict import Evidence, Part, Status
 from xferbench.results.link_limits import find_port
@@ -26,7 +27,6 @@ from xferbench.wording import format_number
 _AT_ONCE = ("H2D at once", "D2H at once")
 _THROUGH_UPLINKS = ("H2D", "D2H", "NIC loopback")
 _BETWEEN_TWO = ("P2P", "NIC to NIC")
-_SLOW = "slow-link", "a link carries less than a healthy one"
 _BROKEN = "failed-test", "a part hung, reported an error or delivered wrong bytes"
 _SHARED = "another job may share its uplink or the host's memory"
 _CABLE_REMEDY = "check the cable, the optics and the switch port, and look for other traffic on the fabric"
@@ -78,7 +78,7 @@ def measured_parts(host: Host) -> list[Part]:
 def check_run(index: ResultIndex, others: Sequence[Evidence]) -> Iterator[Evidence]:
     """Judges every test. `others` is the evidence so far, which may already explain a slow one."""
     host, points = index.result.hosts[0], index.result.points
-    busy = {used.gpu.index for used in gpus.used_gpus(index) if gpus.other_programs(used)}
+    busy = {used.gpu.index for used in gpus.used_gpus(index) if used.others}
     has_other_job = bool(busy) or any(point.is_busy for point in points)
     shortfalls = []
     evidence: list[Evidence] = []
@@ -113,21 +113,21 @@ def _devices(host: Host, point: CheckPoint) -> list[Part]:
     return [*(gpu_part(host, gpu) for index in point.gpus for gpu in host.gpus if gpu.index == index), *nics]
 
 
-def _others_on(host: Host, gpu: Gpu, point: CheckPoint) -> str | None:
+def _others_on(gpu: Gpu, point: CheckPoint) -> str | None:
     states = [state for side in point.placement.values() for state in side.gpus if state.index == gpu.index]
-    return gpus.other_programs(gpus.UsedGpu("", host, gpu, rank_states=states))
+    return gpus.other_programs(gpu, states)
 
 
 def _loaded_gpus(host: Host, point: CheckPoint, busy: set[int]) -> list[Part]:
     used = [gpu for gpu in host.gpus if gpu.index in point.gpus]
-    return [gpu_part(host, gpu) for gpu in used if gpu.index in busy or _others_on(host, gpu, point)]
+    return [gpu_part(host, gpu) for gpu in used if gpu.index in busy or _others_on(gpu, point)]
 
 
 def _rated(host: Host, point: CheckPoint) -> Iterator[Evidence]:
     """Holds a GEMM to its GPU's rating."""
     for gpu in host.gpus:
         if point.tflop_s and gpu.index == point.initiator_device:
-            yield from check_own_gemm(host, gpu, point.tflop_s, point.wrong_elements, _others_on(host, gpu, point))
+            yield from check_own_gemm(host, gpu, point.tflop_s, point.wrong_elements, _others_on(gpu, point))
 
 
 def _like_speeds(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -> list[float]:
@@ -246,14 +246,14 @@ def _blame(
         elif point.test in _THROUGH_UPLINKS and ends[0] in switches:
             part, seen, remedy = switches[ends[0]], f"{point.subject}: {one.seen}", SWITCH_REMEDY
         elif point.test == "GPUDirect":
-            part, seen, remedy = Part(host_name(host), "path", point.subject), one.seen, speed.GPUDIRECT_REMEDY
+            part, seen, remedy = Part(host_name(host), "path", point.subject), one.seen, GPUDIRECT_REMEDY
             if not (point.fault or _is_beside_its_gpu(host, point)):
                 one, status = replace(one, blocks_pass=False), "warn"
                 remedy = "if GPUDirect matters here, move the NIC to the GPU's PCIe switch"
         else:
             part = _shared_end(host, point, same_test)
         remedy = _BROKEN_REMEDY if point.fault and not explained else remedy
-        evidence = Evidence(part, status, seen, remedy, *(_BROKEN if point.fault else _SLOW), one.blocks_pass)
+        evidence = Evidence(part, status, seen, remedy, *(_BROKEN if point.fault else SLOW), one.blocks_pass)
         if len(ends) == 1 and (status == "fail" or point.test == "NIC loopback"):
             (slowed if part.kind == "switch" else faulty).setdefault(ends[0], evidence)
         if (part, point.test) not in said and not (explained and len(ends) > 1 and explained[0].status == "fail"):
@@ -263,9 +263,9 @@ def _blame(
 
 def _remedy(host: Host, point: CheckPoint) -> str:
     if point.test == "GEMM":
-        return f"see its clocks, power and cooling with {vendor_info_of(host).show_throttling}"
+        return clocks_remedy(host)
     kind = "rdma" if point.nics else "vram" if point.test == "GPU memory" else point.limit_kind or "pcie"
-    return _CABLE_REMEDY if point.test == "NIC to NIC" else speed.REMEDIES[kind].format(vendor_info_of(host))
+    return _CABLE_REMEDY if point.test == "NIC to NIC" else REMEDIES[kind].format(vendor_info_of(host))
 
 
 def _is_beside_its_gpu(host: Host, point: CheckPoint) -> bool:
@@ -291,12 +291,9 @@ def _slow_switches(
         _devices(host, one.point)[0] for one in shortfalls if one.point.test in _THROUGH_UPLINKS and one.point.speed
     }
     slow_within = {end for one in shortfalls if one.point.test == "GPUDirect" for end in _devices(host, one.point)}
-    devices: list[tuple[Part, Gpu | Port]] = [(gpu_part(host, gpu), gpu) for gpu in host.gpus]
-    devices += [(nic_part(host, port), port) for port in host.ports]
-    below: dict[str, set[Part]] = defaultdict(set)
-    for part, device in devices:
-        for bridge in device.pcie_bridges if part in measured - faulty else ():
-            below[bridge.address].add(part)
+    devices: list[Gpu | Port] = [*host.gpus, *host.ports]
+    bridges = dict.fromkeys(bridge.address for device in devices for bridge in device.pcie_bridges)
+    below = {address: (measured - faulty).intersection(devices_below(host, address)) for address in bridges}
     return {
         part: pcie_switch_part(host, address)
         for address, parts in sorted(below.items(), key=lambda item: len(item[1]))
@@ -322,7 +319,7 @@ def _check_at_once(host: Host, points: Sequence[CheckPoint], excused: set[int]) 
             if len(behind) > 1 and (indices := {gpu.index for gpu in behind}) <= slow:
                 total = format_number(sum(loaded[index].speed for index in indices))
                 seen = f"{test} gives GPUs {', '.join(map(str, sorted(indices)))} only {total} GB/s together"
-                yield Evidence(pcie_switch_part(host, address), "warn", seen, SWITCH_REMEDY, *_SLOW, blocks_pass=True)
+                yield Evidence(pcie_switch_part(host, address), "warn", seen, SWITCH_REMEDY, *SLOW, blocks_pass=True)
                 slow -= indices
         if slow:
             seen = f"{test} gives GPU {', '.join(map(str, sorted(slow)))} much less than the others"

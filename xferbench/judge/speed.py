@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xferbench.judge import rates
+from xferbench.judge import thresholds as t
 from xferbench.judge.conditions import is_disturbed
-from xferbench.judge.gpus import other_programs, used_gpus
+from xferbench.judge.gpus import used_gpus
 from xferbench.judge.parts import gpu_part, host_name, host_part, nic_part
 from xferbench.judge.result_index import ROLES, ResultIndex, rate_gb_s, transfer_bytes, uses_vram
-from xferbench.judge.thresholds import BANDWIDTH_BYTES, FEWEST_LIKE_PARTS, JUDGED_SIZES, LIKE_PAIRS
 from xferbench.judge.topology import numa_crossing
 from xferbench.judge.verdict import Evidence, Finding, Part, Status
 from xferbench.results.end import End
@@ -25,7 +25,7 @@ from xferbench.results.model import RanksPoint, SweepPoint
 from xferbench.system.facts import Port
 from xferbench.wording import format_number
 
-_SLOW = "slow-link", "a link carries less than a healthy one"
+SLOW = "slow-link", "a link carries less than a healthy one"
 _MARGINAL = "marginal-link", "a link is a little slow"
 _NARROWED_BY = {"pcie": "pcie-link", "nvlink": "nvlink-down"}  # the warnings that such a link is narrow by design
 REMEDIES = {
@@ -88,17 +88,16 @@ class _Reading:
 
 def measured_parts(index: ResultIndex) -> Iterator[Part]:
     """Yields the GPUs, NICs and network links that the run set out to measure."""
-    for point in index.result.points:
-        if point.status == "skipped":
-            continue
-        if isinstance(point, RanksPoint):
-            yield from (gpu_part(h, gpu) for h in index.result.hosts for gpu in h.gpus if gpu.uuid in point.gpus)
-        elif isinstance(point, SweepPoint) and point.moves_data and index.result.hosts:
+    hosts, points = index.result.hosts, [point for point in index.result.points if point.status != "skipped"]
+    uuids = {uuid for point in points if isinstance(point, RanksPoint) for uuid in point.gpus}
+    yield from (gpu_part(host, gpu) for host in hosts for gpu in host.gpus if gpu.uuid in uuids)
+    for point in points:
+        if isinstance(point, SweepPoint) and point.moves_data and hosts:
             reading = _read(index, point, "untested")
             yield from (*reading.gpus, *(_tested(index, reading) if reading.is_network else ()))
 
 
-def check_run(index: ResultIndex, others: Sequence[Evidence] = ()) -> Iterator[Evidence]:
+def check_run(index: ResultIndex, others: Sequence[Evidence]) -> Iterator[Evidence]:
     """Judges each series' path. `others` is the evidence so far, which may already explain a slow one."""
     if not index.result.hosts:
         return
@@ -116,7 +115,7 @@ def check_run(index: ResultIndex, others: Sequence[Evidence] = ()) -> Iterator[E
             seen = f"{reading.name} speed ({rates.why_not_a_test(reading.point)})"
             yield from (Evidence(part, "untested", seen) for part in _tested(index, reading))
     slow += [one for one in _slower_than_their_like(index) if not any(one.point is other.point for other in slow)]
-    busy = {gpu_part(used.host, used.gpu) for used in used_gpus(index) if other_programs(used)}
+    busy = {gpu_part(used.host, used.gpu) for used in used_gpus(index) if used.others}
     slowest: dict[object, Evidence] = {}
     for reading in sorted(slow, key=lambda one: (one.status != "fail", rate_gb_s(one.point))):
         if loaded := [gpu for gpu in reading.gpus if gpu in busy]:
@@ -138,7 +137,7 @@ def check_bytes(index: ResultIndex) -> Iterator[Evidence]:
 
 
 def _read_series(index: ResultIndex, points: Sequence[SweepPoint]) -> _Reading:
-    judged = sorted(list(filter(rates.tests_its_link, points))[-JUDGED_SIZES.value :], key=rates.relative_speed)
+    judged = sorted(list(filter(rates.tests_its_link, points))[-t.JUDGED_SIZES.value :], key=rates.relative_speed)
     point = judged[len(judged) // 2] if judged else points[-1]
     return _read(index, point, rates.judge_point(point) or "untested")
 
@@ -190,7 +189,7 @@ def _blame(
     part = _narrowed(index, slow, healthy, all_slow)
     if part.kind == "host" and point.limit_kind == "vram":
         status = "warn"  # some models have too few SMs to fill their memory bus
-    code, title = _SLOW if status == "fail" else _MARGINAL
+    code, title = SLOW if status == "fail" else _MARGINAL
     if slow.seen:
         code, title = "slow-pair", "a device pair is much slower than the others"
         remedy = f"see how that pair is connected with {index.vendor.show_topology} and {index.vendor.show_fabric}"
@@ -215,7 +214,7 @@ def _narrowed(index: ResultIndex, slow: _Reading, healthy: list[_Reading], all_s
     """Returns the one end that the slow paths share, the host if all its parts are slow, or else the link."""
     good = [one.ends for one in healthy if one.name == slow.name]
     bad = {one.ends for one in all_slow if one.name == slow.name}
-    is_everywhere = not good and len({end for ends in bad for end in ends}) >= FEWEST_LIKE_PARTS.value
+    is_everywhere = not good and len({end for ends in bad for end in ends}) >= t.FEWEST_LIKE_PARTS.value
     if not slow.point.crosses_network and (is_everywhere or len(slow.ends) > 2):
         return host_part(index.result.hosts[0])
     if len(slow.ends) == 1 and not slow.point.crosses_network:
@@ -247,24 +246,26 @@ def _slower_than_their_like(index: ResultIndex) -> Iterator[_Reading]:
     """Yields the device pairs far below the median, among points of one case or among one point's concurrent pairs."""
     groups: dict[object, list[tuple[float, SweepPoint, Sequence[Crossing]]]] = {}
     for point in index.transfers:
-        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= BANDWIDTH_BYTES.value:
+        if uses_vram(point) and not point.shared_gpu and transfer_bytes(point) >= t.BANDWIDTH_BYTES.value:
             fields = index.view.case_fields(point)
             key = (point.limit_path, *(value for name, value in fields.items() if not name.endswith("_device")))
             groups.setdefault(key, []).append((rate_gb_s(point), point, ()))
             for one in point.shares if len({(s.initiator_device, s.target_device) for s in point.shares}) > 1 else ():
                 crossings = crossings_of(point, index.result.hosts, [(one.initiator_device, one.target_device, 1)])
                 groups.setdefault((key, one.op, one.bytes), []).append((one.active_gb_s or 0, point, crossings))
-    for pairs in (pairs for pairs in groups.values() if len(pairs) >= FEWEST_LIKE_PARTS.value):
+    for pairs in (pairs for pairs in groups.values() if len(pairs) >= t.FEWEST_LIKE_PARTS.value):
         median_gb_s = statistics.median(pair[0] for pair in pairs)
         for gb_s, point, own in pairs:
-            if gb_s < LIKE_PAIRS.value * median_gb_s and (own or not rates.tests_its_link(point)):
+            if gb_s < t.LIKE_PAIRS.value * median_gb_s and (own or not rates.tests_its_link(point)):
                 reading = _read(index, point, "warn", own)
                 seen = f"{reading.name} {format_number(gb_s)} GB/s, and the median pair {format_number(median_gb_s)}"
                 yield replace(reading, seen=seen)
 
 
 def find_other_process(index: ResultIndex) -> Iterator[Finding]:
-    if evidence := [f"{used.name} {text}" for used in used_gpus(index) if (text := other_programs(used))]:
+    busy = [used for used in used_gpus(index) if used.others]
+    owners = ["" if index.one_machine else f"the {used.host.role}'s " for used in busy]
+    if evidence := [f"{owner}GPU {used.gpu.index} {used.others}" for owner, used in zip(owners, busy, strict=True)]:
         show = index.vendor.show_processes
         remedy = f"find it with {show} (on the host, if this is a container), and measure again when it has ended"
         yield Finding("other-process", "another process is using the GPU or its link", "; ".join(evidence), remedy)

@@ -49,15 +49,13 @@ def find_remote_numa(index: ResultIndex) -> Iterator[Finding]:
     if not any(len(host.numa_nodes) > 1 for host in index.result.hosts):
         return
     if points := index.most_of_a_series(lambda point: numa_crossing(index, point)):
-        crossing = numa_crossing(index, points[-1])
-        assert crossing is not None
-        evidence, node, options = crossing
-        remedy = f"pin with {' '.join(f'--{role}-cpus node{node}' for role in options)}; memory follows the CPUs"
+        evidence, flags = numa_crossing(index, points[-1])
+        remedy = f"pin with {flags}; memory follows the CPUs"
         yield Finding("remote-numa", "memory is on a remote NUMA node", f"{evidence} ({index.extent(points)})", remedy)
 
 
-def numa_crossing(index: ResultIndex, point: SweepPoint) -> tuple[str, int, list[str]] | None:
-    """If a side's DRAM is on a remote NUMA node, returns the evidence, the right node, and the roles to pin there."""
+def numa_crossing(index: ResultIndex, point: SweepPoint) -> tuple[str, ...]:
+    """If a side's DRAM is on a remote NUMA node, returns the evidence and the flags that mend it, and else nothing."""
     sides = index.sides(point)
     for side in sides:
         placement = point.placement.get(side.role)
@@ -67,8 +65,9 @@ def numa_crossing(index: ResultIndex, point: SweepPoint) -> tuple[str, int, list
         user, nodes = _user_of_dram(point, neighbours)
         if nodes and placement.memory_node not in nodes:
             evidence = f"the {side.role}'s DRAM is on node {placement.memory_node}, but {user} on node {nodes[0]}"
-            return evidence, nodes[0], [end.role for end in neighbours if end.seg in ("dram", "vram")]
-    return None
+            roles = [end.role for end in neighbours if end.seg in ("dram", "vram")]
+            return evidence, " ".join(f"--{role}-cpus node{nodes[0]}" for role in roles)
+    return ()
 
 
 def _user_of_dram(point: SweepPoint, sides: list[End]) -> tuple[str, list[int]]:
@@ -77,6 +76,5 @@ def _user_of_dram(point: SweepPoint, sides: list[End]) -> tuple[str, list[int]]:
         return f"GPU {gpu.index} is", [] if gpu.numa_node is None or point.shares else [gpu.numa_node]
     side = sides[0]
     cpus = set(point.placement[side.role].cpus) if side.role in point.placement else set()
-    return f"the {side.role} ran", [
-        node for node, members in side.host.numa_nodes.items() if cpus.intersection(members)
-    ]
+    nodes = [node for node, members in side.host.numa_nodes.items() if cpus.intersection(members)]
+    return f"the {side.role} ran", nodes

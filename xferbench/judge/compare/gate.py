@@ -101,8 +101,8 @@ def compare(
             failures.append(f"the run in {path} {state}" + (f": {result.error}" if result.error else ""))
         elif broken := [part for part in _failed_parts(result) if part.key not in known]:
             failures += [f"{part.name} failed in {path}: {part.reason}" for part in broken]
-    warnings = [*setups.differences(base, new), *_run_warnings(base, new), *_change_warnings(changes)]
-    warnings += [*_place_warnings(changes), *_drift_warnings(changes, threshold_percent)]
+    warnings = [*setups.differences(base, new), *_run_warnings(base, new)]
+    warnings += _change_warnings(changes, threshold_percent)
     return GateResult(
         base, new, threshold_percent, changes, series, checks, warnings, failures, failing, absent_hosts, parts
     )
@@ -147,29 +147,22 @@ def _run_warnings(base: RunSet | None, new: RunSet) -> Iterator[str]:
             yield f"the base run in {path} did not end well; only its good points count"
 
 
-def _change_warnings(changes: Sequence[Change]) -> Iterator[str]:
+def _change_warnings(changes: Sequence[Change], threshold_percent: float) -> Iterator[str]:
     if few := sum(change.verdict == "unclear" and change.interval is None for change in changes):
         yield f"{counted(few, 'point')} cannot be judged, having neither windows nor {FEWEST_REPEATS} repeats"
-    pairs = [
-        (c.base.measured[0], c.new.measured[0]) for c in changes if c.base and c.new and c.change_percent is not None
-    ]
-    if moved := sum(base.shared_gpu != new.shared_gpu for base, new in pairs):
+    pairs = [(change.base, change.new) for change in changes if change.base and change.new]
+    measured = [(a.measured[0], b.measured[0]) for a, b in pairs if a.measured and b.measured and not b.failure]
+    if moved := sum(base.shared_gpu != new.shared_gpu for base, new in measured):
         yield f"for {counted(moved, 'point')} the processes shared a GPU on one side only"
-
-
-def _place_warnings(changes: Sequence[Change]) -> Iterator[str]:
-    pairs = [(c.base, c.new) for c in changes if c.base and c.new and not (c.base.from_table or c.new.from_table)]
     moves = Counter(
         (describe(name, before or "unset"), describe(name, after or "unset"))
         for base, new in pairs
+        if not (base.from_table or new.from_table)
         for name, after in new.conditions.place.items()
         if (before := base.conditions.place.get(name)) != after
     )
     for (before, after), count in moves.items():
         yield f"{counted(count, 'point')} measured elsewhere: {before} in BASE, {after} in NEW"
-
-
-def _drift_warnings(changes: Sequence[Change], threshold_percent: float) -> Iterator[str]:
     percents = [percent for change in changes if (percent := change.reference_change_percent) is not None]
     if percents and (fall_percent := -median(percents)) > 2 * threshold_percent:
         yield (

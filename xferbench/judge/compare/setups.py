@@ -51,9 +51,8 @@ def _facts(result: Result[Any], variables: list[str]) -> dict[str, str]:
             if value:
                 facts.setdefault(topic, set()).add(value)
     for name in variables:
-        facts[f"variable {name}"] = set(filter(None, (host.environment.get(name) for host in result.hosts))) or {
-            "unset"
-        }
+        values = set(filter(None, (host.environment.get(name) for host in result.hosts)))
+        facts[f"variable {name}"] = values or {"unset"}
     if result.hosts:
         facts["number of machines"] = {str(len({host.machine for host in result.hosts}))}
     return {topic: " with ".join(sorted(values)) for topic, values in facts.items()}

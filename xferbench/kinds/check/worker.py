@@ -14,7 +14,7 @@ from xferbench.control.children import Pipe
 from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError, describe
 from xferbench.gpu import driver, gpudirect, management
 from xferbench.gpu.tensor_gemm import measure_gemm
-from xferbench.judge.gpus import UsedGpu, other_programs
+from xferbench.judge.gpus import other_programs
 from xferbench.judge.thresholds import FOREIGN_RDMA_GB_S
 from xferbench.kinds.check.steps import Step
 from xferbench.measure.limit import set_limit
@@ -117,7 +117,7 @@ def _is_in_use(point: CheckPoint, host: Host) -> bool:
         return any(traffic.rdma_gb_s(port.name, _NIC_WATCH_S) > FOREIGN_RDMA_GB_S.value for port in ports)
     gpu = host.gpus[point.initiator_device]
     samples = (management.sample_at_rest(gpu.index) for _ in range(_BUSY_SAMPLES))
-    return all(other_programs(UsedGpu("", host, gpu, rank_states=[sample])) for sample in samples)
+    return all(other_programs(gpu, [sample]) for sample in samples)
 
 
 def _as_numbered_here(step: Step, host: Host) -> tuple[Step, Host]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from xferbench.judge.gpu_compute import check_gemm
-from xferbench.judge.gpus import other_programs, used_gpus
+from xferbench.judge.gpus import used_gpus
 from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Evidence
 from xferbench.kinds import rank_view as ranks
@@ -32,7 +32,7 @@ def _gpu_speeds(index: ResultIndex) -> Iterator[Evidence]:
                 best_tflops[uuid] = max(best_tflops.get(uuid, 0), tflops)
     for used in used_gpus(index):
         if tflops := best_tflops.get(used.gpu.uuid):
-            yield check_gemm(used.host, used.gpu, tflops, other_programs(used))
+            yield check_gemm(used.host, used.gpu, tflops, used.others)
 
 
 def _reference_tflops(point: GemmScatterPoint) -> float | None:
