@@ -82,6 +82,14 @@ def fleet_with(gb_s):
     return result
 
 
+def test_a_fleets_all_reduce_is_compared_and_held_to_floors(tmp_path):
+    assert xferbench.compare(fleet_with(190), fleet_with(189)).passed
+    slower = xferbench.compare(fleet_with(190), fleet_with(150))
+    assert slower.failures == ["1 point slower"] and "all-reduce" in str(slower)
+    (floors := tmp_path / "floors.toml").write_text('[[floor]]\nop = "all-reduce"\nmin_gb_s = 180\n')
+    assert [xferbench.compare(None, fleet_with(gb_s), floors=floors).passed for gb_s in (190, 150)] == [True, False]
+
+
 def test_a_fleets_all_reduce_is_exported_and_two_fleets_make_a_report():
     result = fleet_with(190)
     rows = csv.DictReader(format_csv([result]).splitlines())

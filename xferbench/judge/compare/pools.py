@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from xferbench.judge.collectives import as_collective
 from xferbench.judge.identity import Conditions
 from xferbench.judge.view import Figure, View, view_of
 from xferbench.results.model import Result, SweepPoint
@@ -96,7 +97,7 @@ class RunSet:
             by_content.setdefault(msgspec.json.encode(run[1]), run)
         self.runs = list(by_content.values())
         pooled: dict[tuple[object, ...], PooledCase] = {}
-        for _, result in self.runs:
+        for result in (own for _, run in self.runs for own in (run, *as_collective(run))):
             view, from_table = view_of(result.kind), result.from_table
             conditions = view.conditions(result)
             for point in filter(view.is_compared, view.fleet.standing(result.points) if view.fleet else result.points):

@@ -104,7 +104,7 @@ class FleetAllReduce:
                 ranks=sum(self._ranks[host] for host in group), size_bytes=order.size_bytes, count=0,
             )  # fmt: skip
         # What a point holds for each rank would make the result grow too large.
-        fields = structs.asdict(point) | {"gpus": [], "gpu_states": []}
+        fields: dict[str, Any] = structs.asdict(point) | {"gpus": [], "gpu_states": []}
         return GroupRun(**fields, hosts=list(group), round=number, purpose=purpose)
 
 

@@ -89,7 +89,8 @@ def _differences(overlay: Overlay, plots: Plots) -> Iterator[Block]:
         yield Paragraph(f"Left out: {counted(overlay.left_out, 'more run')} of these cases.")
     yield from plots.get(overlay, ())
     for name, comparison in zip(overlay.names, overlay.comparisons, strict=False):
-        section = sections.change_section(kind, [change for change in comparison.changes if change.base and change.new])
+        in_both = [change for change in comparison.changes if change.base and change.new and change.case.kind == kind]
+        section = sections.change_section(kind, in_both)
         warnings = [f"compare warns: {warning}" for warning in comparison.warnings]
         rows = len(section.table.rows)
         yield Heading(f"{overlay.names[-1]} against {name}")

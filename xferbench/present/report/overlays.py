@@ -25,7 +25,7 @@ class _OverlaidRun:
     def __init__(self, run: RecordedRun) -> None:
         self.run = run
         self.run_set = RunSet([(run.path, run.result)])
-        self.cases = [case for case in self.run_set.cases if case.measured]
+        self.cases = [case for case in self.run_set.cases if case.measured and case.kind == run.result.kind]
         self.keys = {(case.kind, *case.identity.items()) for case in self.cases}
 
     def shares_a_case(self, other: "_OverlaidRun") -> bool:
