@@ -25,9 +25,9 @@ from benchmarks.cluster_fabric import Fabric
 
 MBIT_S = 40
 # Slow links and short passes, so that two cores can run several trials at once without being what is measured.
-# A small transfer's latency would be that of the scheduler, so there is none.
-OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 64K --measure-time 0.08"
-OPTIONS += " --cache hot --hot-slots 16"
+# A small transfer's latency would be that of the scheduler, so there is none. A block is larger than a shaper's burst.
+OPTIONS = "--backend tcp --engine send --device-list eth0,eth1 --block-size 128K --measure-time 0.08"
+OPTIONS += " --cache hot --hot-slots 8"
 TIMEOUT_S, LONGEST_S = 20, 900
 FLAT_KINDS = ("sender", "receiver", "nic", "link", "dead", "frozen")
 KINDS = (

@@ -167,6 +167,11 @@ def test_a_leaf_whose_hosts_are_all_slow_may_be_the_switch():
     assert "cannot decide" in result.suspects[0].evidence
 
 
+def test_a_slow_batch_that_fills_one_leaf_and_reaches_into_others_is_the_hosts():
+    batch = ["node0", "node1", "node2", "node4", "node7"]
+    assert excluded(run(LeafSpine(3), True, slow(lambda p: touches(p, *batch)))) == batch
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("fault", ["loss", "corruption"])
 def test_lost_or_wrong_packets_name_the_nic_and_not_its_partners(fault, seed):

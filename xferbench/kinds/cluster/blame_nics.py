@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from xferbench.judge import thresholds as t
 from xferbench.judge.fleet_pairs import JudgedRun, chance_of_luck
@@ -19,6 +20,7 @@ from xferbench.results.cluster_point import PairTest
 
 _PARTNERS, _RUNS = int(t.BAD_PARTNERS.value), int(t.BAD_RUNS.value)
 _WATCH_RUNS, _WATCH_RUNS_PER_PASS, _WATCH_PARTNERS = 24, 12, 3
+_SMALLEST_BATCH = 2
 _MOST_CANDIDATES = 64  # hosts searched for a retest partner; this bounds the work in a fleet with no good ones
 
 
@@ -64,14 +66,28 @@ def _tests_with_good_partners(blame: RailBlame, end: NicEnd) -> list[PairTest]:
 
 
 def _blame_whole_leaves(blame: RailBlame, ends: Sequence[NicEnd], runs: Sequence[JudgedRun]) -> None:
-    """Names a leaf in place of its NICs if all of those are bad, since nothing then clears the switch."""
+    """Names a leaf in place of its NICs if all of those are bad, since nothing then clears the switch.
+
+    They stay the suspects if several NICs under sound leaves are just as slow, which shows a slow batch of NICs.
+    """
     bad = {end.host for end in ends}
-    for leaf, listed in blame.topology.leaves.items():
-        if (hosts := [host for host in listed if host in blame.places]) and bad.issuperset(hosts):
+    leaves = {leaf: [host for host in hosts if host in blame.places] for leaf, hosts in blame.topology.leaves.items()}
+    whole = {leaf: hosts for leaf, hosts in leaves.items() if hosts and bad.issuperset(hosts)}
+    if not whole:
+        return
+    shares = {each.hosts[0]: _usual_share(blame, each.runs) for each in blame.culprits}
+    elsewhere = [share for host, share in shares.items() if blame.topology.leaf_of.get(host) not in whole]
+    for leaf, hosts in whole.items():
+        own = [run for run in runs if not {*run.test[:2]}.isdisjoint(hosts)]
+        share, least = _usual_share(blame, own), blame.baseline.least_share
+        if sum(least * share < other < share / least for other in elsewhere) < _SMALLEST_BATCH:
             blame.culprits = [each for each in blame.culprits if each.hosts[0] not in hosts]
-            own = [run for run in runs if not {*run.test[:2]}.isdisjoint(hosts)]
             remark = "no host under it passes, so the evidence cannot decide between the switch and their NICs"
             blame.culprits.append(Culprit("switch", blame.rail, hosts, own, remark, leaf, is_certain=False))
+
+
+def _usual_share(blame: RailBlame, runs: Sequence[JudgedRun]) -> float:
+    return median(blame.baseline.share(run.fault) or 0 for run in runs if run.fault)
 
 
 def blame_intermittent_nics(blame: RailBlame) -> None:
@@ -100,7 +116,7 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
             for runs in [len(own) + trials[host]]
         }
         likely = [h for h, own in by_host.items() if len(_partners(h, own)) > 1 and chances[h] < min(0.05, 1 / nics)]
-        likely += [host for host in _in_all(alone) if len(_partners(host, alone)) > 1]
+        likely += _in_most(alone)
         if not (candidates := {*likely, *in_all_wrong} - watched):
             break
         host = min(candidates, key=lambda host: (chances.get(host, 1), host))
@@ -111,7 +127,9 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         ends = {NicEnd(host, "send" if run.test.sender == host else "receive") for run in own}
         is_mostly_bad = all(4 * sum(not r.fault for r in blame.by_end[end]) <= len(blame.by_end[end]) for end in ends)
         has_several_partners = len(flaky) - max(repeats.values(), default=0) > 1
-        recurs = min(len(own), len(flaky)) >= _RUNS and (has_several_partners or is_mostly_bad)
+        # The survey's events drew the suspicion, so a few of them need a later one to confirm it.
+        fewest = _RUNS if any(run.stage == "watch" for run in own) else 2 * _RUNS
+        recurs = len(own) >= fewest and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
         corrupts = in_all_wrong == {host} and (len(wrong) >= _RUNS or not watches)
         if corrupts or (recurs and chances[host] * nics < t.BY_CHANCE.value):
             runs = blame.take(lambda test: host in test[:2])  # noqa: B023
@@ -124,9 +142,9 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
 
 
 def _steps_in_one_disturbance(runs: Sequence[JudgedRun]) -> set[int]:
-    """Returns the steps in which nothing passed, as in the step before. The whole fleet may have been slow then."""
+    """Returns the survey's steps in which nothing passed, as in the one before. The whole fleet may have been slow."""
     good = {run.step for run in runs if not run.fault}
-    steps = sorted({run.step for run in runs})
+    steps = sorted({run.step for run in runs if run.stage == "survey"})
     return {step for earlier, step in itertools.pairwise(steps) if earlier not in good and step not in good}
 
 
@@ -154,6 +172,13 @@ def _nearest(blame: RailBlame, host: str) -> list[str]:
 
 def _in_all(runs: Sequence[JudgedRun]) -> set[str]:
     return {*runs[0].test[:2]}.intersection(*(run.test[:2] for run in runs)) if runs else set()
+
+
+def _in_most(runs: Sequence[JudgedRun]) -> list[str]:
+    """Returns the hosts that are in two thirds of the runs, with several partners. The rest may be noise."""
+    counts = Counter(host for run in runs for host in run.test[:2])
+    frequent = (host for host, count in counts.items() if 3 * count >= 2 * len(runs))
+    return [host for host in frequent if len(_partners(host, [run for run in runs if host in run.test[:2]])) > 1]
 
 
 def _partners(host: str, runs: Iterable[JudgedRun]) -> set[str]:
