@@ -29,29 +29,40 @@ ENV PATH=/opt/xferbench/bin:/opt/xferbench/venv/bin:$PATH
 # Apart, so that other changes to pyproject.toml leave the installed packages cached.
 FROM with-python AS requirements
 COPY pyproject.toml /
-RUN python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
-    < /pyproject.toml > /requirements.txt
+COPY container/requirements.py /container/
+ARG SLIM=
+RUN python /container/requirements.py ${SLIM:+--slim} > /requirements.txt
 
 FROM with-python AS dependencies
 # Not empty: install from the wheels alone. It is their checksum, as podman's cache ignores what a mount holds.
 ARG WHEELHOUSE=
+ARG SLIM=
 ARG TORCH=torch
 ARG TORCH_INDEX=
 RUN --mount=type=bind,from=wheels,target=/mnt/wheels \
-    /opt/xferbench/libexec/pip-install.sh ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
+    [ -n "$SLIM" ] || /opt/xferbench/libexec/pip-install.sh ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
 COPY --from=requirements /requirements.txt /opt/xferbench/
 # More requirements, separated by spaces.
 ARG WITH=
+# A slim image does without numpy's tests and NVRTC's alternative build, a second copy that nothing loads.
 RUN --mount=type=bind,from=wheels,target=/mnt/wheels set -f \
-    && /opt/xferbench/libexec/pip-install.sh --requirement /opt/xferbench/requirements.txt "$TORCH" $WITH
+    && if [ -z "$SLIM" ]; then set -- "$TORCH"; fi \
+    && /opt/xferbench/libexec/pip-install.sh --requirement /opt/xferbench/requirements.txt "$@" $WITH \
+    && if [ -n "$SLIM" ]; then \
+        find /opt/xferbench/venv '(' -name 'libnvrtc*.alt.so*' -o -path '*/numpy/*tests' ')' -prune -exec rm -r {} +; \
+    fi
 
-FROM dependencies AS compile
+# Apart, so that every set of packages shares the compiled cores.
+FROM dependencies AS triton-source
+RUN mkdir /triton && for nvidia in /opt/xferbench/venv/lib/*/site-packages/triton/backends/nvidia; do \
+        [ ! -d "$nvidia" ] || cp -r "$nvidia/driver.c" "$nvidia/include" /triton; \
+    done
+
+FROM with-python AS compile
 ARG WHEELHOUSE=
 RUN --mount=type=bind,from=wheels,target=/mnt/wheels \
     /opt/xferbench/libexec/apt-install.sh cmake gcc libc6-dev libpython3-dev make \
     && /opt/xferbench/libexec/pip-install.sh scikit-build-core
-COPY container/triton-prebuild.sh /opt/xferbench/libexec/
-RUN /opt/xferbench/libexec/triton-prebuild.sh /image/opt/xferbench/triton
 # Compiled where the debug image keeps the sources, so that gdb finds them.
 COPY . /opt/xferbench/src
 ARG COMMIT=
@@ -62,6 +73,8 @@ RUN for mode in release debugoptimized debug; do \
         && install -D /built/$mode/files/xferbench/core/libxferbench.so /image/opt/xferbench/cores/$mode/libxferbench.so \
         || exit; \
     done
+COPY --from=triton-source /triton /triton
+RUN /opt/xferbench/src/container/triton-prebuild.sh /triton /image/opt/xferbench/triton
 COPY --from=mode /mode /mode
 # The installed package's own core is the default, so it also holds for Python programs that import xferbench.
 RUN mode=$(cat /mode) \
@@ -77,7 +90,8 @@ RUN mode=$(cat /mode) \
 
 FROM dependencies
 ARG BUILD_TYPE
-RUN [ "$BUILD_TYPE" = release ] || /opt/xferbench/libexec/apt-install.sh gdb
+ARG SLIM=
+RUN [ "$BUILD_TYPE" = release ] || /opt/xferbench/libexec/apt-install.sh gdb${SLIM:+-minimal}
 # On AMD GPUs, Triton compiles C modules as it runs.
 ARG ROCM=
 RUN [ -z "$ROCM" ] || /opt/xferbench/libexec/apt-install.sh gcc libc6-dev libpython3-dev

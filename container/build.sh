@@ -10,6 +10,7 @@ usage() {
 Usage: container/build.sh [OPTIONS] [-- ARGUMENTS FOR THE ENGINE'S BUILD]
 
   --build-type MODE     release (default), debugoptimized or debug.
+  --slim                Leave out torch and the other heavy packages. Tags end in -slim.
   --base-image IMAGE    Debian 12, Ubuntu 24.04 or later. Default: $default_base.
   --base-image-tag TAG  The base image's tag.
   --tag NAME:TAG        Default: xferbench:VERSION-MODE, and xferbench:MODE beside it.
@@ -31,7 +32,7 @@ refuse() {
     exit 2
 }
 
-mode=release base='' base_tag='' tag='' arch='' torch='' torch_index='' rocm='' wheelhouse='' engine='' dry_run=''
+mode=release base='' base_tag='' tag='' arch='' torch='' torch_index='' rocm='' wheelhouse='' engine='' dry_run='' slim=''
 with=() options=()
 
 parse_arguments() {
@@ -42,9 +43,13 @@ parse_arguments() {
         case $name in
             --) break ;;
             -h | --help) usage; exit ;;
-            --no-cache | --dry-run)
+            --no-cache | --dry-run | --slim)
                 [[ $given != *=* ]] || refuse "$name takes no value"
-                if [[ $name == --dry-run ]]; then dry_run=yes; else options+=(--no-cache); fi
+                case $name in
+                    --no-cache) options+=(--no-cache) ;;
+                    --dry-run) dry_run=yes ;;
+                    --slim) slim=yes ;;
+                esac
                 continue
                 ;;
             --build-type | --base-image | --base-image-tag | --tag | --arch | --torch | --torch-index | --with | \
@@ -118,6 +123,8 @@ add_rocm() {
 }
 
 add_packages() {
+    [[ -z $slim || -z $torch$torch_index$rocm ]] || refuse "--slim has no torch; leave out --torch, --torch-index and --rocm"
+    add_build_argument SLIM "$slim"
     [[ $torch != [0-9]*.* || $torch == */* ]] || torch=torch==$torch
     if [[ "$torch $torch_index ${with[*]-}" =~ ://[^/\ ]*@ ]]; then
         refuse "an address with a password would stay in the image's history; download the wheels and use --wheelhouse"
@@ -136,7 +143,7 @@ add_packages() {
 }
 
 add_identity() {
-    local version commit=${XFERBENCH_COMMIT-}
+    local version variant=$mode${rocm:+-rocm}${slim:+-slim} commit=${XFERBENCH_COMMIT-}
     version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$root/pyproject.toml")
     if [[ -z $commit && -e $root/.git ]] && commit=$(git -C "$root" rev-parse --short=12 HEAD 2>/dev/null); then
         [[ -z $(git -C "$root" status --porcelain -- xferbench backends container pyproject.toml) ]] || commit+=-dirty
@@ -144,8 +151,8 @@ add_identity() {
     add_build_argument VERSION "$version"
     add_build_argument COMMIT "$commit"
     if [[ -z $tag ]]; then
-        tag=xferbench:${version//+/-}-$mode${rocm:+-rocm}
-        options+=(--tag "xferbench:$mode${rocm:+-rocm}")
+        tag=xferbench:${version//+/-}-$variant
+        options+=(--tag "xferbench:$variant")
     fi
     options+=(--tag "$tag")
 }

@@ -1,9 +1,9 @@
 #!/bin/sh
-# triton-prebuild.sh FOLDER: compiles the C module that Triton would compile on first use. See triton-cc.sh.
+# triton-prebuild.sh SOURCES FOLDER: compiles the C module that Triton would compile on first use. See triton-cc.sh.
 set -eu
 
-folder=$1
-nvidia=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/triton/backends/nvidia
+nvidia=$1
+folder=$2
 [ -f "$nvidia/driver.c" ] || exit 0
 
 # The driver arrives only at run time. Linking against an empty library of its name records the need for it.
