@@ -53,6 +53,7 @@ class Hub(Generic[M]):
         self.address = Address(*listener.getsockname()[:2])
         self._receives = receives | Ping
         self._members: dict[bytes, tuple[Client, Liveness]] = {}
+        self._mismatched: list[Client] = []
         self._pinged_s = 0.0
         self._context = zmq.Context()
         self._context.linger = _LINGER_MS
@@ -88,6 +89,8 @@ class Hub(Generic[M]):
 
     def events(self) -> Iterator[tuple[Client, M | BadMessage | Loss]]:
         """Yields waiting messages and lost members without blocking. Call it often, as it also sends the pings."""
+        while self._mismatched:  # a ping shows them our version; it comes a call late, after any refusal by the owner
+            self.send(self._mismatched.pop(), _PING)
         lost = self.ping_members() if time.monotonic() - self._pinged_s >= self.ping_interval_s else []
         for _ in range(_MESSAGES_PER_TURN):  # messages come before losses, as a last message may explain one
             if not self._router.poll(0):
@@ -99,8 +102,8 @@ class Hub(Generic[M]):
             client, message = self._receive()
             if not isinstance(message, Ping):
                 yield client, message
-            if isinstance(message, ProtocolMismatch):  # shows our version even if the owner has sent no refusal
-                self.send(Client(client.identity, client.descriptor), _PING)
+            if isinstance(message, ProtocolMismatch):
+                self._mismatched.append(Client(client.identity, client.descriptor))
         for client, loss in lost:
             if self._members.pop(client.identity, None):
                 yield client, loss

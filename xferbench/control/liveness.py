@@ -12,9 +12,10 @@ class Liveness:
         """The peer may be silent for `timeout_s`, and for `allowance_s` longer before it is first heard."""
         self._timeout_s = timeout_s
         self._heard_s = time.monotonic() + allowance_s
+        self.was_heard = False
 
     def hear(self) -> None:
-        self._heard_s = time.monotonic()
+        self._heard_s, self.was_heard = time.monotonic(), True
 
     def silent_s(self) -> float:
         return time.monotonic() - self._heard_s

@@ -63,6 +63,10 @@ class BadMessage(RunError):
 class ProtocolMismatch(BadMessage):
     """The peer speaks another version of the control protocol."""
 
+    def __init__(self, cause: str, body: bytes) -> None:
+        super().__init__(cause)
+        self.body = body
+
 
 encode = msgspec.msgpack.encode
 
@@ -90,5 +94,6 @@ def body_of(frames: list[bytes], sender: str, receiver: str) -> bytes:
     version = int(header[1])
     raise ProtocolMismatch(
         f"{sender} speaks control protocol {version}, and {receiver} speaks {PROTOCOL_VERSION}; "
-        f"upgrade xferbench on {sender if version < PROTOCOL_VERSION else receiver}"
+        f"upgrade xferbench on {sender if version < PROTOCOL_VERSION else receiver}",
+        frames[-1],
     )

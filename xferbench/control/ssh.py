@@ -1,6 +1,6 @@
 """Starts a child process on another host through the user's own ssh.
 
-On that host this module runs as the child's supervisor. It reads the child's arguments from standard input, and kills
+On that host `supervise` is the child's supervisor. It reads the child's arguments from standard input, and kills
 the child when that input ends, as it does whenever the parent or the connection is lost.
 """
 
@@ -16,8 +16,14 @@ from collections.abc import Sequence
 from xferbench.control.children import Child, can_fork, describe_exit, read_value
 from xferbench.control.hosts import Login
 from xferbench.errors import UsageError
+from xferbench.version import __version__, describe_mismatch
 
-_MODULE = "xferbench.control.ssh"
+_OTHER_VERSION = "other version: "
+# It runs under any release, since another one may neither have `supervise` nor be able to read the arguments.
+_PROGRAM = (
+    f'import sys, xferbench as x; x.__version__ == "{__version__}" or sys.exit("{_OTHER_VERSION}" + x.__version__); '
+    f"from {__name__} import supervise; sys.exit(supervise())"
+)
 _SSH_FAILED = 255
 _NO_SUCH_COMMAND = 127
 _STDERR_TAIL_BYTES = 2000
@@ -47,7 +53,8 @@ class RemoteChild(Child):
         options += ["-p", str(login.port)] if login.port else []
         options += ["-i", login.key_file] if login.key_file else []
         host = f"{login.user}@{login.address}" if login.user else login.address
-        remote_command = shlex.join(["exec", python, "-P", "-m", _MODULE])
+        remote_command = shlex.join(["exec", python, "-P", "-c", _PROGRAM])
+        self._name = login.name
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         super().__init__(
             module,
@@ -66,6 +73,10 @@ class RemoteChild(Child):
         cause = lines[-1][-300:] if lines else describe_exit(status)
         if status == _SSH_FAILED:
             return f"ssh failed: {cause.removeprefix('ssh: ')}"
+        if cause.startswith(_OTHER_VERSION):
+            return describe_mismatch(self._name, cause.removeprefix(_OTHER_VERSION))
+        if "Unknown option: -P" in lines:
+            return "cannot start xferbench: that Python is older than 3.11; give --remote-python"
         if status == _NO_SUCH_COMMAND or "'xferbench'" in cause:
             return f"cannot start xferbench: {cause}; install it at the same path, or give --remote-python"
         return cause
@@ -90,7 +101,7 @@ def login_origin() -> str:
     return os.environ.get("SSH_CONNECTION", "").partition(" ")[0]
 
 
-def _supervise() -> int:
+def supervise() -> int:
     module, variables = read_value(sys.stdin.buffer.read)
     os.environ.update({"OPENBLAS_NUM_THREADS": "1", **variables})
     arguments = read_value(sys.stdin.buffer.read)
@@ -107,5 +118,5 @@ def _supervise() -> int:
     return int(status != 0)
 
 
-if __name__ == "__main__":
-    sys.exit(_supervise())
+if __name__ == "__main__":  # only a coordinator of 0.1.0 starts this module so
+    sys.exit(describe_mismatch("this host", __version__, coordinator_version="0.1.0"))

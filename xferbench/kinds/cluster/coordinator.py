@@ -14,7 +14,7 @@ from xferbench import interrupts
 from xferbench.control.host_launcher import HostLauncher
 from xferbench.control.hub import Client, Hub, Loss
 from xferbench.control.liveness import DIED, JOIN_ALLOWANCE_S
-from xferbench.control.messages import BadMessage, Bye, Failure, Message
+from xferbench.control.messages import BadMessage, Bye, Failure, Message, ProtocolMismatch, decode
 from xferbench.errors import RunError, UsageError, XferbenchError
 from xferbench.judge.fleet_setup import Heard
 from xferbench.kinds.cluster import member
@@ -32,11 +32,13 @@ from xferbench.results.model import Result
 from xferbench.results.recorder import Recorder
 from xferbench.system import descriptors
 from xferbench.system.address import is_loopback, listen
+from xferbench.version import __version__, describe_mismatch
 
 _INVENTORY_ALLOWANCE_S = 60.0  # a driver takes many seconds to initialise eight GPUs
 _FILES_PER_LOGIN = 2  # each host started through ssh takes a pipe, and a file for ssh's errors
 _OWN_FILES = 64
 _MOST_ANNOUNCERS = 32
+_RELEASE_CHARACTERS = 32
 
 
 class _CoordinatorInterrupted(Exception):
@@ -48,6 +50,8 @@ def run(options: ClusterOptions, invocation: Invocation) -> Result[Any] | int:
     if options.retest:
         earlier, options = read_earlier(options)
     launcher = HostLauncher(options, invocation.token)
+    if options.hosts is None:
+        options.require_packages()
     descriptors.raise_limit()
     with interrupts.held():
         if launcher.own is not None:
@@ -102,6 +106,8 @@ class Coordinator:
             for client, event in self._events():
                 if isinstance(event, m.JoinCluster) and self._admit(client, event):
                     joined_s = time.monotonic()
+                elif isinstance(event, ProtocolMismatch):
+                    self._refuse_foreign(client, event.body)
                 elif isinstance(event, Loss | Bye):
                     causes.setdefault(client, _cause_of(event))
             waited_s = min(time.monotonic() - joined_s, limit_s)
@@ -231,10 +237,19 @@ class Coordinator:
                 missing[name] = f"never joined ({self._absent.get(rank, f'not within {round(waited_s, 1):g} s')})"
         return missing
 
+    def _refuse_foreign(self, client: Client, body: bytes) -> None:
+        """Tells a member of another protocol version which side to upgrade, and stops waiting for it."""
+        with contextlib.suppress(BadMessage):  # it was no request to join
+            request = decode(body, m.ForeignJoin)
+            if (refusal := _other_release(request)) and 0 <= request.rank < self._launcher.size:
+                self._absent[request.rank] = refusal
+                self._hub.send(client, m.Dismiss(refusal))
+
     def _admit(self, client: Client, request: m.JoinCluster) -> bool:
         own = self._options.shared_digests()
         if differing := [name for name in own | request.settings if own.get(name) != request.settings.get(name)]:
             refusal = f"{request.name} and the coordinator need the same {', '.join(differing)}"
+            refusal = _other_release(request) or refusal
             if 0 <= request.rank < self._launcher.size:
                 self._absent[request.rank] = refusal
         elif (
@@ -300,6 +315,11 @@ class Coordinator:
         # With no pair left, the run would end before Ctrl-C reached this process, and blame the hosts that got it.
         if cause == m.INTERRUPTED and len(self._clients.keys() - self.lost.keys()) < 2:
             raise _CoordinatorInterrupted
+
+
+def _other_release(request: m.JoinCluster | m.ForeignJoin) -> str | None:
+    release = request.settings.get("release", __version__)
+    return None if release == __version__ else describe_mismatch(request.name, release[:_RELEASE_CHARACTERS])
 
 
 def _blockage(task: Task, report: m.FlowReport) -> str | None:

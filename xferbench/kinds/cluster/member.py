@@ -54,6 +54,10 @@ class _CoordinatorClient(Member[m.Command]):
         self._awaits_receipt = False
         self._next_progress_s = 0.0
 
+    @property
+    def has_answered(self) -> bool:
+        return self._liveness.was_heard
+
     def keep_alive(self) -> None:
         super().keep_alive()
         self._check_stop()
@@ -221,6 +225,7 @@ def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
 
     options = join_info.options
     assert isinstance(options, ClusterOptions)
+    options.require_packages()
     descriptors.raise_limit()
     with contextlib.closing(_Workers(options, join_info.token)) as workers, contextlib.suppress(_MemberStopped):
         coordinator = _CoordinatorClient(join_info, options.timeout, check_stop)
@@ -232,7 +237,8 @@ def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
             if refusal := shutdown.args[0]:
                 raise UsageError(refusal) from None
         except PeerLost as error:
-            raise PeerLost(f"{join_info.name}: {error}") from None
+            advice = "" if coordinator.has_answered else "; it never answered, so upgrade it if it has xferbench 0.1.0"
+            raise PeerLost(f"{join_info.name}: {error}{advice}") from None
         finally:
             coordinator.close(m.INTERRUPTED if interrupts.pending() else None)
     return 0

@@ -22,11 +22,25 @@ def ping_interval_s(timeout_s: float) -> float:
     return min(timeout_s / 8, 4.0)
 
 
+class ForeignJoin(Struct):
+    """The part of a request to join that every version of the control protocol has."""
+
+    rank: int
+    name: Name
+    settings: dict[Name, str]
+
+
+class Dismiss(Message):
+    """Refuses a member of another protocol version. This is the name under which 0.1.0 reads a refusal."""
+
+    refusal: str
+
+
 class JoinCluster(Message):
     rank: int
     size: int
     name: Name
-    settings: dict[Name, str]  # a digest of each option's value, which must match the coordinator's
+    settings: dict[Name, str]  # the release and a digest of each option's value, which must match the coordinator's
 
 
 class GetInventory(Message):

@@ -4,7 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 
-from xferbench import backends
+from xferbench import backends, packages
 from xferbench.control.host_launcher import HostLauncherOptions
 from xferbench.errors import UsageError
 from xferbench.judge.thresholds import FLEET_TOLERANCE
@@ -92,10 +92,15 @@ class ClusterOptions(HostLauncherOptions, Sweep):
         return [*super().input_paths(), *filter(None, [self.topology, self.retest])]
 
     def shared_digests(self) -> dict[str, str]:
-        """Returns a digest of each setting that all hosts must agree on. The values could be too long for a message."""
+        """Returns what all hosts must agree on: the release, and a digest of each option, which may be long."""
         texts = {option_name(name): " ".join(texts) for name, texts in self.part(Sweep).texts().items()}
-        texts["release"] = __version__
-        return {name: hashlib.sha256(os.fsencode(text)).hexdigest() for name, text in texts.items()}
+        digests = {name: hashlib.sha256(os.fsencode(text)).hexdigest() for name, text in texts.items()}
+        return digests | {"release": __version__}
+
+    def require_packages(self) -> None:
+        """Refuses options that need a package which this host lacks."""
+        if self.pattern == "allreduce":
+            packages.require("torch", "--pattern allreduce")
 
     def may_use_nccl(self, host: Host) -> bool:
         return "torch" in self.backend and bool(host.gpus)
