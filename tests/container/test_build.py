@@ -1,4 +1,4 @@
-"""container/build.sh, against stand-in engines. tests/container_images.py builds real images."""
+"""container/build.sh, against stand-in engines. images.py builds real images."""
 
 import os
 import shlex
@@ -48,6 +48,14 @@ def test_mode_is_built_and_is_part_of_the_tag(build, option, mode):
     assert (build_arguments(done)["BUILD_TYPE"], build_arguments(done)["VERSION"]) == (mode, xferbench.__version__)
     assert values(done, "--tag") == [f"xferbench:{mode}", f"xferbench:{xferbench.__version__}-{mode}"]
     assert ("warning" in done.stderr) == (mode != "release")
+
+
+@pytest.mark.parametrize("mode", ["release", "debug"])
+def test_a_slim_image_has_tags_of_its_own(build, mode):
+    done = build("--slim --build-type", mode)
+    assert build_arguments(done)["SLIM"]
+    assert values(done, "--tag") == [f"xferbench:{mode}-slim", f"xferbench:{xferbench.__version__}-{mode}-slim"]
+    assert "SLIM" not in build_arguments(build("--build-type", mode))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +139,8 @@ def test_says_why_no_engine_works(build):
         ("--tag --no-cache", "needs a value"),
         ("--no-cache=false", "takes no value"),
         ("-- --build-arg BUILD_TYPE=debug", "--build-type"),
+        ("--slim --torch 2.13.0", "--slim has no torch"),
+        ("--slim --rocm 7.1", "--slim has no torch"),
         ("--arch riscv", "'riscv'"),
         ("--engine lxc", "'lxc'"),
         ("--pull", "go after --"),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
+from xferbench import packages
 from xferbench.errors import Unavailable
 from xferbench.threads import in_background
 
@@ -23,6 +24,8 @@ _QUEUED_STEPS = 16
 
 class Gemm:
     def __init__(self, device_index: int, workload: str) -> None:
+        if reason := packages.why_missing("torch", "--beside"):
+            raise Unavailable(reason)
         import torch
 
         if not torch.cuda.is_available():

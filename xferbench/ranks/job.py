@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from xferbench import interrupts
+from xferbench import interrupts, packages
 from xferbench.control.children import Child, describe_exit
 from xferbench.control.group_client import Stop
 from xferbench.control.group_server import GroupServer, RankInterrupted
@@ -41,6 +41,7 @@ def run(options: GroupOptions, invocation: Invocation) -> Result[Any] | int:
     if options.ranks not in (None, rank_infos[0].size):
         raise UsageError(f"--ranks is {options.ranks}, but the launcher started {rank_infos[0].size}; drop --ranks")
     options.check(rank_infos[0].size)
+    packages.require("torch", options.kind)
     require_secret(rank_infos[0].listen_address, invocation.token, options.no_auth)
     if rank_infos[0].rank == 0:
         if options.link_gbit_s and isinstance(options, RankOptions):

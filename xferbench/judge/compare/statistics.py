@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
+from xferbench import packages
+
 Runs = Sequence[Sequence[float]]
 """It holds the repeats of each run as speeds, so higher is better."""
 
@@ -187,6 +189,7 @@ def intervals(estimates: Sequence[Sequence[Estimate]], ratios: Sequence[float]) 
 
 
 def _ends(estimate: Estimate, confidence: float) -> tuple[float, float]:
+    packages.require("scipy", "comparing runs")
     from scipy.special import ndtri, stdtrit
 
     quantile = stdtrit(estimate.freedom, confidence) if math.isfinite(estimate.freedom) else ndtri(confidence)

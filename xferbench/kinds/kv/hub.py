@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from xferbench import packages
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import CONFIG_FILE, QUANTISATION_FILE
 
@@ -24,6 +25,7 @@ def find_config(name: str) -> Path:
 
 
 def _download(name: str) -> Path:
+    packages.require("huggingface_hub", f"--model {name}: no such file or folder, and asking the Hub")
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:

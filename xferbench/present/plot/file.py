@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xferbench import files
+from xferbench import files, packages
 from xferbench.errors import UsageError
 from xferbench.present.plot.series import has_timeline
 from xferbench.present.view import view_of
@@ -18,6 +18,7 @@ def check_plot_path(path: Path, results: Sequence[Path]) -> None:
     if path.suffix.lower() not in PLOT_SUFFIXES and path not in results:  # overwriting is the worse mistake
         raise UsageError(f"cannot tell the plot's format from {path}; end it in one of {', '.join(PLOT_SUFFIXES)}")
     files.check_writable(path, results, "the plot would overwrite the result file")
+    packages.require("matplotlib", "a plot")
 
 
 def can_plot(result: Result[Any]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from xferbench import packages
 from xferbench.errors import RunError
 from xferbench.present.report.overlays import Overlay, find_overlays
 from xferbench.present.report.runs import RecordedRun, newest_first
@@ -27,7 +28,8 @@ class Report:
 
 def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     """Returns a report on all runs. It shows in full the `named` files, and the newest of runs that are alike."""
-    overlays = find_overlays(runs, named)
+    lack = packages.why_missing("scipy", "Comparing these runs") if len(runs) > 1 else None
+    overlays = [] if lack else find_overlays(runs, named)
     in_full: list[RecordedRun] = []
     seen: set[object] = set()
     for run in (runs := newest_first(runs)):
@@ -38,7 +40,8 @@ def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
         seen.add((key, went_well))
     older = len(runs) - len(in_full)
     notes = [f"Not shown in full: {counted(older, 'older run')} of the same points. Name a file to see it."]
-    return Report(runs, in_full, find_histories(runs), notes if older else [], overlays)
+    notes = (notes if older else []) + ([f"{lack}."] if lack else [])
+    return Report(runs, in_full, find_histories(runs), notes, overlays)
 
 
 def report_latest(runs: Sequence[RecordedRun]) -> Report:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from xferbench import packages
 from xferbench.present.blocks import Block, Image, Paragraph
 from xferbench.present.plot.series import Chart, arrange, has_timeline
 from xferbench.present.report.content import Report
@@ -50,6 +51,8 @@ def _overlay_chart(overlay: Overlay) -> Chart:
 
 
 def _plot(chart: Chart) -> list[Block]:
+    if reason := packages.why_missing("matplotlib", "This plot"):
+        return [Paragraph(f"{reason}.")]
     from xferbench.present.plot.draw import render_chart
 
     first = int(chart.is_overlay)  # An overlay's first part names the run, and a case keeps all its runs.
