@@ -115,18 +115,18 @@ class Output(Observer):
             self._console.print("", *format_table(result).splitlines())
         for message in result.warnings:
             self.warn(message)
-        errors = [result.error] if result.error else []
         if self._earlier_version is not None and files.version_of(self.path) == self._earlier_version:
             self._console.note(f"not saved: {self.path} is left as it was")
         elif self.path.exists():
             self._console.note(f"result: {self.path}")
+        output_errors = []
         try:
             self._draw_plot(result)
         except XferbenchError as error:
-            errors.append(str(error))
+            output_errors.append(str(error))
         if self._console.failure is not None:
-            errors.append(self._console.failure)
-        has_output_error = len(errors) > bool(result.error)
+            output_errors.append(self._console.failure)
+        errors = list(filter(None, [result.error, *output_errors]))
         if result.status == "interrupted":
             self._console.note("interrupted")
         elif result.status != "ok" and not errors:
@@ -138,7 +138,7 @@ class Output(Observer):
             self._console.note(f"error: {message}")
         if result.status == "interrupted":
             return interrupts.EXIT_STATUS
-        if (view.fleet or view.tests_server) and not (result.ended_early or has_output_error):
+        if (view.fleet or view.tests_server) and not (result.ended_early or output_errors):
             from xferbench.judge.assess import judge_result
 
             return {"pass": 0, "fail": 1, "inconclusive": Inconclusive.exit_status}[judge_result(result).outcome]

@@ -13,14 +13,14 @@ from msgspec import Struct
 
 from xferbench.backends import BACKENDS
 from xferbench.backends.options import BackendOptions
-from xferbench.doctor.probe_run import LIMIT_IN_TIMEOUTS, ProbeRun
+from xferbench.doctor.probe_run import LIMIT_IN_TIMEOUTS, run_probe
 from xferbench.errors import RunError
 from xferbench.gpu import driver, vendor_info
 from xferbench.judge.assess import judge_hosts
 from xferbench.judge.verdict import Finding, Outcome, Part
 from xferbench.measure.gpudirect_probe import record_gpudirect
 from xferbench.results.host import describe_host
-from xferbench.results.model import SweepPoint
+from xferbench.results.model import Result, SweepPoint
 from xferbench.results.rails import rails_of
 from xferbench.system.facts import Host, Port
 
@@ -99,14 +99,14 @@ class Doctor:
 
     def _reach_target(self) -> None:
         """Raises if the target does not answer, so that each backend need not time out on it in turn."""
-        result, abnormal_end = self._probe_run({"backend": "null", "initiator_seg_type": "dram"}).run(self._stop)
+        result, abnormal_end = self._run({"backend": "null", "initiator_seg_type": "dram"})
         if result is None or result.status != "ok":
             raise RunError(abnormal_end or (result and result.error) or "the target cannot be reached")
         self._seen_hosts.append(result.hosts)
 
-    def _probe_run(self, sweep: dict[str, Any]) -> ProbeRun:
+    def _run(self, sweep: dict[str, Any]) -> tuple[Result[SweepPoint] | None, str | None]:
         options = {"filepath": tempfile.gettempdir()} | self._options.changed()
-        return ProbeRun(options | sweep, self._timeout_s, self._target, self._token)
+        return run_probe(options | sweep, self._timeout_s, self._target, self._token, self._stop)
 
     def _probe_if_safe(self, name: str) -> list[Probe]:
         if not (backend := self._loadable.get(name)) or not backend.hazard:
@@ -131,7 +131,7 @@ class Doctor:
             return []
         near, far = zip(*pairs, strict=True)
         sweep = {"backend": backend, "initiator_seg_type": near, "target_seg_type": far}
-        result, abnormal_end = self._probe_run(sweep).run(self._stop)
+        result, abnormal_end = self._run(sweep)
         if result is None or not (result.points or abnormal_end):
             return [self._failure(backend, pair, result.error if result else abnormal_end) for pair in pairs]
         self._seen_hosts.append(result.hosts)

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from xferbench import backends
+from xferbench.backends.support import nixl_library
 from xferbench.errors import Unavailable, UsageError
+from xferbench.gpu import driver
 from xferbench.nixlbench.flags import (
     NIXL_PLUGINS,
     PLUGIN_FLAGS,
@@ -29,8 +31,6 @@ def backend_of(flags: Flags) -> str:
 
 def posix_unavailable_reason(flags: Flags) -> str | None:
     """Returns why --backend POSIX cannot use NIXL's plugin, or None if it can or the backend is another."""
-    from xferbench.backends.support import nixl_library
-
     if flags.backend != "POSIX":
         return None
     try:
@@ -104,9 +104,6 @@ def unused_flags(flags: Flags) -> list[str]:
 
 def require_installed(flags: Flags) -> None:
     """Raises Unavailable if NIXL or a GPU is needed and missing, so that no process waits for a peer in vain."""
-    from xferbench.backends.support import nixl_library
-    from xferbench.gpu import driver
-
     if backend_of(flags).startswith("nixl"):
         try:
             nixl_library.find_library()

@@ -72,13 +72,13 @@ class VerdictText:
         passed = _count([part for part in parts if part.status == "pass"])
         explained = {one.part.key for one in self.verdict.not_tested}
         rest = _count([p for p in parts if p.status == "untested" and p.kind != "host" and p.key not in explained])
-        untested = [f"{self._names(alike)}: {reason}" for reason, alike in by_reason.items()] + [rest] * bool(rest)
-        lines = [passed and f"passed: {passed}", *(f"not tested: {text}" for text in untested), self.coverage]
-        return list(filter(None, lines))
+        untested = [f"{self._names(alike)}: {reason}" for reason, alike in by_reason.items()]
+        lines = [passed and f"passed: {passed}", *(f"not tested: {text}" for text in (*untested, rest) if text)]
+        return list(filter(None, [*lines, self.coverage]))
 
     def fault_lines(self) -> Iterator[str]:
         for name, part in self.faults:
-            yield f"  {name}  {'warning: ' * (part.status == 'warn')}{part.reason}"
+            yield f"  {name}  {'warning: ' if part.status == 'warn' else ''}{part.reason}"
             if part.remedy:
                 yield f"      remedy: {part.remedy}"
 

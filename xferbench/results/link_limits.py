@@ -132,10 +132,7 @@ def _path(point: SweepPoint, crossing: Crossing, network: NetworkLinks) -> list[
         common = {link.link_id for link in out} & {link.link_id for link in into}
         return [link for link in out + into if link.link_id not in common] if out and into else []
     out, into = _host_path(source, "out"), _host_path(destination, "in")
-    if ports and ports[0].kind in (
-        "rdma",
-        "pcie",
-    ):  # a NIC beside the GPU takes its data without the bridges
+    if ports and ports[0].kind in ("rdma", "pcie"):  # a NIC beside the GPU takes its data before it reaches the bridges
         out, into = out[:1], into[:1]
     # Ports come first, so that both directions of a tie are named alike.
     return ports + out + into
@@ -222,9 +219,7 @@ def pcie_bound(end: End, rates_gb_s: Mapping[str, float]) -> tuple[float, str] |
     if not full:
         return None
     _, generation, width = next(iter(full))
-    return sum(
-        full[key] if key and key in full else gb_s for key, gb_s in below.items()
-    ), f"PCIe {generation}.0 x{width}"
+    return sum((below | full).values()), f"PCIe {generation}.0 x{width}"
 
 
 def find_port(host: Host, name: str) -> Port | None:
