@@ -257,7 +257,9 @@ class Coordinator:
         ):
             refusal = f"another job holds {self._hub.address}; give each its own --rendezvous"
         elif not self._is_gathering:
-            refusal = None  # it is too late, and already counts as unreachable
+            # The run has begun without this host, which the result lists as unreachable. Its options are not at fault,
+            # so it is told to exit without an error.
+            refusal = None
         elif self._hub.admit(client, self._options.timeout):
             self._joined[request.rank] = client, request.name
             return True
