@@ -56,7 +56,7 @@ def run_trial(count: int, fault: str, seed: int, most_hosts: int, has_topology: 
 @click.command(help=__doc__)
 @click.option("--hosts", default=1024, show_default=True)
 @click.option("--trials", default=20, show_default=True, help="For each kind of fault.")
-@click.option("--most-hosts", default=32, show_default=True, help="In one group, which has 256 ranks at most.")
+@click.option("--most-hosts", default=128, show_default=True, help="In one group, which has 1,024 ranks at most.")
 def main(hosts: int, trials: int, most_hosts: int) -> None:
     is_met = True
     for fault in FAULTS:

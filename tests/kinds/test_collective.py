@@ -1,4 +1,5 @@
 import os
+import signal
 
 import click
 import pytest
@@ -6,6 +7,7 @@ import torch
 from msgspec import structs
 
 import xferbench
+from tests.fixtures.harness import wait_until
 from tests.fixtures.judged import healthy_result, two_servers
 from tests.fixtures.rank_harness import PROGRAMS
 from xferbench.cli.kinds import command_of
@@ -108,9 +110,10 @@ def in_pairs(index):
 
 def test_the_limit_is_that_of_the_links_that_were_taken():
     host, bridged = server(), server(peer=in_pairs).gpus
-    assert gpu_limit(host.gpus[0], host.gpus[1:], {"P2P"}) == (450, "NVLink x18", "nvlink")
-    assert gpu_limit(host.gpus[0], host.gpus[1:], {"SHM"}).path == "PCIe 5.0 x16"
-    assert [gpu_limit(bridged[0], bridged[1:end], {"P2P"}).kind for end in (2, 4)] == ["nvlink", "pcie"]
+    peers = [gpu.pci_address for gpu in host.gpus[1:]]
+    assert gpu_limit(host.gpus[0], peers, {"P2P"}) == (450, "NVLink x18", "nvlink")
+    assert gpu_limit(host.gpus[0], peers, {"SHM"}).path == "PCIe 5.0 x16"
+    assert [gpu_limit(bridged[0], peers[: end - 1], {"P2P"}).kind for end in (2, 4)] == ["nvlink", "pcie"]
     nics = [f"mlx5_{n}" for n in range(4)]
     limits = [network_limit(op, host, nics, 4, 8, None).gb_s for op in ("all-reduce", "all-to-all", "sendrecv")]
     assert limits == [200, 87.5, 50]
@@ -167,6 +170,18 @@ def test_one_wrong_element_fails_its_point_in_every_operation(cli):
     outcome = cli(f"collective --device cpu --ranks 2 {EVERY_OP} -b 1K -e 2K -f 2 -n 3", env=FAULTS)
     assert (outcome.status, [point["verified"] for point in outcome.points]) == (1, [True, False] * 6)
     assert all("wrong result on rank 1: element 7 is" in point["reason"] for point in outcome.points[1::2])
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "silent for")])
+def test_a_rank_that_dies_or_freezes_is_named_and_the_run_ends(cli, number, words):
+    running = cli.start("collective --device cpu --ranks 3 -b 1K -e 9000K -i 1K -n 200 --timeout 4")
+    wait_until(lambda: running.output.exists() and '"verified": true' in running.output.read_text(), "a point", 120)
+    os.kill(xferbench.load(running.output).hosts[2].pid, number)
+    outcome = running.finish()
+    assert (outcome.status, outcome.result["status"], outcome.points[0]["verified"]) == (1, "failed", True)
+    assert f"rank 2 was {words}" in outcome.stderr
+    assert not cli.survivors()
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.timeout(240)
 # These tests are about starting, so only a gross fault may count, however busy the machine is.
 OPTIONS = ["--backend", "tcp", "--block-size", "256K", "--tolerance", "60"]
 CLUSTER = ["cluster", *OPTIONS, "-o", "fleet.json"]
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=node1", "--no-python")
 SECRET = {"XFERBENCH_TOKEN": "a secret for the test"}
 
 
@@ -173,14 +174,27 @@ def test_ctrl_c_at_a_launcher_keeps_the_points_and_blames_nobody(cli, site, slur
 
 
 def test_torchrun(cli, site):
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--master-addr=node1", "--no-python")
     agents = [
-        cli.start(*CLUSTER, prefix=(*site.on(node), *torchrun, f"--node-rank={rank}"), env=SECRET)
+        cli.start(*CLUSTER, prefix=(*site.on(node), *TORCHRUN, f"--node-rank={rank}"), env=SECRET)
         for rank, node in enumerate(site.nodes)
     ]
     first, *others = (agent.finish() for agent in agents)
     check_all_pairs(site, first)
     assert [other.status for other in others] == [0, 0]
+
+
+@pytest.mark.parametrize("launcher", ["srun", "torchrun"])
+def test_a_collective_runs_across_hosts(cli, site, slurm, launcher):
+    if launcher == "srun":
+        prefixes, env = [(*site.on("login"), "srun", "--nodes=3")], slurm | SECRET
+    else:
+        prefixes, env = [(*site.on(node), *TORCHRUN, f"--node-rank={n}") for n, node in enumerate(site.nodes)], SECRET
+    command = "collective --device cpu --op all-reduce,sendrecv -b 1K -e 64K -f 64 -n 3 -o ranks.json"
+    outcomes = [each.finish() for each in [cli.start(command, prefix=prefix, env=env) for prefix in prefixes]]
+    assert [outcome.status for outcome in outcomes] == [0] * len(prefixes), outcomes[0].stderr
+    assert [point["ranks"] for point in outcomes[0].verified_points()] == [3] * 4
+    assert [host["hostname"] for host in outcomes[0].result["hosts"]] == list(site.nodes)
+    wait_until(lambda: not site.ours(), "all processes to end")
 
 
 def test_mpich_inside_slurm(cli, site, slurm):

@@ -81,6 +81,11 @@ ToServer = Join | Status | Gather | Put | Fetch | Failure | Interrupted | Finish
 FromServer = Begun | Gathered | Fetched | Stop
 
 
+def ping_interval_of(ranks: int) -> float:
+    """Returns the seconds between pings. They grow in a large group, as one process must hear from every rank."""
+    return PING_INTERVAL_S * max(1, ranks / 256)
+
+
 class _GroupStopped(PeerLost):
     def __init__(self, stop: Stop) -> None:
         super().__init__(stop.error or "the job has ended")
@@ -106,7 +111,7 @@ class GroupClient(Member[FromServer]):
     ) -> None:
         """Connects and sends `join`. `check` is called while waiting for the server, and may raise to give up."""
         self.size, self.max_message_bytes = join.size, MAX_MESSAGE_BYTES * join.size
-        self.steps = 0
+        self.steps, self.ping_interval_s = 0, ping_interval_of(join.size)
         self._activity = ("starting", 0.0)
         super().__init__(address, token, timeout_s, FromServer, check, allowance_s)
         self._check_stop = lambda: None  # later waits are each given their own `check`
@@ -186,7 +191,7 @@ class GroupClient(Member[FromServer]):
 
     def _ping_until_closed(self) -> None:
         with contextlib.suppress(RunError):  # the `stop` property reports the error
-            while not self._closing.wait(PING_INTERVAL_S / 2):
+            while not self._closing.wait(self.ping_interval_s / 2):
                 self.keep_alive()
 
     def _ping(self) -> Message:

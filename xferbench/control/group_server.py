@@ -51,7 +51,7 @@ class GroupServer:
         `may_idle` lets ranks work by themselves for any time, as long as none waits for another.
         """
         self._hub: Hub[Message] = Hub(listener, token, m.ToServer | reports)
-        self.address = self._hub.address
+        self.address, self._hub.ping_interval_s = self._hub.address, m.ping_interval_of(size)
         self._size, self._timeout_s, self._may_idle = size, timeout_s, may_idle
         self._join_limit_s = timeout_s + join_allowance_s
         self._peers: dict[Client, _ConnectedRank] = {}

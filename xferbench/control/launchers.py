@@ -15,7 +15,8 @@ from xferbench.settings import integer
 from xferbench.system.address import Address, is_loopback, parse_address, resolve, source_ip_towards
 
 LOOPBACK = "127.0.0.1"
-MAX_RANKS = 256
+MAX_RANKS = 1024  # the bytes that the group server relays grow with the square of this
+MAX_GLOO_RANKS = 256  # gloo connects every pair of ranks, and the bytes that takes grow with the cube
 _FIRST_PORT = 29501
 _SLURM_PORTS = 2000
 _LAST_SLURM_STEP = 0xFFFFFFF0  # the numbers above it, which newer releases print as negative, mark steps such as batch

@@ -92,8 +92,9 @@ def run_cases(group: Group, cases: list[RankCase[Any]], options: GroupOptions) -
     group.check_fits(largest.need_bytes, largest.smaller)
     del largest
     planned = [point for case in cases for point in case.points]
-    for start in range(0, len(planned), _POINTS_PER_MESSAGE):
-        _report(group, messages.Planning(encode(planned[start : start + _POINTS_PER_MESSAGE])))
+    count = max(1, _POINTS_PER_MESSAGE // group.size)  # each point lists the GPU of every rank
+    for start in range(0, len(planned), count):
+        _report(group, messages.Planning(encode(planned[start : start + count])))
     _report(group, messages.Planned(group.warnings))
     first_index = 0
 

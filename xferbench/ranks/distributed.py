@@ -9,6 +9,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from xferbench.backends.support.torch_group import open_gloo, open_nccl
 from xferbench.control.group_client import GroupClient
+from xferbench.control.launchers import MAX_GLOO_RANKS
+from xferbench.errors import UsageError
 
 _GRACE_S = 5  # added to torch's timeout to let the group server, which knows the rank, report a stall first
 
@@ -49,6 +51,8 @@ class ProcessGroups:
     def get(self, name: str) -> Any:
         if name not in self._groups:
             client = self._group_client
+            if name == "gloo" and client.size > MAX_GLOO_RANKS:
+                raise UsageError(f"only `collective` on GPUs takes over {MAX_GLOO_RANKS} ranks, as all else needs gloo")
             client.gather(None, None)
             timeout = timedelta(seconds=client.timeout_s + _GRACE_S)
             arguments = (PrefixStore(name, self._store), client.rank, client.size, client.own_ip, timeout)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -55,7 +56,7 @@ class Group:
         self.one_host = len(self.local_ranks) == self.size
         self.cores_per_rank = self._cores_per_rank()
         self._barrier = SharedBarrier(group_client, may_spin=self.cores_per_rank >= 1) if self.one_host else None
-        self.cpu_barrier: Callable[[], int] = self._barrier.wait if self._barrier else self._gloo_barrier
+        self.cpu_barrier: Callable[[], Any] = self._barrier.wait if self._barrier else self._gloo_barrier
         """Waits for the other ranks' CPUs, and returns the release time in ns, which on one host is equal for all."""
         self.heap_unavailable_reason = self.first_problem(self._heap_unavailable_reason())
         self.collectives = self._choose_collectives(options.collectives if isinstance(options, RankOptions) else "auto")

@@ -17,7 +17,7 @@ HOSTS = [f"node{number}" for number in range(9)]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(("most_hosts", "has_topology"), [(32, True), (1024, False)])
+@pytest.mark.parametrize(("most_hosts", "has_topology"), [(128, True), (1024, False)])
 def test_the_culprit_among_1024_hosts_is_confirmed_within_12_rounds(fault, most_hosts, has_topology):
     is_exact, confirmed, _ = run_trial(1024, fault, 1, most_hosts, has_topology)
     assert (is_exact, confirmed <= 12) == (True, True)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import structs
 
-from xferbench.control.launchers import MAX_RANKS
+from xferbench.control.launchers import MAX_GLOO_RANKS, MAX_RANKS
 from xferbench.control.messages import Message
 from xferbench.errors import RunError
 from xferbench.judge.collectives import fleet_runs
@@ -48,14 +48,14 @@ class FleetAllReduce:
             nics=tuple(filter(None, rails)),
         )
         self._ranks = {host.hostname: max(1, len(host.gpus)) if on_gpus else 1 for host in result.hosts}
-        hosts, most_hosts = [*self._ranks], MAX_RANKS // max(self._ranks.values())
+        hosts, most_hosts = [*self._ranks], (MAX_RANKS if on_gpus else MAX_GLOO_RANKS) // max(self._ranks.values())
         hosts.sort(key=lambda host: switches.get(host, ""))
         self._search = GroupSearch(hosts, self._measure, options.tolerance / 100, fleet.lost, most_hosts)
 
     def run(self, warn: Callable[[str], None]) -> None:
         search = self._search
         if len(search.hosts) > search.most_hosts:
-            warn(f"a group has at most {MAX_RANKS} ranks, so the fleet runs as several at once, and the slowest counts")
+            warn(f"the fleet runs as groups of at most {search.most_hosts} hosts at once, and the slowest counts")
         search.run()
         if not search.without_gb_s:
             cause = next((run.reason for run in self._runs if run.reason), "fewer than two hosts are left")

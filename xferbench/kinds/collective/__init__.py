@@ -1,8 +1,8 @@
 """`xferbench collective` measures NCCL's, RCCL's or gloo's collectives as nccl-tests does."""
 
 from xferbench.kinds.collective.options import Collective
-from xferbench.kinds.collective.point import CollectivePoint
 from xferbench.results.kinds import Kind
+from xferbench.results.model import CollectivePoint
 
 KIND = Kind(
     help="Measure all-reduce and other collectives, as nccl-tests does.",

@@ -1,10 +1,13 @@
 """Times and verifies one collective at one size, on one rank."""
 
 import os
+from functools import partial
 from statistics import fmean, median
 
 import torch
+from msgspec import structs
 
+from xferbench.control.launchers import MAX_GLOO_RANKS
 from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.kinds.collective import nccl_log
 from xferbench.kinds.collective.buffers import CollectiveBuffers
@@ -12,12 +15,11 @@ from xferbench.kinds.collective.libraries import GlooCollectives, NcclCollective
 from xferbench.kinds.collective.limits import BusLimit, gpu_limit, network_limit
 from xferbench.kinds.collective.operations import DATATYPES, bus_factor, parts_of
 from xferbench.kinds.collective.options import Collective
-from xferbench.kinds.collective.point import CollectivePoint
 from xferbench.ranks.case_loop import RankCase
 from xferbench.ranks.group import Group
 from xferbench.ranks.timing import again_if_suspended
+from xferbench.results.model import CollectivePoint
 from xferbench.system import network
-from xferbench.system.facts import Gpu
 from xferbench.units import format_size
 
 _MAX_SLOTS = 256
@@ -36,8 +38,15 @@ def plan(group: Group, options: Collective) -> list["CollectiveCase"]:
         for op, datatype, size_bytes in options.shapes(group.size, group.on_gpu)
     ]  # fmt: skip
     largest_bytes = max(point.size_bytes for point in points)
+    is_large = group.size > MAX_GLOO_RANKS  # then the group server stands in for gloo's barrier, until NCCL can
+    if is_large:
+        group.cpu_barrier = partial(group.group_client.gather, None, None)
     group.check_fits(_need_bytes(largest_bytes, 1), _SMALLER)
     library, transports, nics = _connect_nccl(group, points) if group.on_gpu else _connect_gloo(group)
+    if is_large:
+        smallest = structs.replace(points[0], op="all-reduce", datatype="float", size_bytes=4, count=1)
+        buffers = CollectiveBuffers(smallest, group.rank, group.device, slots=1, seed=0)
+        group.cpu_barrier = partial(library.run, buffers, calls=1)
     used = group.group_client.gather((transports, nics), tuple[set[str], set[str]])
     transports = set().union(*(transports for transports, _ in used))
     nics = set().union(*(used[rank][1] for rank in group.local_ranks))
@@ -78,8 +87,8 @@ def _limit(group: Group, op: str, transports: set[str], nics: set[str], given_gb
     limits, is_networked = [], any(name not in ("P2P", "SHM") for name in transports)
     if group.on_gpu:
         own = next((gpu for gpu in group.host.gpus if gpu.uuid == group.gpus[group.rank]), None)
-        gpus = group.group_client.gather(own, Gpu | None)
-        peers = [gpu for rank in group.local_ranks if rank != group.rank and (gpu := gpus[rank])]
+        addresses = group.group_client.gather(own and own.pci_address, str | None)
+        peers = [addresses[rank] for rank in group.local_ranks if rank != group.rank and addresses[rank]]
         limits.append(own and gpu_limit(own, peers, transports))
     if is_networked:
         limits.append(network_limit(op, group.host, nics, len(group.local_ranks), group.size, given_gbit_s))

@@ -1,6 +1,6 @@
 """Works out the bus bandwidth at which one rank's links would be full, from what its host was built with."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from xferbench.results.link_limits import PCIE_LANE_GB_S, find_port, hardware_under
@@ -13,13 +13,12 @@ class BusLimit(NamedTuple):
     kind: str
 
 
-def gpu_limit(gpu: Gpu, peers: Sequence[Gpu], transports: Collection[str]) -> BusLimit | None:
+def gpu_limit(gpu: Gpu, peers: Collection[str], transports: Collection[str]) -> BusLimit | None:
     """Returns the limit of the GPU's NVLinks if those carry its data, and else that of its PCIe link.
 
-    `peers` are the GPUs of the other ranks on its host.
+    `peers` are the PCI addresses of the GPUs of the other ranks on its host.
     """
-    addresses = {peer.pci_address for peer in peers}
-    links = [link for link in gpu.nvlinks if link.peer == NVSWITCH or link.peer in addresses]
+    links = [link for link in gpu.nvlinks if link.peer == NVSWITCH or link.peer in peers]
     ends = {link.peer for link in links}
     # A ring needs two neighbours, so GPUs that are bridged in pairs also depend on PCIe.
     if links and "P2P" in transports and (NVSWITCH in ends or len(ends) >= min(2, len(peers))):
