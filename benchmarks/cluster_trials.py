@@ -35,7 +35,7 @@ KINDS = (
     "black-hole", "mtu", "cables", "renamed", "fleet-slows",
 )  # fmt: skip
 HELD_OUT_KINDS = ("same-address", "no-route")  # these were first planted after the others had been met
-FIRST_SEED = 2000  # those below were used while the blaming was written
+FIRST_SEED = 3000  # those below were used while the blaming was written
 _LOSS = "numgen random mod 1000 < {}"
 _CYCLES_S = {"flap": (2, 10), "at-times": (4, 12)}  # how long the fault lasts, and how often it returns
 
@@ -167,7 +167,7 @@ def flat_trial(seed: int) -> Trial:
 def fabric_trial(seed: int, is_healthy: bool = False, kinds: Sequence[str] = KINDS) -> Trial:
     """Each kind in turn, under leaves and spines that are oversubscribed by up to 4:1. Every other has a topology."""
     chance, kind = random.Random(seed), "" if is_healthy else kinds[seed % len(kinds)]
-    hosts, leaves = chance.choice([(9, 3), (9, 3), (12, 3), (12, 4)])
+    hosts, leaves = chance.choice([(6, 3), (8, 4), (9, 3), (9, 3), (12, 3)])
     spines = 2 if kind.endswith("path") else chance.choice([1, 2])
     rails = 2 if kind in ("cables", "renamed") else 1
     uplink_nics = chance.choice([1, hosts // leaves])
@@ -207,9 +207,9 @@ def _drive(fabric: Fabric, trial: Trial, folder: Path) -> None:
                 fault.switch(fabric, are_on[fault])
 
 
-def run_trial(trial: Trial, keep: Path | None = None) -> dict[str, Any]:
+def run_trial(trial: Trial, keep: Path | None = None, mbit_s: int = MBIT_S) -> dict[str, Any]:
     shape, faults = trial.shape, trial.faults
-    fabric = Fabric(shape.hosts, shape.rails, MBIT_S, shape.leaves, shape.spines, shape.uplink_nics)
+    fabric = Fabric(shape.hosts, shape.rails, mbit_s, shape.leaves, shape.spines, shape.uplink_nics)
     with tempfile.TemporaryDirectory() as name, fabric:
         folder, started_s = Path(name), time.monotonic()
         options = [*OPTIONS.split(), "--timeout", str(TIMEOUT_S), "--device-list", ",".join(fabric.nics)]
@@ -266,7 +266,8 @@ def time_all_pairs(mbit_s: int) -> dict[str, Any]:
 @click.option("--faulty", type=int, help="Trials with faults. Default: 60, or 40 with --flat.")
 @click.option("--healthy", default=20, show_default=True)
 @click.option("--first-seed", default=FIRST_SEED, show_default=True)
-@click.option("--at-once", default=3, show_default=True, help="Trials that run side by side.")
+@click.option("--at-once", default=4, show_default=True, help="Trials that run side by side.")
+@click.option("--mbit-s", default=20, show_default=True, help="Slower links bear more of the trials' own load.")
 @click.option("--timed-mbit-s", default=200, show_default=True, help="Links of the run that is timed; 0 for none.")
 @click.option("--keep", type=click.Path(path_type=Path, file_okay=False, exists=True), help="A folder for the results.")
 def main(
@@ -277,10 +278,11 @@ def main(
     healthy: int,
     first_seed: int,
     at_once: int,
+    mbit_s: int,
     timed_mbit_s: int,
     keep: Path | None,
 ) -> None:
-    record = json.loads(output.read_text()) if output.exists() else {"options": OPTIONS, "mbit_s": MBIT_S, "trials": {}}
+    record = json.loads(output.read_text()) if output.exists() else {"options": OPTIONS, "mbit_s": mbit_s, "trials": {}}
     trials, prefix = record["trials"], "flat " if flat else "held-out " if held_out else ""
     if faulty is None:
         faulty = 40 if flat else 60
@@ -292,7 +294,7 @@ def main(
         plans[f"{prefix}healthy {seed}"] = Trial(Shape()) if flat else fabric_trial(seed, is_healthy=True)
     with ThreadPoolExecutor(at_once) as pool:
         running = {
-            pool.submit(run_trial, plan, keep and keep / f"{name}.json"): name
+            pool.submit(run_trial, plan, keep and keep / f"{name}.json", mbit_s): name
             for name, plan in plans.items()
             if name not in trials
         }
