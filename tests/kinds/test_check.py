@@ -146,11 +146,9 @@ def test_beside_another_job_a_slow_link_blames_nothing():
     assert (result.verdict.outcome, untested) == ("inconclusive", ["GPU 1", "mlx5_0"])
 
 
-def test_a_virtual_machines_healthy_gpu_passes_a_little_under_the_mark():
-    result = xferbench.load(ROOT / "results/check/h100.json")
-    assert result.verdict.outcome == "pass"
-    result.hosts[0].gpus[0].passthrough = False
-    assert result.verdict.outcome == "inconclusive"
+def test_a_real_h100_passes_on_a_quiet_host_and_does_not_fail_on_a_busy_one():
+    quiet, busy = (xferbench.load(ROOT / f"results/check/{name}.json") for name in ("h100", "h100-busy-host"))
+    assert (quiet.verdict.outcome, busy.verdict.outcome) == ("pass", "inconclusive")
 
 
 def test_a_comparison_takes_the_transfers_of_two_checks():

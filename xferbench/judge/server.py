@@ -154,8 +154,6 @@ def _shortfall(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -> _
     if point.test in _AT_ONCE:
         return None
     by_limit, likes = rates.judge_point(point), _like_speeds(host, point, points)
-    is_virtual = point.limit_kind == "pcie" and any(gpu.passthrough for gpu in host.gpus if gpu.index in point.gpus)
-    is_near_enough = by_limit == "warn" and is_virtual and rates.relative_speed(point) >= t.VIRTUAL_PCIE.value
     rate = f"{point.test} {format_number(point.speed)} {'TFLOPS' if point.tflop_s else 'GB/s'}"
     seen = rates.describe_shortfall(point.test, point) if by_limit in ("warn", "fail") else rate
     if point.test == "P2P" and point.limit_kind != "nvlink":  # many healthy CPUs forward peer traffic slowly
@@ -174,9 +172,6 @@ def _shortfall(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -> _
     if point.like_speed and point.speed < share * point.like_speed:
         seen += f"; a good server gives {format_number(point.like_speed)}"
         return _Shortfall(point, "warn" if point.test == "DRAM" else "fail", seen)
-    # A virtual machine shares its host's memory with others.
-    if is_near_enough:
-        return None
     return _Shortfall(point, by_limit, seen) if by_limit in ("warn", "fail") else None
 
 

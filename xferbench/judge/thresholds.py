@@ -88,7 +88,6 @@ ALL_REDUCE_FLEET_SHARE = Threshold(
 
 # A server's check
 LIKE_PARTS = Threshold(0.85, "share of its like's speed under which a part is slow", "healthy GPUs differ by up to 10%")
-VIRTUAL_PCIE = Threshold(0.9, "factor on the pass mark of a virtual machine's GPU", "a healthy H100 gave 0.68 to 0.73")
 FOREIGN_RDMA_GB_S = Threshold(0.5, "GB/s on a port while we rest that show another program", "1% of 400 Gbit/s")
 LIKE_AT_ONCE = Threshold(0.7, "the same while all GPUs draw on the host's memory", "our estimate")
 LIKE_DRAM = Threshold(0.6, "the same for the DRAM of a NUMA node, which other programs share", "our estimate")
