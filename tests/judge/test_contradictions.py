@@ -12,6 +12,7 @@ from xferbench.results import store
     [
         ("check", 1, {"initiator_device": 9}, "H2D names GPU 9"),
         ("check", 1, {"initiator_seg": "dram"}, "H2D names other kinds of parts"),
+        ("check", 1, {"batch": 0}, "have no bytes"),
         ("check", -2, {"nic": "mlx5_9"}, "names mlx5_9"),
         ("collective", 0, {"limit_gb_s": None}, "limit_kind and limit_gb_s"),
         ("collective", 0, {"bus_gb_s": None}, "time_us and bus_gb_s"),

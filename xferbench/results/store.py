@@ -13,7 +13,7 @@ from xferbench import files, redaction
 from xferbench.errors import UsageError
 from xferbench.results.kinds import KINDS
 from xferbench.results.link_limits import find_port
-from xferbench.results.model import FORMAT_VERSION, CheckPoint, CollectivePoint, RanksPoint, Result
+from xferbench.results.model import FORMAT_VERSION, CheckPoint, CollectivePoint, RanksPoint, Result, SweepPoint
 from xferbench.results.upgrade import upgrade
 from xferbench.system.facts import Host
 from xferbench.units import MIB
@@ -110,6 +110,8 @@ def decode(text: str, name: str) -> Result[Any]:
 def _contradictions(result: Result[Any]) -> Iterator[str]:
     """Yields what no run can have written, though each field by itself is valid."""
     for point in (*result.points, *result.groups):
+        if isinstance(point, SweepPoint) and point.bandwidth_gb_s and min(point.block_bytes, point.batch) < 1:
+            yield "a point has a bandwidth, but its transfers have no bytes"
         if isinstance(point, RanksPoint) and point.ranks < 1:
             yield f"a point has {point.ranks} ranks"
         if isinstance(point, CollectivePoint) and bool(point.limit_kind) != bool(point.limit_gb_s):
