@@ -161,7 +161,7 @@ def on_gpu() -> Iterator[Contest]:
         yield Contest("gpu-nixl", "nixl / bare C loop over NIXL", shape, ours("nixl"), (nixl(),), 0.97)
     large, large_in_vram = Shape(64 * MIB, cache="cold"), Shape(64 * MIB, cache="cold", **VRAM)
     for threads in (1, 4):
-        tcp = ours("tcp", num_threads=threads, total_buffer_size=threads * 256 * MIB)
+        tcp = ours("tcp", num_threads=threads, total_buffer_size=None)
         title = f"tcp / tcp between DRAM, {threads} thread(s)"
         yield Contest("gpu-tcp", title, large_in_vram, tcp, (tcp,), 0.95, peer_shape=large)
     yield Contest("gpu-peers", "cuda-ipc / plain torch", pages, ipc, (plain_torch,))
