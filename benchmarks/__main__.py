@@ -115,10 +115,11 @@ def main(rounds: int, seconds: float, only: str | None, output: Path | None) -> 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stopped contenders must be resumed, so that they end
     # Contests that differ only in the figure that they read share their turns.
     measured: dict[tuple[Entry, ...], list[Round]] = {_entries(contest): [] for contest in chosen}
-    for number in range(rounds):
-        click.echo(f"round {number + 1} of {rounds}", err=True)
-        for entries, rounds_so_far in measured.items():
-            rounds_so_far.append(_run_round(entries, seconds, backwards=number % 2 == 1))
+    with contenders.shared_file(contests.COLD_FILE_BYTES):
+        for number in range(rounds):
+            click.echo(f"round {number + 1} of {rounds}", err=True)
+            for entries, rounds_so_far in measured.items():
+                rounds_so_far.append(_run_round(entries, seconds, backwards=number % 2 == 1))
     rows = [_judge(contest, measured[_entries(contest)]) for contest in chosen]
     if output is not None:
         document = {"host": msgspec.to_builtins(host), "rounds": rounds, "contests": rows}

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from xferbench.units import MIB
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build/benchmarks"
+SHARED_FILE = BUILD / "shared-file"
 FILE_SECONDS = 0.2
 IPERF3_SECONDS = 1  # it takes whole seconds
 _LIMIT_S = 300
@@ -209,28 +209,34 @@ def ucx_perftest(test: str, iterations: int, **variables: str) -> Contender:
 
 @functools.cache
 def fio(engine: str, depth: int, operation: str, direct: bool, file_bytes: int, *flags: str) -> Contender:
-    """Its buffers take `depth` blocks of memory, whatever the size of the file."""
+    """Uses the start of `SHARED_FILE`. Its buffers take `depth` blocks of memory, whatever `file_bytes` is."""
 
-    def take_turns(shape: Shape) -> Turns:
-        with tempfile.NamedTemporaryFile(dir=BUILD, buffering=0) as file:
-            # Written as ours is, since the size of the writes decides that of the page cache's folios.
-            piece = os.urandom(min(file_bytes, 2 * MIB))
-            file.writelines([piece] * (file_bytes // len(piece)))
+    def measure(shape: Shape) -> Figures:
+        options = {
+            "name": "peer", "filename": SHARED_FILE, "size": file_bytes, "bs": shape.block_bytes, "rw": operation,
+            "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
+            "time_based": 1, "runtime": f"{FILE_SECONDS * 1000:.0f}ms", "ramp_time": "50ms",
+            "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
+            "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
+        }  # fmt: skip
+        # Huge pages, as ours has: with small ones a direct request splits into many segments.
+        words = (f"--{name}={value}" for name, value in options.items())
+        report = _output("fio", *words, *flags, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+        return {"gb_s": json.loads(report[report.index("{") :])["jobs"][0][operation]["bw_bytes"] / 1e9}
+
+    return _afresh(measure)
+
+
+@contextlib.contextmanager
+def shared_file(size_bytes: int) -> Iterator[None]:
+    """Provides the one file that fio and xferbench both use, as the place of a file on its device affects its speed."""
+    try:
+        with SHARED_FILE.open("wb", buffering=0) as file:
+            file.writelines([os.urandom(2 * MIB)] * (size_bytes // (2 * MIB)))
             os.fdatasync(file.fileno())
-            options = {
-                "name": "peer", "filename": file.name, "size": file_bytes, "bs": shape.block_bytes, "rw": operation,
-                "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
-                "time_based": 1, "runtime": f"{FILE_SECONDS * 1000:.0f}ms", "ramp_time": "50ms",
-                "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
-                "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
-            }  # fmt: skip
-            words = [*(f"--{name}={value}" for name, value in options.items()), *flags]
-            while True:
-                # Huge pages, as ours has: with small ones a direct request splits into many segments.
-                report = _output("fio", *words, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
-                yield {"gb_s": json.loads(report[report.index("{") :])["jobs"][0][operation]["bw_bytes"] / 1e9}
-
-    return take_turns
+        yield
+    finally:
+        SHARED_FILE.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -111,7 +111,8 @@ def _file_contests() -> Iterator[Contest]:
 
     So the two have equal memory behind them only where the file holds just the blocks in flight.
     """
-    common = {"filepath": str(contenders.BUILD), "initiator_cpus": str(contenders.timing_cpu())}
+    common = {"filenames": str(contenders.SHARED_FILE), "overwrite_files": True}
+    common |= {"initiator_cpus": str(contenders.timing_cpu())}
     for engine, fio_engine, depth, direct in (
         ("sync", "psync", 1, False),
         ("aio", "libaio", 8, True),
