@@ -56,7 +56,7 @@ class Bystanders:
 
     def _thread_ids(self) -> dict[int, int]:
         """Returns the process of each thread, in this process and in a local target."""
-        found = {}
+        found: dict[int, int] = {}
         for pid in (os.getpid(), *(self.local_target or ())):
             with contextlib.suppress(OSError):
                 found |= dict.fromkeys(map(int, os.listdir(f"/proc/{pid}/task")), pid)
