@@ -140,6 +140,17 @@ def test_a_nic_that_always_receives_slowly_and_at_times_sends_slowly_is_the_only
     assert named(run(LeafSpine(3), is_given, slow(is_slow))) == [("nic", "node7")]
 
 
+@pytest.mark.parametrize("period", [12, 15, 18])
+def test_an_intermittent_nic_is_named_from_retests_if_the_whole_survey_shared_uplinks(period):
+    result = run(LeafSpine(2, 1, 1), spoil=slow(lambda p: touches(p, "node1") and p.step % period < 4), hosts=8)
+    assert named(result) == [("nic", "node1")]
+
+
+def test_runs_that_shared_an_uplink_are_no_evidence_against_an_intermittent_nic():
+    result = run(LeafSpine(3, 1, 1), spoil=slow(lambda p: p.receiver == "node6" and p.step % 4, 0.8), hosts=9)
+    assert [(s.host, s.cause, s.direction) for s in result.suspects] == [("node6", "intermittent", "receive")]
+
+
 def test_a_port_that_flaps_between_its_tests():
     class Flapping(SimulatedFleet):
         def link_drops(self, nics):

@@ -20,7 +20,7 @@ from xferbench.results.cluster_point import PairTest
 
 _PARTNERS, _RUNS = int(t.BAD_PARTNERS.value), int(t.BAD_RUNS.value)
 _WATCH_RUNS, _WATCH_RUNS_PER_PASS, _WATCH_PARTNERS = 24, 12, 3
-_SMALLEST_BATCH = 2
+_CONFIRMING_RUNS, _SMALLEST_BATCH = 2, 2
 _MOST_CANDIDATES = 64  # hosts searched for a retest partner; this bounds the work in a fleet with no good ones
 
 
@@ -92,19 +92,19 @@ def _usual_share(blame: RailBlame, runs: Sequence[JudgedRun]) -> float:
 
 def blame_intermittent_nics(blame: RailBlame) -> None:
     """Names each NIC that has more bad runs than chance allows, on flows that also pass. It is watched first."""
-    trials = Counter(
-        h for run in blame.runs if not run.fault and run.stage in ("survey", "watch") for h in run.test[:2]
-    )
+    trials = Counter(host for run in blame.runs if not run.fault and run.stage != "control" for host in run.test[:2])
     nics, watched = len(blame.hosts) * len(blame.inventory.rails), set[str]()
     continued = _steps_in_one_disturbance(blame.runs)
     while True:
-        # Retests are left out, as they were chosen for being bad. So are latencies, which other programs disturb.
-        # Wrong data that no one host shares is left to the paths.
+        # Latencies are left out, as other programs disturb them. Wrong data that no host shares is left to the paths.
         unshared = [run for run in blame.unshared() if not is_late(run)]
         wrong, alone = list(filter(is_wrong, unshared)), [run for run in unshared if run.alone]
         in_all_wrong = _in_all(wrong)
         events = [run for run in unshared if not is_wrong(run) and run.stage != "retest" and run.step not in continued]
         events += wrong if in_all_wrong else []
+        # A flow is retested for being bad, so its retests count once, and only if it also passes.
+        retests = {run.test: run for run in unshared if not is_wrong(run) and run.stage == "retest"}
+        events += [run for test, run in retests.items() if blame.has_passed(test)]
         by_host = defaultdict(list)
         for run in events:
             for host in run.test[:2]:
@@ -127,15 +127,16 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         ends = {NicEnd(host, "send" if run.test.sender == host else "receive") for run in own}
         is_mostly_bad = all(4 * sum(not r.fault for r in blame.by_end[end]) <= len(blame.by_end[end]) for end in ends)
         has_several_partners = len(flaky) - max(repeats.values(), default=0) > 1
-        # The survey's events drew the suspicion, so a few of them need a later one to confirm it.
-        fewest = _RUNS if any(run.stage == "watch" for run in own) else 2 * _RUNS
-        recurs = len(own) >= fewest and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
+        # The first events drew the suspicion, so unless they are many, the watch must confirm them.
+        stages = Counter(run.stage for run in own)
+        is_confirmed = stages["watch"] >= _CONFIRMING_RUNS or stages["survey"] >= 2 * _RUNS
+        recurs = is_confirmed and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
         corrupts = in_all_wrong == {host} and (len(wrong) >= _RUNS or not watches)
         if corrupts or (recurs and chances[host] * nics < t.BY_CHANCE.value):
-            runs = blame.take(lambda test: host in test[:2])  # noqa: B023
+            blame.take(lambda test: host in test[:2])  # noqa: B023
             count = sum(len(blame.by_end[NicEnd(host, direction)]) for direction in DIRECTIONS)
-            remark = f"in {len(runs)} of {count} runs, with {len(_partners(host, runs))} partners"
-            blame.culprits.append(Culprit("nic", blame.rail, [host], runs, remark, is_intermittent=True))
+            remark = f"in {len(bad)} of {count} runs, with {len(_partners(host, bad))} partners"
+            blame.culprits.append(Culprit("nic", blame.rail, [host], bad, remark, is_intermittent=True))
         else:
             blame.wanted.watches += watches
         watched.add(host)
@@ -153,6 +154,8 @@ def _watches(blame: RailBlame, host: str, events: Sequence[JudgedRun]) -> list[P
     ends = {NicEnd(host, "send" if run.test.sender == host else "receive") for run in events}
     runs = [run for end in sorted(ends) for run in blame.by_end[end]]
     passed = list(dict.fromkeys(run.test for run in runs if not run.fault))
+    # A flow that was mostly bad may be on a bad path, and would then blame the NIC for it.
+    passed = [test for test in passed if blame.count_alone(test)[0] <= blame.count_alone(test)[1]] or passed
     met = {name for test in passed for name in test[:2]}
     order = {name: rank for rank, name in enumerate(_nearest(blame, host))}
     partners = sorted(met - {host}, key=lambda name: (order.get(name, len(order)), name))[:_WATCH_PARTNERS]
