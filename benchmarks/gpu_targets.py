@@ -74,9 +74,9 @@ def small(bench: Bench) -> Iterator[Row]:
     yield Row("4 KiB latency, device, to the best driver route", p50_us["device"], best_us, "us", 0.2, True)
 
 
-def _kv(bench: Bench, name: str, tp: int, options: str) -> Points:
-    """Runs Llama 3.1 70B's cache at 8,000 tokens, in a pool of over eight times the transfer."""
-    command = f"kv --tokens 8000 --tp {tp} --total-buffer-size {24 // tp}G --no-ceiling {options} --model"
+def _kv(bench: Bench, name: str, tp: int, options: str, pool: str = "") -> Points:
+    """Runs Llama 3.1 70B's cache at 8,000 tokens, by default in a pool of over eight times the transfer."""
+    command = f"kv --tokens 8000 --tp {tp} --total-buffer-size {pool or f'{24 // tp}G'} --no-ceiling {options} --model"
     return bench.run(f"kv-{name}-tp{tp}", command, _MODEL)
 
 
@@ -104,6 +104,17 @@ def new_request(bench: Bench) -> Iterator[Row]:
         yield _against_one_piece(f"KV cache within VRAM, tp {tp}", alone, 0.96)
         work = f"A new request within VRAM, tp {tp}, to its transfer alone"
         yield Row(work, new["request_latency_ms"], alone["request_latency_ms"], "ms", 1.3, True)
+
+
+def pool_size(bench: Bench) -> Iterator[Row]:
+    """A pool that one transfer fills must not flatter a figure, or the choice of engine."""
+    ways = {"vram": _IN_VRAM, "chunked": f"{_OVER_PCIE} --chunk-tokens 256", "scattered": _OVER_PCIE}
+    for name, options in ways.items():
+        (full,), (large,) = (
+            _kv(bench, f"{name}-{pool}", 8, f"{options} --op-type write", pool) for pool in ("400M", "6G")
+        )
+        work = f"KV cache, {name}, in a full pool, to one of 19 times its size"
+        yield Row(work, full["bandwidth_gb_s"], large["bandwidth_gb_s"], "GB/s", 1.03, True)
 
 
 def _against_one_piece(work: str, point: dict[str, Any], target: float) -> Row:
@@ -186,7 +197,10 @@ def default_sweep(bench: Bench) -> Iterator[Row]:
 
 _PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     part.__name__: part
-    for part in (small, chunked, scattered, new_request, large, both_ways, vmm, resident, tcp, nvshmem, default_sweep)
+    for part in (
+        *(small, chunked, scattered, new_request, pool_size, large),
+        *(both_ways, vmm, resident, tcp, nvshmem, default_sweep),
+    )
 }
 
 

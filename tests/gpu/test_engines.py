@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from xferbench.core.pattern import Expectation
-from xferbench.measure.beside import steps_within
+from xferbench.measure.beside import best_trial, steps_within
 from xferbench.measure.point import choose_engine
 from xferbench.memory.region import StagedRegion
 from xferbench.memory.vram import VramRegion
+from xferbench.results.model import BesideTrial
 
 OVER_PCIE = "--initiator-seg-type vram --target-seg-type dram --no-ceiling"
 IN_VRAM = "--initiator-seg-type vram --target-seg-type vram --no-ceiling"
@@ -21,13 +22,11 @@ def gpu(request):
     return request.getfixturevalue("fake_gpu") if request.param == "fake" else {}
 
 
-def test_gather_takes_a_transfer_in_more_chunks_than_it_has_buffers(cli, gpu):
+@pytest.mark.parametrize(("engine", "held"), [("gather", "briefly"), ("gather-held", "throughout")])
+def test_gather_takes_a_transfer_in_more_chunks_than_it_has_buffers(cli, gpu, engine, held):
     shape = "--block-size 70001 --batch-size 500 --layout scattered --pipeline-depth 2 --cache hot"
-    points = cli("run --engine gather", OVER_PCIE, shape, "--num-iter 2 --warmup-iter 0", env=gpu).verified_points()
-    assert [(point["op"], point["traits"]["holds_sms"]) for point in points] == [
-        ("write", "briefly"),
-        ("read", "briefly"),
-    ]
+    points = cli("run --engine", engine, OVER_PCIE, shape, "--num-iter 2 --warmup-iter 0", env=gpu).verified_points()
+    assert [(point["op"], point["traits"]["holds_sms"]) for point in points] == [("write", held), ("read", held)]
 
 
 def test_kernels_keep_to_max_sms_and_the_drivers_copy_says_that_it_does_not(cli, gpu):
@@ -64,6 +63,19 @@ def test_of_engines_within_three_percent_the_one_that_leaves_the_gpu_freer_wins(
     rates_gb_s = {"copy": 30.0, "kernel": 99.0, "kernel-graph": 100.0, "gather": gather_gb_s}
     holds_sms = {"copy": "never", "kernel": "throughout", "kernel-graph": "throughout", "gather": "briefly"}
     assert choose_engine(rates_gb_s, holds_sms) == chosen
+
+
+@pytest.mark.parametrize(
+    ("figures", "chosen"),
+    [
+        ([(49, 98), (53.5, 93)], 1),  # clearly faster, and the GEMM loses under a tenth
+        ([(53, 98), (54, 93)], 0),
+        ([(28, 96), (48, 89), (52, 55)], 1),
+    ],
+)
+def test_beside_a_gemm_the_fastest_trial_that_spares_it_wins(figures, chosen):
+    trials = [BesideTrial(engine="kernel", gb_s=gb_s, kept_percent=kept) for gb_s, kept in figures]
+    assert best_trial(trials) is trials[chosen]
 
 
 def test_a_gemm_is_counted_only_while_transfers_are_timed():

@@ -31,7 +31,7 @@ WITH_A_STAND_IN_GEMM = """if True:
             step_until_now(1000)
     ends_ns.append(time.monotonic_ns())
     pair.Pair.run, beside.Gemm = run_beside, Gemm
-    beside._GEMM_WARM_UP_S = beside._GEMM_ALONE_S = beside._TRIAL_S = 0.01
+    beside._GEMM_TIMING_S["decode"] = beside._PAUSE_S = beside._TRIAL_S = 0.01
     runpy.run_module("xferbench", run_name="__main__")
 """
 
@@ -47,9 +47,9 @@ def kv(request, cli):
 
 
 def test_every_engine_that_takes_page_tables_moves_slices_of_pages(kv):
-    engines = "--engine kernel,bulk,gather --pipeline-depth 2 --prefill-tp 1 --decode-tp 2 --kv-layout nhd"
+    engines = "--engine kernel,bulk,gather,gather-held --pipeline-depth 2 --prefill-tp 1 --decode-tp 2 --kv-layout nhd"
     points = kv("--tokens 100 --total-buffer-size 6M", engines, OVER_PCIE, BRIEF).verified_points()
-    assert {point["path"].split(",")[0] for point in points} == {"kernel", "bulk", "gather"}
+    assert {point["path"].split(",")[0] for point in points} == {"kernel", "bulk", "gather", "gather-held"}
 
 
 def test_chunks_lie_in_dram_by_default_and_cross_the_link_whole(kv):
@@ -74,8 +74,8 @@ def test_a_pool_that_one_transfer_fills_gives_gather_no_neighbours(kv):
 
 def test_one_set_up_serves_requests_of_several_lengths(kv):
     load = "--tokens 16,100,300 --rate 2000 --num-iter 12 --pipeline-depth 3 --measure-time 0.005s"
-    points = kv(load, "--chunk-tokens 32 --op-type write --engine kernel,gather --total-buffer-size 10M")
-    assert [point["stream"]["requests"] > 0 for point in points.verified_points()] == [True] * 2
+    points = kv(load, "--chunk-tokens 32 --op-type write --engine kernel,gather,gather-held --total-buffer-size 10M")
+    assert [point["stream"]["requests"] > 0 for point in points.verified_points()] == [True] * 3
 
 
 @pytest.mark.parametrize("kv", ["fake"], indirect=True)

@@ -10,6 +10,10 @@ typedef struct {
     uint64_t is_outward, has_batch_copy, chunk_blocks, chunks_posted;
     char *buffers[BUFFERS];
     void *streams[BUFFERS], *filled[BUFFERS], *emptied[BUFFERS], *link_stream, *tables_sent;
+    /* for gather-held: the kernel hold_sms of gpu/table_copy.cu, and the count in pinned memory that it watches */
+    void *holder, *holder_stream;
+    volatile uint64_t *launches;
+    uint64_t held_sms;
 } xb_gather;
 
 /* Makes one copy per contiguous run on the far side, as a batch if possible so that the link does not idle between. */
@@ -36,8 +40,19 @@ static int copy_runs(const xb_gather *gather, uint64_t slot, uint64_t first, uin
     return status;
 }
 
+static int hold_sms(xb_gather *gather)
+{
+    const xb_gpu *gpu = gather->copy.gpu;
+    void *arguments[] = {&gather->launches};
+    *gather->launches += 1;
+    if (gpu->stream_query(gather->holder_stream) == XB_GPU_BUSY)
+        return 0;
+    return gpu->launch(gather->holder, (unsigned)gather->held_sms, 1, 1, 1, 1, 1, 0, gather->holder_stream, arguments,
+                       NULL);
+}
+
 /* Packs or unpacks the blocks from `first` to `end` of the slot that `pieces` describes. */
-static int launch_chunk(const xb_gather *gather, xb_pieces pieces, uint64_t first, uint64_t end, uint64_t turn)
+static int launch_chunk(xb_gather *gather, xb_pieces pieces, uint64_t first, uint64_t end, uint64_t turn)
 {
     pieces.count = pieces.per_block * (end - first);
     if (pieces.page_blocks)
@@ -48,44 +63,51 @@ static int launch_chunk(const xb_gather *gather, xb_pieces pieces, uint64_t firs
         pieces.to = gather->buffers[turn], pieces.to_table = NULL;
     else
         pieces.from = gather->buffers[turn], pieces.from_table = NULL;
-    int status = gather->copy.gpu->stream_follow(gather->streams[turn], gather->tables_sent, 0);
+    int status = gather->held_sms ? hold_sms(gather) : 0;
+    status = status ? status : gather->copy.gpu->stream_follow(gather->streams[turn], gather->tables_sent, 0);
     return status ? status : xb_gpu_launch_copy(&gather->copy, pieces, gather->streams[turn]);
 }
 
-/* Fills the next buffer once it is empty, and then empties it. A kernel does one step and the copy engine the other. */
-static int post_chunk(xb_gather *gather, uint64_t slot, xb_pieces pieces, uint64_t first, uint64_t end)
+/* Fills a chunk's buffer once it is empty, or empties it once it is full. A kernel does one step, and the copy engine
+ * the other. */
+static int post_step(xb_gather *gather, uint64_t slot, xb_pieces pieces, uint64_t chunk, uint64_t is_emptying)
 {
     const xb_gpu *gpu = gather->copy.gpu;
-    uint64_t turn = gather->chunks_posted % BUFFERS;
-    void *after = gather->chunks_posted++ < BUFFERS ? NULL : gather->emptied[turn];
-    int status = 0;
-    for (uint64_t is_emptying = 0; is_emptying < 2 && status == 0; is_emptying++) {
-        int crosses = is_emptying == gather->is_outward;
-        void *stream = crosses ? gather->link_stream : gather->streams[turn];
-        status = after ? gpu->stream_follow(stream, after, 0) : 0;
-        if (status == 0)
-            status = crosses ? copy_runs(gather, slot, first, end, gather->buffers[turn], stream)
-                             : launch_chunk(gather, pieces, first, end, turn);
-        after = is_emptying ? gather->emptied[turn] : gather->filled[turn];
-        status = status ? status : gpu->event_record(after, stream);
-    }
-    int is_buffers_last = gather->copy.source.batch - first <= BUFFERS * gather->chunk_blocks;
-    return status == 0 && is_buffers_last ? gpu->stream_follow(gather->copy.stream, after, 0) : status;
+    uint64_t turn = (gather->chunks_posted + chunk) % BUFFERS, first = chunk * gather->chunk_blocks;
+    uint64_t left = gather->copy.source.batch - first;
+    uint64_t end = first + (left < gather->chunk_blocks ? left : gather->chunk_blocks);
+    void *after = (is_emptying ? gather->filled : gather->emptied)[turn];
+    void *done = (is_emptying ? gather->emptied : gather->filled)[turn];
+    int crosses = is_emptying == gather->is_outward;
+    void *stream = crosses ? gather->link_stream : gather->streams[turn];
+    /* The host waits in a kernel's place: beside a GEMM, the link was slower while kernels waited on the GPU. */
+    int status = crosses ? gpu->stream_follow(stream, after, 0) : gpu->event_wait(after);
+    if (status == 0)
+        status = crosses ? copy_runs(gather, slot, first, end, gather->buffers[turn], stream)
+                         : launch_chunk(gather, pieces, first, end, turn);
+    status = status ? status : gpu->event_record(done, stream);
+    int is_buffers_last = is_emptying && left <= BUFFERS * gather->chunk_blocks;
+    return status == 0 && is_buffers_last ? gpu->stream_follow(gather->copy.stream, done, 0) : status;
 }
 
 XB_EXPORT int xb_gpu_post_gather(void *context, uint64_t slot)
 {
     xb_gather *gather = context;
-    uint64_t batch = gather->copy.source.batch, step = gather->chunk_blocks;
+    uint64_t chunks = (gather->copy.source.batch + gather->chunk_blocks - 1) / gather->chunk_blocks;
+    uint64_t lead = gather->is_outward ? 0 : BUFFERS - 1; /* the link has these copies to make while the host waits */
     void *first_stream = gather->streams[gather->chunks_posted % BUFFERS];
     xb_pieces pieces;
     int status = xb_gpu_send_slot(&gather->copy, slot, &pieces, first_stream);
     status = status ? status : gather->copy.gpu->event_record(gather->tables_sent, first_stream);
-    for (uint64_t first = 0; first < batch && status == 0; first += step) {
-        status = post_chunk(gather, slot, pieces, first, batch - first < step ? batch : first + step);
+    for (uint64_t chunk = 0; chunk < chunks + lead && status == 0; chunk++) {
+        if (chunk < chunks)
+            status = post_step(gather, slot, pieces, chunk, 0);
+        if (chunk >= lead && status == 0)
+            status = post_step(gather, slot, pieces, chunk - lead, 1);
         xb_progress();
         if (xb_stopping())
             return XB_FAILED;
     }
+    gather->chunks_posted += chunks;
     return xb_gpu_finish_post(&gather->copy, status, "gathering and copying");
 }

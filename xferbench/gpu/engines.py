@@ -18,7 +18,7 @@ from xferbench.units import KIB, MIB
 
 NVIDIA_ONLY = ("bulk",)  # the bulk engine uses instructions that only Hopper and later have
 # These engines keep nothing of a paged transfer's addresses, so one set-up serves request after request.
-TAKE_PAGE_TABLES = ("copy", "batch", "kernel", "bulk", "gather")
+TAKE_PAGE_TABLES = ("copy", "batch", "kernel", "bulk", *gather.ENGINES)
 
 # Above these limits a graph per slot would take seconds to build, so a few graphs are updated before each launch.
 _MAX_GRAPHS = 4096
@@ -86,8 +86,8 @@ def prepare(
         transfer.traits = Traits(
             direct=True,
             # Gather, and kernels with a bounded grid (--max-sms, persistent), are not expected to fill the link.
-            fills_link=None if copy.max_sms or engine == "gather" else "gpu",
-            one_launch=bool(copy.kernel) and engine != "gather",
+            fills_link=None if copy.max_sms or engine in gather.ENGINES else "gpu",
+            one_launch=bool(copy.kernel) and engine not in gather.ENGINES,
             # Within one GPU, the driver copies with a kernel of its own.
             holds_sms=builder.holds_sms if far_end else "throughout",
             max_sms=builder.sms if copy.kernel and max_sms else None,
@@ -179,6 +179,7 @@ _SETUPS: dict[str, Callable[[GpuTransferBuilder], NativeTransfer]] = {
     "kernel-graph": _set_up_kernel_graph,
     "bulk": _set_up_bulk,
     "gather": gather.set_up,
+    "gather-held": functools.partial(gather.set_up, is_held=True),
     "resident": persistent_kernels.set_up_resident,
     "device": persistent_kernels.set_up_device,
 }

@@ -20,3 +20,12 @@ extern "C" __global__ void __launch_bounds__(1024) table_copy_on_few(Pieces piec
         pieces.copy<false>(piece);
     }
 }
+
+// A GEMM's thread block needs a whole SM, so this one keeps it away and leaves nearly all of the SM to the kernels
+// above. They can then start at once, and not only when the GEMM ends. It leaves when `launches` stands still.
+extern "C" __global__ void hold_sms(const volatile u64 *launches)
+{
+    constexpr u64 IDLE_NS = 5000000;
+    for (u64 before = 0, now; (now = *launches) != before; before = now)
+        for (u64 since_ns = clock_ns(); clock_ns() - since_ns < IDLE_NS;) {}
+}

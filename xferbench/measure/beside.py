@@ -19,11 +19,14 @@ from xferbench.results.model import Beside, BesideTrial
 from xferbench.sweep.case import Case, burst_bytes
 from xferbench.units import gb_per_s
 
-_GEMM_WARM_UP_S = 0.5  # the wait before timing a GEMM, as a GPU's power limit soon lowers its first clock rate
-_GEMM_ALONE_S = 0.2
+# A prefill GEMM reaches the GPU's power limit, which then slows it by up to a tenth for a moment, once every second.
+# So it is warmed up and timed for whole seconds.
+_GEMM_TIMING_S = {"prefill": 1.0, "decode": 0.25}
+_PAUSE_S = 0.2
 _TRIAL_S = 0.15  # a trial must outlast many GEMM steps
 _PCIE_SMS, _VRAM_SMS = (2, 4), (4, 16, 64)  # a few SMs fill a PCIe link
 _PACED_SMS, _PACE_SHARES = 6, (0.96, 0.93, 0.87)  # spare SMs keep the pace even when some loads are slow
+_ENOUGH_KEPT_PERCENT, _AS_FAST_SHARE = 90, 0.97
 _NO_PROGRESS = "the GEMM made no progress, even alone"
 
 _Setting = tuple[str, int | None, float | None]  # an engine, its most SMs, and its pace in GB/s
@@ -44,19 +47,21 @@ class ConcurrentGemm:
             return None
         case, gpu = pair.case, _driving_gpu(pair)
         settings: list[_Setting] = [(engine, case.max_sms, None) for engine in engines]
+        if "gather" in engines:
+            settings.append(("gather-held", case.max_sms, None))
         if "kernel" in engines:
             settings += _sparing_kernels(pair, gpu.sm_count)
         pair.enter("preparing the GEMM", LOAD_ALLOWANCE_S)
         bursts: dict[_Setting, tuple[float, Span]] = {}
         with Gemm(gpu.index, self._workload).running() as ends_ns:
-            time.sleep(_GEMM_WARM_UP_S)
-            alone = [_pause(_GEMM_ALONE_S)]
+            time.sleep(_GEMM_TIMING_S[self._workload] + _PAUSE_S)
+            alone = [_pause(_PAUSE_S)]
             for engine, max_sms, pace_gb_s in settings:
                 pair.case = replace(case, max_sms=max_sms, pace_gb_s=pace_gb_s)
                 with contextlib.suppress(Unavailable):
                     bursts[engine, max_sms, pace_gb_s] = _trial_burst(pair, engine, _TRIAL_S)
             pair.enter("running the GEMM")
-            alone.append(_pause(_GEMM_ALONE_S))
+            alone.append(_pause(_PAUSE_S))
         pair.case = case
         if not (alone_per_s := _steps_per_s(ends_ns, alone)):
             raise RunError(_NO_PROGRESS)
@@ -64,7 +69,7 @@ class ConcurrentGemm:
             kept = 100 * _steps_per_s(ends_ns, [span]) / alone_per_s
             trial = BesideTrial(engine=engine, max_sms=max_sms, pace_gb_s=pace_gb_s, gb_s=gb_s, kept_percent=kept)
             self._trials.append(trial)
-        if best := max(self._trials, key=_score, default=None):
+        if best := best_trial(self._trials) if self._trials else None:
             best.is_chosen = True
         return best
 
@@ -77,14 +82,17 @@ class ConcurrentGemm:
         gemm = Gemm(_driving_gpu(pair).index, self._workload)
         passes.measure(pair, self._transfer_alone, lambda: None)
         pair.enter("running the GEMM")
-        samples.spans = []
+        samples.spans, case, timing_s = [], pair.case, _GEMM_TIMING_S[self._workload]
+        # A steady pass ends after half of its time.
+        pair.case = replace(case, schedule=replace(case.schedule, measure_s=case.schedule.measure_s or 2 * timing_s))
         with gemm.running() as ends_ns:
-            time.sleep(_GEMM_WARM_UP_S)
-            before = _pause(_GEMM_ALONE_S)
+            time.sleep(timing_s + _PAUSE_S)
+            before = _pause(timing_s)
             passes.measure(pair, samples, save)
             pair.enter("running the GEMM")
-            time.sleep(_GEMM_ALONE_S)
-            after = _pause(_GEMM_ALONE_S)
+            time.sleep(_PAUSE_S)
+            after = _pause(timing_s)
+        pair.case = case
         for total, spans in ((self._gemm_alone, [before, after]), (self._gemm_beside, samples.spans)):
             total += (gemm.step_flop * steps_within(ends_ns, spans), sum(end - start for start, end in spans) / 1e9)
 
@@ -103,9 +111,14 @@ class ConcurrentGemm:
         )
 
 
-def _score(trial: BesideTrial) -> float:
-    """Ranks trials so that one percent of the GEMM's speed is worth two percent of the transfer's."""
-    return trial.gb_s * min(trial.kept_percent, 100) ** 2
+def best_trial(trials: Sequence[BesideTrial]) -> BesideTrial:
+    """Returns the trial that leaves the GEMM most, among those about as fast as the fastest.
+
+    A rate counts for less where the GEMM loses more than a tenth of its speed.
+    """
+    rates = [trial.gb_s * min(trial.kept_percent / _ENOUGH_KEPT_PERCENT, 1) ** 2 for trial in trials]
+    as_fast = [trial for trial, rate in zip(trials, rates, strict=True) if rate >= _AS_FAST_SHARE * max(rates)]
+    return max(as_fast, key=lambda trial: trial.kept_percent)
 
 
 def _sparing_kernels(pair: Pair, sm_count: int) -> list[_Setting]:
