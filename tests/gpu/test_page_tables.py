@@ -17,9 +17,9 @@ WITH_A_STAND_IN_GEMM = """if True:
         ends_ns.extend(range(ends_ns[-1] + step_ns, time.monotonic_ns(), step_ns))
         ends_ns.append(time.monotonic_ns())
     def run_beside(self, *arguments, **options):
-        step_until_now(1000)
+        step_until_now(50_000)
         timings = run(self, *arguments, **options)
-        step_until_now(1000 if self.transfers[0].traits.max_sms == 6 else 100_000)
+        step_until_now(50_000 if self.transfers[0].traits.max_sms == 6 else 5_000_000)
         return timings
     class Gemm:
         step_flop = 1
@@ -28,7 +28,7 @@ WITH_A_STAND_IN_GEMM = """if True:
         @contextlib.contextmanager
         def running(self):
             yield ends_ns
-            step_until_now(1000)
+            step_until_now(50_000)
     ends_ns.append(time.monotonic_ns())
     pair.Pair.run, beside.Gemm = run_beside, Gemm
     beside._GEMM_TIMING_S["decode"] = beside._PAUSE_S = beside._TRIAL_S = 0.01
