@@ -137,6 +137,11 @@ class FleetBaseline:
     def is_bad(self, point: ClusterPoint) -> bool:
         return self.is_behind_the_fleet(point) or self._is_lossy(point)
 
+    def is_near_miss(self, run: JudgedRun) -> bool:
+        """Returns whether the run was only slow, and by under twice the tolerance, as a busy host is now and then."""
+        bad = filter(self.is_bad, run.points)
+        return all((self.share(point) or 0) > 2 * self.least_share - 1 and not self._is_lossy(point) for point in bad)
+
     def runs(self, rail: str | None) -> list[JudgedRun]:
         """Returns the runs between hosts on a rail, but for those that the controls around them make meaningless."""
         return self._runs(self._by_rail.get(rail, []))

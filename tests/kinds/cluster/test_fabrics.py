@@ -146,6 +146,10 @@ def test_an_intermittent_nic_is_named_from_retests_if_the_whole_survey_shared_up
     assert named(result) == [("nic", "node1")]
 
 
+def test_a_host_that_is_now_and_then_a_little_slow_is_no_suspect():
+    assert named(run(spoil=slow(lambda p: p.receiver == "node2" and p.step % 3 == 0, 0.86), hosts=8)) == []
+
+
 def test_runs_that_shared_an_uplink_are_no_evidence_against_an_intermittent_nic():
     result = run(LeafSpine(3, 1, 1), spoil=slow(lambda p: p.receiver == "node6" and p.step % 4, 0.8), hosts=9)
     assert [(s.host, s.cause, s.direction) for s in result.suspects] == [("node6", "intermittent", "receive")]

@@ -128,7 +128,7 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         is_mostly_bad = all(4 * sum(not r.fault for r in blame.by_end[end]) <= len(blame.by_end[end]) for end in ends)
         has_several_partners = len(flaky) - max(repeats.values(), default=0) > 1
         # The first events drew the suspicion, so unless they are many, the watch must confirm them.
-        stages = Counter(run.stage for run in own)
+        stages = Counter(run.stage for run in own if is_mostly_bad or not blame.baseline.is_near_miss(run))
         is_confirmed = stages["watch"] >= _CONFIRMING_RUNS or stages["survey"] >= 2 * _RUNS
         recurs = is_confirmed and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
         corrupts = in_all_wrong == {host} and (len(wrong) >= _RUNS or not watches)

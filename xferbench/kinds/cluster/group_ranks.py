@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from xferbench import interrupts
 from xferbench.control import children
 from xferbench.control.children import Child, Pipe
 from xferbench.control.group_client import Stop
@@ -113,6 +114,7 @@ def _nic_variables(nics: tuple[str, ...]) -> dict[str, str]:
 
 def main(member: Pipe) -> None:
     children.die_with_parent()
+    interrupts.watch_for_resumption()
     with contextlib.suppress(ConnectionError):  # the member closed the pipe
         while (stop := run_rank(*member.receive(RankArguments), cleans_up=True)).exit_status == 0:
             member.send(stop)
