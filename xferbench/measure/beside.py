@@ -26,7 +26,7 @@ _PAUSE_S = 0.2
 _TRIAL_S = 0.15  # a trial must outlast many GEMM steps
 _PCIE_SMS, _VRAM_SMS = (2, 4), (4, 16, 64)  # a few SMs fill a PCIe link
 _PACED_SMS, _PACE_SHARES = 6, (0.96, 0.93, 0.87)  # spare SMs keep the pace even when some loads are slow
-_ENOUGH_KEPT_PERCENT, _AS_FAST_SHARE = 90, 0.97
+_ENOUGH_KEPT_PERCENT, _AS_FAST_SHARE = 90, 0.96
 _NO_PROGRESS = "the GEMM made no progress, even alone"
 
 _Setting = tuple[str, int | None, float | None]  # an engine, its most SMs, and its pace in GB/s
