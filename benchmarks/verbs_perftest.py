@@ -1,78 +1,79 @@
 """Compares the verbs backend with perftest, in turns, over soft-RoCE in the qemu guest of `make test-system`.
 
-Run it as `python -m benchmarks.verbs_perftest`. The cards are emulated, so only the ratios mean anything.
+Run it as `python -m benchmarks.verbs_perftest`. The cards are emulated, so only the ratios mean anything. The guest's
+clock counts instructions, since by the wall clock one program's rate differs by a quarter from turn to turn.
 """
 
 import contextlib
-import re
+import json
+import shlex
 import statistics
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import click
 
-from tests.fixtures.guest import ADDRESS, XFERBENCH, Guest
-from xferbench.units import KIB, MIB, format_size
+from tests.fixtures.guest import LIMIT_S, Guest
+from tests.fixtures.harness import ROOT
+from xferbench.units import format_size
 
-SIZES, DEPTH = (4 * KIB, 64 * KIB, MIB), 16
 LEAST_BANDWIDTH_RATIO, MOST_LATENCY_RATIO = 0.97, 1.05
-TOKEN = "XFERBENCH_TOKEN=a-secret-for-two"
 
-Figures = dict[tuple[str, int], float]  # MB/s or microseconds, by perftest's program and the size
+# RoCE needs a network that drops nothing, or the ack timeout is what gets measured. qemu's e1000 holds a frame back
+# while it has no receive buffer, but drops one that needs two and finds one, so each frame must fit in 4 KiB.
+# A real card does not compete with the program that polls it, so the kernel's packet work comes first, on CPU 0.
+PREPARATION = """
+for card in eth0 eth1; do
+    ip link set $card mtu 2200
+    tc qdisc replace dev $card root pfifo limit 20000
+    echo 0 > /proc/irq/$(cat /sys/class/net/$card/device/irq)/smp_affinity_list
+done
+chrt --fifo --pid 1 $(pgrep -x ksoftirqd/0)
+echo -1 > /proc/sys/kernel/sched_rt_runtime_us
+until [ $(cat /sys/class/net/eth[01]/operstate | grep -c up) = 2 ]; do sleep 0.2; done
+while grep -qv ACTIVE /sys/class/infiniband/*/ports/1/state; do sleep 0.2; done
+"""
 
 
-def ours(guest: Guest) -> Figures:
-    """Measures as perftest does: on one QP, in one buffer that stays in the cache, and without a traffic class."""
-    options = f"--backend verbs --num-qps 1 --traffic-class 0 --cache hot --pipeline-depth {DEPTH} --measure-time 2s"
-    options += f" --block-size {','.join(map(str, SIZES))} --timeout 120 -o $RESULT"
-    job = guest.start(f"{TOKEN} {XFERBENCH} initiator --target {ADDRESS}:5555 {options}", host=0)
-    figures = {}
-    for point in guest.finish(job).verified_points():
-        figures[f"ib_{point['op']}_bw", point["block_bytes"]] = 1000 * point["bandwidth_gb_s"]
-        if point["op"] == "read":
-            figures["ib_read_lat", point["block_bytes"]] = point["latency_us"]["p50"]
-    return figures
-
-
-def theirs(guest: Guest) -> Figures:
-    figures = {}
-    for program in ("ib_write_bw", "ib_read_bw", "ib_read_lat"):
-        for size_bytes in SIZES:
-            is_latency, count = program.endswith("lat"), min(64 * MIB // size_bytes, 8000)
-            shape = f"-n {count // 4}" if is_latency else f"-n {count} -t {DEPTH} --noPeak"
-            command = f"{program} -F -x 1 -s {size_bytes} {shape}"
-            listening = "until ss -Hltn sport 18515 | grep -q .; do sleep 0.1; done"
-            report = guest.shell(f"{command} -d rxe1 > /dev/null & {listening}; {command} -d rxe0 {ADDRESS}; wait")
-            (row,) = re.findall(rf"^ *{size_bytes}\s+\d+\s.*", report, re.MULTILINE)
-            # The columns are the median latency, and the mean bandwidth in MiB/s.
-            figures[program, size_bytes] = float(row.split()[4]) if is_latency else float(row.split()[3]) * MIB / 1e6
-    return figures
+def take_turns(rounds: int, wall_clock: bool) -> list[dict]:
+    python = f"OPENBLAS_NUM_THREADS=1 taskset -c $(($(nproc) - 1)) {shlex.quote(sys.executable)}"
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Guest(Path(folder), not wall_clock)) as guest:
+        guest.shell(PREPARATION)
+        job = guest.start(f"cd {shlex.quote(str(ROOT))}; {python} -m benchmarks.verbs_turns {rounds}")
+        outcome = guest.finish(job, limit_s=LIMIT_S * rounds)
+        if outcome.status:
+            raise click.ClickException(outcome.stderr)
+        return list(map(json.loads, outcome.stdout.splitlines()))
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
-def main(rounds: int) -> None:
-    measured = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Guest(Path(folder))) as guest:
-        target = guest.start(f"{TOKEN} {XFERBENCH} target --listen {ADDRESS}:5555", host=1)
-        guest.read(f"{target}.err", "listening on")
-        for number in range(rounds):
-            click.echo(f"round {number + 1} of {rounds}", err=True)
-            for contender in (theirs, ours) if number % 2 else (ours, theirs):
-                measured[contender].append(contender(guest))
+@click.option("--rounds", default=3, show_default=True, type=click.IntRange(1))
+@click.option("--wall-clock", is_flag=True, help="Give the guest two CPUs and this machine's clock.")
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="Store each turn's figures here.")
+def main(rounds: int, wall_clock: bool, output: Path | None) -> None:
+    turns, measured, retries = take_turns(rounds, wall_clock), defaultdict(lambda: defaultdict(list)), Counter()
+    for turn in turns:
+        retries[turn["by"]] += turn["retries"]
+        for program, figure in turn["figures"].items():
+            measured[program, turn["size_bytes"]][turn["by"]].append(round(figure, 2))
+    rows = [{"peer": peer, "size_bytes": size_bytes, **both} for (peer, size_bytes), both in sorted(measured.items())]
+    if output:
+        setting = f"MB/s and us over emulated soft-RoCE, by {'the wall clock' if wall_clock else 'instruction counts'}."
+        output.write_text(json.dumps({"setting": setting, "retries": retries, "rows": rows}) + "\n")
     click.echo("| Peer | Size | Ours | Theirs | Ratio (range) | Met |\n" + "|---" * 6 + "|")
     all_met = True
-    for key in measured[theirs][0]:
-        mine, other = ([figures[key] for figures in measured[contender]] for contender in (ours, theirs))
-        ratios = [own / peer for own, peer in zip(mine, other, strict=True)]
-        ratio, is_latency = statistics.median(ratios), key[0].endswith("lat")
+    for row in rows:
+        ratios = [own / peer for own, peer in zip(row["ours"], row["theirs"], strict=True)]
+        ratio, is_latency = statistics.median(ratios), row["peer"].endswith("lat")
         is_met = ratio <= MOST_LATENCY_RATIO if is_latency else ratio >= LEAST_BANDWIDTH_RATIO
         all_met &= is_met
-        medians = [f"{statistics.median(values):.1f} {'us' if is_latency else 'MB/s'}" for values in (mine, other)]
-        spread = f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        click.echo(f"| {' | '.join([key[0], format_size(key[1]), *medians, spread, 'yes' if is_met else '**no**'])} |")
+        medians = [f"{statistics.median(row[by]):.1f} {'us' if is_latency else 'MB/s'}" for by in ("ours", "theirs")]
+        spread = f"{ratio:.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        cells = [row["peer"], format_size(row["size_bytes"]), *medians, spread, "yes" if is_met else "**no**"]
+        click.echo(f"| {' | '.join(cells)} |")
+    click.echo(f"Retries: {retries['ours']} of ours, and {retries['theirs']} of theirs.")
     sys.exit(not all_met)
 
 
