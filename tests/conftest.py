@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # Once a test has used the GPU in this process, `check` takes it for another job's and leaves it alone.
+    items.sort(key=lambda item: not item.get_closest_marker("free_gpu"))
     for item in items:
         if item.get_closest_marker("netns") and "system_tests" not in item.path.parts:
             item.add_marker(pytest.mark.system)

@@ -170,11 +170,12 @@ def test_other_firmware_than_the_good_servers_fails_that_part():
 
 
 @pytest.mark.gpu
+@pytest.mark.free_gpu
 def test_a_real_gpu_is_verified_and_does_not_fail(cli):
-    """A GPU that other tests are using is left alone, which is inconclusive."""
+    """A virtual machine's neighbours may leave its link in doubt, which is inconclusive."""
     outcome = cli("check", "-o", "c.json")
     assert outcome.status in (0, 3), outcome.stdout
-    assert all(p["verified"] or p["is_busy"] for p in outcome.result["points"] if p["initiator_seg"] == "vram")
+    assert all(p["verified"] for p in outcome.result["points"] if p["initiator_seg"] == "vram")
 
 
 @pytest.mark.system

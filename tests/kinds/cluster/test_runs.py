@@ -28,9 +28,10 @@ def test_three_hosts_measure_their_gpus_and_each_other(cli, fake_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.free_gpu
 @pytest.mark.timeout(300)
 def test_three_members_share_a_real_gpu(cli):
-    """It needs the GPU to itself. The members take turns to check it."""
+    """The members take turns to check it."""
     first_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     options = "--backend tcp --tolerance 99 --total-buffer-size 256M -o result.json"
     coordinator, *others = start(cli, 3, basis=options, env=first_gpu)
