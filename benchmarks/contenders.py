@@ -216,7 +216,7 @@ def fio(engine: str, depth: int, operation: str, direct: bool, file_bytes: int, 
             "name": "peer", "filename": SHARED_FILE, "size": file_bytes, "bs": shape.block_bytes, "rw": operation,
             "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
             "time_based": 1, "runtime": f"{FILE_SECONDS * 1000:.0f}ms", "ramp_time": "50ms",
-            "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
+            "pre_read": int(not direct), "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
             "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
         }  # fmt: skip
         # Huge pages, as ours has: with small ones a direct request splits into many segments.

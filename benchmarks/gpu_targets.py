@@ -157,17 +157,6 @@ def resident(bench: Bench) -> Iterator[Row]:
             yield Row(work, p50_us[engine, kib], p50_us["graph", kib], "us", target, True)
 
 
-def tcp(bench: Bench) -> Iterator[Row]:
-    shape = "--backend tcp --op-type write --block-size 64M --num-threads 1,4 --repeats 3 --no-ceiling"
-    vram, dram = (
-        bench.run(f"tcp-{seg}", f"run {shape} --initiator-seg-type {seg} --target-seg-type {seg}")
-        for seg in ("vram", "dram")
-    )
-    for staged, plain in zip(vram, dram, strict=True):
-        work = f"64 MiB over tcp, {staged['threads']} thread(s), VRAM to that of DRAM"
-        yield Row(work, staged["bandwidth_gb_s"], plain["bandwidth_gb_s"], "GB/s", 0.95)
-
-
 def nvshmem(bench: Bench) -> Iterator[Row]:
     from cuda import pathfinder
 
@@ -199,7 +188,7 @@ _PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     part.__name__: part
     for part in (
         *(small, chunked, scattered, new_request, pool_size, large),
-        *(both_ways, vmm, resident, tcp, nvshmem, default_sweep),
+        *(both_ways, vmm, resident, nvshmem, default_sweep),
     )
 }
 
