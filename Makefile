@@ -59,7 +59,7 @@ test-system: develop
 	$(BIN)/pytest tests/system_tests $(ARGS)
 
 test-container: install $(VENV)/.tools
-	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container/images.py $(ARGS)
+	XFERBENCH_TEST_TORCH='$(TORCH)' $(BIN)/pytest --capture=no tests/container/images.py tests/container/installs.py $(ARGS)
 
 benchmark: install $(VENV)/.tools
 	benchmarks/install-peers.sh

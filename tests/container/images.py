@@ -1,20 +1,25 @@
-"""Builds the release and the debug image and uses them. It takes minutes, so only `make test-container` runs it."""
+"""Builds the images, full and slim, and uses them. It takes minutes, so only `make test-container` runs it."""
 
+import dataclasses
 import json
 import os
+import random
 import subprocess
 
 import pytest
 
 import xferbench
+from container.requirements import ONLY_IN_SLIM
 from tests.fixtures.container_engine import ROOT, Containers, Engine, fill_wheelhouse
-from tests.fixtures.harness import SMALL, wait_until
+from tests.fixtures.harness import FIXTURES, SMALL, wait_until
+from tests.fixtures.stand_in_server import DESIGNS, StandInServer, build_libraries
 
 pytestmark = pytest.mark.timeout(1800)
 
 TORCH = os.environ.get("XFERBENCH_TEST_TORCH") or "torch"
 # torch's CPU build brings no Triton, and the way it works without a compiler needs testing.
 TRITON = "triton>=3.7"
+FULL = ("--torch", TORCH, "--with", TRITON)
 QUICK = ("--block-size 64,1M", *SMALL)
 
 
@@ -25,12 +30,12 @@ def engine():
 
 @pytest.fixture(scope="module")
 def build(engine):
-    options = ("--wheelhouse", fill_wheelhouse([TORCH, TRITON]), "--torch", TORCH, "--with", TRITON)
+    wheelhouse = fill_wheelhouse([TORCH, TRITON, *ONLY_IN_SLIM])
 
-    def build_image(name, *mode_options):
+    def build_image(name, *options):
         tag = f"localhost/xferbench-test:{name}"
         print(f"\nbuilding {tag}")
-        command = engine.build_command(*options, "--tag", tag, *mode_options)
+        command = engine.build_command("--wheelhouse", wheelhouse, "--tag", tag, *options)
         built = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         assert built.returncode == 0, built.stdout[-4000:]
         return tag
@@ -40,12 +45,22 @@ def build(engine):
 
 @pytest.fixture(scope="module")
 def release(build):
-    return build("release")
+    return build("release", *FULL)
 
 
 @pytest.fixture(scope="module")
 def debug(build):
-    return build("debug", "--build-type", "debug")
+    return build("debug", "--build-type", "debug", *FULL)
+
+
+@pytest.fixture(scope="module")
+def slim(build):
+    return build("slim", "--slim")
+
+
+@pytest.fixture(scope="module")
+def slim_debug(build):
+    return build("slim-debug", "--slim", "--build-type", "debug")
 
 
 @pytest.fixture
@@ -103,6 +118,8 @@ def test_no_arguments_run_the_default_sweep_in_release_mode(containers, release)
     ("image", "option", "mode"),
     [
         ("debug", "", "debug"),
+        ("slim", "", "release"),
+        ("slim_debug", "", "debug"),
         ("debug", "--build-mode release", "release"),
         ("release", "--build-mode debug", "debug"),
         ("release", "--build-mode debugoptimized", "debugoptimized"),
@@ -142,10 +159,30 @@ def test_release_image_has_no_root_user_compiler_debugger_or_symbols(shell, rele
     assert shell(release, script).stdout.split() == ["1000", "stripped"]
 
 
-def test_gdb_shows_the_source_of_a_running_core(shell, debug):
+@pytest.mark.parametrize("image", ["debug", "slim_debug"])
+def test_gdb_shows_the_source_of_a_running_core(shell, request, image):
     script = "gdb -q -batch -ex 'set breakpoint pending on' -ex 'break xb_build_mode' -ex run"
-    outcome = shell(debug, f"{script} --args python -m xferbench --version")
+    outcome = shell(request.getfixturevalue(image), f"{script} --args python -m xferbench --version")
     assert 'return "debug";' in outcome.stdout, outcome.stderr
+
+
+@pytest.mark.parametrize("image", ["slim", "slim_debug"])
+def test_a_slim_image_is_under_500_mb_and_names_what_it_lacks(engine, containers, request, image):
+    image = request.getfixturevalue(image)
+    assert json.loads(engine("image", "inspect", image))[0]["Size"] < 500e6
+    assert "collective needs torch" in containers(image, "collective").error
+
+
+def test_the_slim_image_passes_a_check_with_its_own_nvrtc(containers, slim, tmp_path):
+    (libraries := tmp_path / "libraries").mkdir()
+    build_libraries(libraries)
+    (libraries / "libnvrtc.so.13").unlink()
+    server = StandInServer(dataclasses.replace(DESIGNS["hgx-h100"], switches=2), random.Random(1))
+    variables = server.write(tmp_path / "server", libraries)
+    (tmp_path / "env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+    flags = f"--user {os.getuid()} --env-file {tmp_path}/env --volume {tmp_path}:{tmp_path}:z"
+    outcome = containers(slim, "check --quick", flags=f"{flags} --volume {FIXTURES}:{FIXTURES}:ro,z")
+    assert outcome.status == 0 and "passed: 2 GPUs" in outcome.stdout, outcome.stdout + outcome.stderr
 
 
 def test_any_user_can_run_torch_and_plot_on_a_read_only_image(containers, release):

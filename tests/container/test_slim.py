@@ -1,4 +1,4 @@
-"""The commands without the packages that a slim install lacks. images.py and folders.py use real installs."""
+"""The commands without the packages that a slim install lacks. images.py and installs.py use real installs."""
 
 import sys
 
