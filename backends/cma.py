@@ -44,7 +44,8 @@ class _CmaLink(Link):
         super().__init__()
         self._region, self._remote, self._pid = region, remote, pid
         self._process: int | None = None
-        with contextlib.suppress(OSError):  # pidfd_open fails before Linux 5.3, and under some seccomp profiles
+        # pidfd_open fails before Linux 5.3 and under some seccomp profiles, and conda's Python lacks it.
+        with contextlib.suppress(OSError, AttributeError):
             self._process = os.pidfd_open(pid)
             self.cleanup.callback(os.close, self._process)
 

@@ -18,7 +18,9 @@ HUGE_PAGE_BYTES = 2 * MIB
 _ALIGNMENT_TRIES = 8
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
-_MFD_HUGE_2MB = 21 << 26
+# A Python built for an older glibc, such as conda's, has neither memfd_create nor these names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MFD_HUGETLB, _MFD_HUGE_2MB = 1, 2, 4, 21 << 26
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1034, 2, 4
 _MOVE_PAGES = {"x86_64": 279, "aarch64": 239}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -50,7 +52,7 @@ class DramRegion(Region):
         """Allocates a region on the calling thread's NUMA node, from reserved huge pages if there are any."""
         size_bytes = round_up(size_bytes, HUGE_PAGE_BYTES)
         with contextlib.suppress(OSError, RunError):  # most machines reserve no huge pages
-            return cls(_sealed_file(size_bytes, os.MFD_HUGETLB | _MFD_HUGE_2MB), size_bytes, owned=True)
+            return cls(_sealed_file(size_bytes, _MFD_HUGETLB | _MFD_HUGE_2MB), size_bytes, owned=True)
         try:
             return cls(_sealed_file(size_bytes, 0), size_bytes, owned=True)
         except OSError as error:
@@ -62,7 +64,7 @@ class DramRegion(Region):
     def attach(cls, descriptor: int, size_bytes: int) -> "DramRegion":
         """Maps another process's region. It must be a sealed memfd, so that it is no real file and cannot shrink."""
         try:
-            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            sealed = fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK
         except OSError:
             sealed = 0
         if not sealed or os.fstat(descriptor).st_size < size_bytes:
@@ -123,10 +125,12 @@ class DramRegion(Region):
 
 
 def _sealed_file(size_bytes: int, flags: int) -> int:
-    descriptor = os.memfd_create("xferbench", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+    descriptor: int = _libc.memfd_create(b"xferbench", _MFD_CLOEXEC | _MFD_ALLOW_SEALING | flags)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(descriptor, size_bytes)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     except OSError:
         os.close(descriptor)
         raise
