@@ -58,16 +58,20 @@ def _kept_open(*command: object, **variables: str) -> Turns:
         while select.select([process.stdout], [], [], _LIMIT_S)[0] and (line := process.stdout.readline()):
             family = family or _family_of(process.pid)
             try:
-                for pid in family:
-                    os.kill(pid, signal.SIGSTOP)
+                _signal_all(family, signal.SIGSTOP)
                 yield json.loads(line)
             finally:
-                for pid in family:
-                    os.kill(pid, signal.SIGCONT)
+                _signal_all(family, signal.SIGCONT)
             time.sleep(0.005)  # xferbench measures a point twice if it hears of the suspension only after the start
             process.stdin.write(b"\n")
         process.kill()
     raise RuntimeError(f"{' '.join(words)} gave no figures")
+
+
+def _signal_all(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):  # the others must get the signal all the same
+            os.kill(pid, number)
 
 
 def _family_of(pid: int) -> list[int]:

@@ -180,8 +180,13 @@ int main(int count, char **words)
     const size_t size_bytes = span_bytes(block_bytes, batch) * slots;
     int channel[2];
     MUST(pipe(channel));
-    if (fork() == 0)
+    if (fork() == 0) {
+        cpu_set_t others; /* a target that spins must not share the timing core */
+        MUST(sched_getaffinity(0, sizeof others, &others));
+        CPU_CLR(atoi(words[4]), &others);
+        MUST(notifies && sched_setaffinity(0, sizeof others, &others));
         serve(fdopen(channel[1], "w"), size_bytes, notifies);
+    }
     close(channel[1]);
 
     static char metadata[1 << 20];
