@@ -16,7 +16,7 @@ from xferbench.control.member import Member
 from xferbench.control.secret import find_token
 from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError, describe
 from xferbench.measure import messages
-from xferbench.measure.bystanders import Bystanders
+from xferbench.measure.background_threads import BackgroundThreads
 from xferbench.measure.case_loop import CaseLoop
 from xferbench.measure.local_target import LocalTarget
 from xferbench.measure.pair import Pair
@@ -80,7 +80,7 @@ class _Supervisor:
         self._study, self._recorder = study, recorder
         self._address, self._token, self._local_target = address, token, local_target
         self._watchdog = Watchdog(study.options.timeout)
-        self._bystanders = Bystanders(watcher_id=threading.get_native_id())
+        self._background_threads = BackgroundThreads(watcher_id=threading.get_native_id())
         self._case_loop = CaseLoop(recorder, self._watchdog)
         self._backends_to_clean_up: list[Backend] = []
         self._member: Member[messages.Reply] | None = None
@@ -109,7 +109,7 @@ class _Supervisor:
             self._case_loop.conclude(failure, interrupted)
         finally:
             watchdog.stop()
-            self._bystanders.release(for_good=True)
+            self._background_threads.release(for_good=True)
             if self._member is not None:
                 self._member.close(None if result.status == "ok" else result.error or "it was interrupted")
             thread.join(_EXIT_WAIT_S)
@@ -153,10 +153,10 @@ class _Supervisor:
                 far = self._connect_to_target(self._address)
                 os.sched_setaffinity(0, pinned or allowed)
             if self._local_target is not None and far.host.worker_pid is not None:
-                self._bystanders.local_target = far.host.pid, far.host.worker_pid
+                self._background_threads.local_target = far.host.pid, far.host.worker_pid
             # The side is made after the control connection, so that it does not count that connection's bytes as data.
             side = Side("initiator", near.host, options.part(BackendOptions), timeout_s=options.timeout, cpus=pinned)
-            side.bystanders = self._bystanders
+            side.background_threads = self._background_threads
             if self._member is not None:
                 side.local_address, side.peer_address = self._member.local_address, self._member.peer_address
             hosts = near.host, far.host

@@ -222,7 +222,7 @@ class Pair:
     def _run_bursts(self, bursts: list[Burst], targets_part: m.Answer | m.Serve) -> list[Timing]:
         if self._target_answers:
             ask(self._peer, targets_part, m.Started)
-        self.side.bystanders.keep_off(bursts, self._target_answers)
+        self.side.background_threads.keep_off(bursts, self._target_answers)
         timings = self._watchdog.loop.run(bursts)
         if self._target_answers:
             answered = expect(self._peer, m.Answered)

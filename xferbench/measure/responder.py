@@ -166,7 +166,7 @@ class Responder:
         return self._run(self.side.request_bursts(answers, jobs, request.draws, early_ns, depth=1))
 
     def _run(self, bursts: list[Burst]) -> m.Answered:
-        self.side.bystanders.keep_off(bursts)
+        self.side.background_threads.keep_off(bursts)
         timings = Loop().run(bursts, when_ready=lambda: self.notify(m.Started()))
         return m.Answered([timing.done for timing in timings], [timing.cpu for timing in timings])
 

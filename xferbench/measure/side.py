@@ -18,7 +18,7 @@ from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import management
 from xferbench.measure.affinity import Affinity, home_of
-from xferbench.measure.bystanders import Bystanders
+from xferbench.measure.background_threads import BackgroundThreads
 from xferbench.measure.chain import chained
 from xferbench.measure.messages import Capacity, Checked, Endpoint
 from xferbench.measure.renewing import OneOffTransfers
@@ -67,7 +67,7 @@ class Side:
     peer_address: str = _LOOPBACK_ADDRESS
     timeout_s: float = 30.0
     cpus: list[int] = field(default_factory=list)  # the CPUs to which the user pinned this side, if any
-    bystanders: Bystanders = field(default_factory=Bystanders)
+    background_threads: BackgroundThreads = field(default_factory=BackgroundThreads)
 
     def __post_init__(self) -> None:
         self._affinity = Affinity(self.host, self.role)
@@ -254,7 +254,7 @@ class Side:
         )
 
     def close(self) -> None:
-        self.bystanders.release()
+        self.background_threads.release()
         self._affinity.release()
         self.counter_sources.clear()
         self._gpus_at_rest.clear()

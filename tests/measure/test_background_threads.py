@@ -11,8 +11,8 @@ import pytest
 import xferbench
 from xferbench.core.loop import Burst, Loop
 from xferbench.core.transfer import NativeTransfer, Transfer
-from xferbench.measure import bystanders
-from xferbench.measure.bystanders import Bystanders
+from xferbench.measure import background_threads
+from xferbench.measure.background_threads import BackgroundThreads
 
 ALLOWED = os.sched_getaffinity(0)
 CPU = max(ALLOWED)
@@ -26,14 +26,14 @@ def bursts(*cpus, native=True):
 
 @pytest.fixture
 def others(monkeypatch):
-    """Yields a `Bystanders` and the IDs of three sleeping threads: its watcher, a user's and a library's."""
+    """Yields a `BackgroundThreads` and the IDs of three sleeping threads: its watcher, a user's and a library's."""
     done = threading.Event()
     threads = {name: threading.Thread(target=done.wait) for name in ("watcher", "user", "library")}
     for thread in threads.values():
         thread.start()
     known = [thread for thread in threading.enumerate() if thread is not threads["library"]]
-    monkeypatch.setattr(bystanders.threading, "enumerate", lambda: known)
-    keeper = Bystanders(threads["watcher"].native_id)
+    monkeypatch.setattr(background_threads.threading, "enumerate", lambda: known)
+    keeper = BackgroundThreads(threads["watcher"].native_id)
     yield keeper, {name: thread.native_id for name, thread in threads.items()}
     keeper.release()
     done.set()

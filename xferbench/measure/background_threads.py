@@ -18,7 +18,7 @@ _OWN_THREAD_NAMES = ("group client", "group server", "gemm")
 _ZEROMQ_THREAD_PREFIX = "ZMQbg"
 
 
-class Bystanders:
+class BackgroundThreads:
     """Narrows the CPUs of other threads, and widens them again. It adds none, so their NUMA placement holds."""
 
     def __init__(self, watcher_id: int | None = None) -> None:
@@ -65,7 +65,7 @@ class Bystanders:
     def _choose(self, thread_ids: dict[int, int], is_native: bool, target_answers: bool) -> set[int]:
         python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
 
-        def is_bystander(thread_id: int, pid: int) -> bool:
+        def is_background(thread_id: int, pid: int) -> bool:
             if thread_id in python_names:
                 return thread_id == self._watcher_id or python_names[thread_id] in _OWN_THREAD_NAMES
             if pid == os.getpid():
@@ -74,7 +74,7 @@ class Bystanders:
             # A worker that answers has timed threads of its own, and moves its other threads itself.
             return pid == self.local_target[0] or (is_native and not target_answers and thread_id != pid)
 
-        return {thread_id for thread_id, pid in thread_ids.items() if is_bystander(thread_id, pid)}
+        return {thread_id for thread_id, pid in thread_ids.items() if is_background(thread_id, pid)}
 
     def _move(self, thread_id: int, avoided: Sequence[set[int]], lanes: int) -> None:
         """Keeps the thread off the first of the `avoided` sets that leaves a CPU for each lane, if any does."""
