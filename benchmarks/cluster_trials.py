@@ -35,7 +35,7 @@ KINDS = (
     "black-hole", "mtu", "cables", "renamed", "fleet-slows",
 )  # fmt: skip
 HELD_OUT_KINDS = ("same-address", "no-route")  # these were first planted after the others had been met
-FIRST_SEED = 3000  # those below were used while the blaming was written
+FIRST_SEED = 4000  # those below were used while the blaming was written
 _LOSS = "numgen random mod 1000 < {}"
 _CYCLES_S = {"flap": (2, 10), "at-times": (4, 12)}  # how long the fault lasts, and how often it returns
 
@@ -266,7 +266,7 @@ def time_all_pairs(mbit_s: int) -> dict[str, Any]:
 @click.option("--faulty", type=int, help="Trials with faults. Default: 60, or 40 with --flat.")
 @click.option("--healthy", default=20, show_default=True)
 @click.option("--first-seed", default=FIRST_SEED, show_default=True)
-@click.option("--at-once", default=4, show_default=True, help="Trials that run side by side.")
+@click.option("--at-once", default=6, show_default=True, help="Trials that run side by side.")
 @click.option("--mbit-s", default=20, show_default=True, help="Slower links bear more of the trials' own load.")
 @click.option("--timed-mbit-s", default=200, show_default=True, help="Links of the run that is timed; 0 for none.")
 @click.option("--keep", type=click.Path(path_type=Path, file_okay=False, exists=True), help="A folder for the results.")

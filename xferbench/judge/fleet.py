@@ -36,6 +36,7 @@ _REMEDIES = {
 _REMEDIES_BY_CAUSE = {
     "mtu": "set the same MTU on every NIC of the rail, and at least that on the switch ports between them",
     "cables": "swap the host's cables, so that each NIC is on its own rail",
+    "address": "give each of these NICs an address of its own",
     "cpu": "free the host's CPUs or raise its quota, and measure again",
 }
 _GPU_LINK_REMEDY = "run `xferbench check` on that host, and check the link between the two GPUs"

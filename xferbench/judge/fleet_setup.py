@@ -1,4 +1,4 @@
-"""Finds a fleet's faults that need no measurement: missing parts, an MTU that differs, flaps and swapped cables."""
+"""Finds a fleet's faults that need no measurement: missing parts, wrong MTUs or addresses, flaps and cables."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,6 +43,19 @@ def odd_mtus(ports: Mapping[str, Port]) -> Iterator[Suspect]:
         if port.mtu_bytes and port.mtu_bytes != usual:
             seen = f"has an MTU of {port.mtu_bytes}, where {counts[usual]} of {len(ports)} hosts have {usual}"
             yield _nic(host, port.nic, "mtu", seen, is_certain=counts[usual] > counts[port.mtu_bytes])
+
+
+def shared_addresses(hosts: Mapping[str, Host], nics: Mapping[str, tuple[str, str]]) -> Iterator[Suspect]:
+    """Yields the NICs of one rail that have another host's address. `nics` has each host's NIC and its address."""
+    by_address: dict[str, list[str]] = defaultdict(list)
+    for name, (_, address) in nics.items():
+        by_address[address].append(name)
+    # An address that all hosts have is private to each, like loopback's.
+    for address, names in by_address.items() if len(by_address) > 1 else ():
+        for name in names:
+            # Several members may run on one host.
+            if other := next((each for each in names if hosts[each].hostname != hosts[name].hostname), None):
+                yield _nic(name, nics[name][0], "address", f"has the address {address}, and so has {other}")
 
 
 def flapping_port(name: str, host: Host, nic: str, risen: Mapping[str, int], seconds: float) -> Iterator[Suspect]:

@@ -169,7 +169,7 @@ class SweepPoint(Point, kw_only=True):
     mismatch: Mismatch | None = None
 
 
-SuspectCause = Literal["measured", "intermittent", "unusable", "mtu", "cables", "cpu", "inspected"]
+SuspectCause = Literal["measured", "intermittent", "unusable", "mtu", "cables", "address", "cpu", "inspected"]
 
 
 CheckTest = Literal[

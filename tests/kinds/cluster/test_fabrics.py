@@ -101,6 +101,19 @@ def test_a_slow_link_is_found_among_pairs_that_share_uplinks():
     assert [(s.kind, s.host, s.peer) for s in result.suspects] == [("link", "node1", "node6")]
 
 
+@each_way
+def test_a_missing_route_between_two_leaves_is_one_path_after_few_timeouts(is_given):
+    fabric = LeafSpine(3, 2)
+
+    def spoil(point):
+        if {fabric.leaf(point.sender), fabric.leaf(point.receiver)} == {1, 2}:
+            point.status, point.reason = "failed", "no answer"
+
+    result = run(fabric, is_given, spoil, hosts=9)
+    assert ([suspect.kind for suspect in result.suspects], excluded(result)) == (["path"], [])
+    assert sum(point.status == "failed" and point.stage != "survey" for point in result.points) <= 12
+
+
 def test_a_nic_that_degrades_in_mid_run_is_not_taken_for_a_path():
     result = run(LeafSpine(4, 2, 1), spoil=slow(lambda p: touches(p, "node6") and p.step > 15))
     assert named(result) == [("nic", "node6")]

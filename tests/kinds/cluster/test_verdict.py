@@ -240,3 +240,12 @@ def test_an_operation_that_every_pair_skipped_rules_out_a_pass():
     verdict = judge_result(run(lambda p: p.op == "read" and unreachable(p), op_type="write,read"))
     assert verdict.outcome == "inconclusive"
     assert "its reads, as every pair skipped them (no answer came)" in [one.seen for one in verdict.not_tested]
+
+
+@pytest.mark.parametrize(("hostname", "suspects"), [("node1", ["node1", "node2"]), ("node2", [])])
+def test_two_hosts_with_one_address_are_named_unless_they_are_one_host(hostname, suspects):
+    stocks = ethernet(4)
+    stocks["node1"].addresses["eth1"] = stocks["node2"].addresses["eth1"]
+    stocks["node1"].host.hostname, stocks["node2"].host.hostname = hostname, "node2"
+    result = run(stocks=stocks, backend="tcp")
+    assert [(s.host, s.nic, s.cause) for s in result.suspects] == [(name, "eth1", "address") for name in suspects]

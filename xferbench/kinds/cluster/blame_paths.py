@@ -34,6 +34,12 @@ def blame_paths_and_links(blame: RailBlame) -> None:
         turns = itertools.zip_longest(fresh, [test] * (_RUNS - bad))
         is_new = not any(run.stage == "retest" for run in blame.by_test[test])
         waiting[test] = [test] if is_new else [each for turn in turns for each in turn if each]
+    # Each test of a cut-off pair waits for a timeout, so one pair that fails on every flow speaks for the others.
+    cut_off = _cut_off_together(blame, [*links, *waiting], flows)
+    if any(test in cut_off for test in links):
+        links, waiting = list(dict.fromkeys([*links, *cut_off])), {}
+    elif cut_off:
+        waiting = {test: tests for test, tests in waiting.items() if test not in cut_off[1:]}
     watched = {host for test in blame.wanted.watches if test.rail == blame.rail for host in test[:2]}
     if len({frozenset(test[:2]) for test in paths}) <= _MOST_LINKS:
         _ask_for(blame, waiting)
@@ -75,6 +81,20 @@ def _open_tests(blame: RailBlame) -> list[PairTest]:
         if (is_sure or not is_shared) and not blame.has_recovered(run.test):
             tests.setdefault(run.test[:2], run.test)
     return list(tests.values())
+
+
+def _cut_off_together(
+    blame: RailBlame, tests: Sequence[PairTest], flows: Mapping[tuple[str, str], Mapping[int, PairTest]]
+) -> list[PairTest]:
+    """Returns the tests whose pairs have moved nothing, if those are too many to be links and share no host."""
+
+    def has_worked(pair: tuple[str, str]) -> bool:
+        runs = (run for flow in flows[pair].values() for run in blame.by_test[flow])
+        return any(point.status == "ok" or point.mismatch for run in runs for point in run.points)
+
+    dead = [test for test in tests if not has_worked(test[:2])]
+    pairs = {frozenset(test[:2]) for test in dead}
+    return dead if len(pairs) > _MOST_LINKS and not frozenset.intersection(*pairs) else []
 
 
 def _has_shared_links(blame: RailBlame) -> bool:
@@ -134,7 +154,8 @@ def _path(
         remarks[0] += " from port {} to port {}".format(*first.flow_ports)
     elif first.traits.flow_labels:
         remarks[0] += f" with flow label {first.traits.flow_labels[0]}"
-    remarks.append("while other flows of the same hosts pass")
+    has_good_flow = any(blame.has_passed(flow) for test in tests for flow in flows[test[:2]].values())
+    remarks.append(f"while {'other flows of the same hosts pass' if has_good_flow else 'they pass with other hosts'}")
     if hops:
         remarks.append(f"only the bad flows go through {', '.join(hops)}")
     if leaves := blame.topology.leaf_of and set.intersection(*({blame.leaf_of[h] for h in test[:2]} for test in tests)):

@@ -61,6 +61,9 @@ class Inventory:
         name = port and (port.netdev or port.name)
         return name if name in self._inventories[host].addresses else None
 
+    def address(self, host: str, rail: str | None) -> str | None:
+        return self._inventories[host].addresses.get(self.interface(host, rail) or "")
+
     def is_roce(self, host: str, rail: str | None) -> bool:
         ports = [self.port(host, rail)] if rail else [port for port in self.hosts[host].ports if port.kind == "rdma"]
         return all(port and port.link_layer == "Ethernet" for port in ports)

@@ -37,6 +37,9 @@ class SetupChecks:
             self._add(
                 rail, fleet_setup.odd_mtus({host: port for host in usable if (port := inventory.port(host, rail))})
             )
+            addresses = {host: inventory.address(host, rail) for host in usable}
+            nics = {host: (inventory.nic(host, rail) or rail, ip) for host, ip in addresses.items() if ip}
+            self._add(rail, fleet_setup.shared_addresses(inventory.hosts, nics))
         self.suspects += fleet_setup.missing_gpus(inventory.hosts)
         interfaces = {
             host: {
