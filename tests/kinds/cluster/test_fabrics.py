@@ -234,6 +234,22 @@ def test_a_slow_nic_is_still_found_in_a_fleet_that_slows():
     assert named(run(spoil=spoil, hosts=8)) == [("nic", "node1")]
 
 
+@pytest.mark.parametrize("lost", ["node0", "node2", "node3"])
+def test_a_slow_nic_is_named_though_the_host_of_the_best_control_is_lost(lost):
+    def spoil(point):
+        point.traits = Traits(over_sockets=True)
+        slow(lambda p: p.sender == "node1")(point)
+        if point.step == 10:
+            fleet.lost[lost] = "died"
+
+    fleet = SimulatedFleet(spoil, 1)
+    stocks = stocks_of(6, 1)
+    for stock in stocks.values():
+        stock.host.environment = {"UCX_TLS": "tcp"}
+    result = simulate(stocks, fleet, block_size="64M")[0]
+    assert named(result) == [("unreachable", lost), ("nic", "node1")]
+
+
 @pytest.mark.parametrize("sign", ["quota", "loopback", "one loopback", None])
 def test_a_host_that_is_short_of_cpu_is_not_a_bad_nic(sign):
     slow_loopbacks = iter([True] * {"loopback": 99, "one loopback": 1}.get(sign, 0))

@@ -110,6 +110,7 @@ class RailBlame:
         """Returns two tests that passed, between hosts with few bad runs, and with no host in common if possible."""
         bad = Counter(host for run in self.runs if run.fault for host in run.test[:2])
         good = [run.test for run in self.runs if run.stage == "survey" and not (run.fault or run.is_capped)]
+        good = [test for test in good if self.places.keys() >= {*test[:2]}]  # a lost host can run no control
         used = [run.test for run in self.runs if run.stage == "control"]
         ranked = sorted(good, key=lambda test: (bad[test.sender] + bad[test.receiver], test not in used[:1]))
         others = sorted(ranked[1:], key=lambda test: not {*test[:2]}.isdisjoint(ranked[0][:2]))
