@@ -30,7 +30,7 @@ FAILING_SSH = "--ssh false --rendezvous 127.0.0.1:0"
 INSTANT_POINTS = """
 from xferbench.measure.point import Measurement
 
-def repeat(self, pair, ceilings, point, keep):
+def repeat(self, pair, references, point, *callbacks):
     point.verified, point.bandwidth_gb_s, point.repeats_gb_s = True, 1.0, [1.0] * 100
 
 Measurement.repeat = repeat
