@@ -19,6 +19,7 @@ from xferbench.gpu import driver, vendor_info
 from xferbench.judge.assess import judge_hosts
 from xferbench.judge.verdict import Finding, Outcome, Part
 from xferbench.measure.gpudirect_probe import record_gpudirect
+from xferbench.results.grouping import grouped
 from xferbench.results.host import describe_host
 from xferbench.results.model import Result, SweepPoint
 from xferbench.results.rails import rails_of
@@ -135,9 +136,7 @@ class Doctor:
         if result is None or not (result.points or abnormal_end):
             return [self._failure(backend, pair, result.error if result else abnormal_end) for pair in pairs]
         self._seen_hosts.append(result.hosts)
-        by_pair: dict[Pair, list[SweepPoint]] = {}
-        for point in result.points:
-            by_pair.setdefault((point.initiator_seg, point.target_seg), []).append(point)
+        by_pair = grouped(result.points, lambda point: (point.initiator_seg, point.target_seg))
         probes = [
             self._judge(backend, pair, points, result.hosts)
             for pair, points in by_pair.items()

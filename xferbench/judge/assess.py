@@ -1,6 +1,5 @@
 """The judge's entry points, which gather all the evidence that a result or a description of hosts holds."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from xferbench.judge.hosts import advise
 from xferbench.judge.parts import parts_of
 from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Evidence, Finding, Verdict, decide
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Result
 from xferbench.system.facts import Host
 
@@ -55,11 +55,9 @@ def judge_result(result: Result[Any]) -> Verdict:
     checked = {name: gpus.hosts_under_load(check)[0] for name, check in checks.items()}
     hosts = [checked.get(host.hostname, host) for host in gpus.hosts_under_load(index)]
     evidence = [one for one in _described(hosts) if one.status != "pass"]
-    described = defaultdict(list)
-    for one in evidence:
-        described[one.part.host].append(one)
+    described = grouped(evidence, lambda one: one.part.host)
     for name, check in checks.items():  # in a fleet, only the bytes that it carries between hosts pass a NIC
-        found = fleet_checks.check_server(check, described[name])
+        found = fleet_checks.check_server(check, described.get(name, []))
         evidence += [one for one in found if one.status != "pass" or one.part.kind == "gpu"]
     findings, measured = find_doubts(result), []
     if index.view.tests_server and result.hosts:

@@ -11,6 +11,7 @@ from xferbench.judge import thresholds as t
 from xferbench.judge.parts import gpu_part, host_name, host_part
 from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Evidence, Finding, Part
+from xferbench.results.grouping import grouped
 from xferbench.results.model import GroupRun, Result
 from xferbench.system.facts import NVSWITCH, Gpu, Host
 from xferbench.units import format_size
@@ -98,10 +99,7 @@ def _are_all_linked(gpus: Sequence[Gpu]) -> bool:
 
 def fleet_runs(result: Result[Any]) -> list[GroupRun]:
     """Returns the slowest group of each round in which a cluster run had all its hosts, or all but the suspects."""
-    rounds: dict[int, list[GroupRun]] = {}
-    for run in result.groups:
-        if run.purpose in ("fleet", "confirm"):
-            rounds.setdefault(run.round, []).append(run)
+    rounds = grouped((run for run in result.groups if run.purpose in ("fleet", "confirm")), lambda run: run.round)
     return [min(runs, key=lambda run: run.bus_gb_s or 0) for runs in rounds.values()]
 
 

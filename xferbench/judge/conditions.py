@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from xferbench.judge import thresholds as t
 from xferbench.judge.result_index import ResultIndex, rate_gb_s, uses_vram
 from xferbench.judge.verdict import Finding
+from xferbench.results.grouping import grouped
 from xferbench.results.model import SweepPoint
 from xferbench.system.facts import THROTTLED_BY_CPU_QUOTA, THROTTLED_BY_POWER_CAP, Build, Host
 from xferbench.wording import format_number
@@ -14,11 +15,8 @@ from xferbench.wording import format_number
 def find_debug_build(hosts: Sequence[Host], usual: Build | None = None) -> Iterator[Finding]:
     """Yields a finding if any host ran a debug build. One that names no build ran the `usual` one."""
     builds = {f"the {host.role}": host.build or usual for host in hosts} or {"xferbench": usual}
-    users: dict[str, list[str]] = {}
-    for user, build in builds.items():
-        if build and build.mode.startswith("debug"):
-            users.setdefault(build.mode, []).append(user)
-    if users:
+    modes = {user: build.mode for user, build in builds.items() if build and build.mode.startswith("debug")}
+    if users := grouped(modes, modes.__getitem__):
         evidence = "; ".join(f"{' and '.join(names)} ran a {mode} build" for mode, names in users.items())
         remedy = "install again without XFERBENCH_BUILD_MODE, or use the release image"
         yield Finding("debug-build", "this is not a release build", evidence, remedy)

@@ -14,6 +14,7 @@ from xferbench.judge.result_index import ResultIndex, rate_gb_s
 from xferbench.judge.speed import marginal_link_finding
 from xferbench.judge.verdict import Evidence, Finding, Part, Status, Verdict
 from xferbench.results.cluster_point import ClusterPoint
+from xferbench.results.grouping import grouped
 from xferbench.results.link_limits import GPU_KINDS, find_port, interfaces_of
 from xferbench.results.model import Result, Suspect
 from xferbench.system.facts import Host
@@ -208,9 +209,7 @@ def _check_nics(
     index: ResultIndex, points: Sequence[ClusterPoint], hosts: _Hosts, least_share: float
 ) -> Iterator[Evidence]:
     """Passes each NIC, or each host if no rail was named, that sent and received its own bytes at a healthy rate."""
-    by_rail: dict[str | None, list[ClusterPoint]] = defaultdict(list)
-    for point in [point for point in points if not point.is_for_latency] or points:
-        by_rail[point.rail].append(point)
+    by_rail = grouped([point for point in points if not point.is_for_latency] or points, lambda point: point.rail)
     passed: dict[tuple[str, str | None], set[bool]] = defaultdict(set)  # whether it passed as the sender
     doubts: dict[tuple[str, str | None], str] = {}
     elsewhere: dict[tuple[str, str | None], str] = {}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from xferbench.judge import rates
 from xferbench.judge import thresholds as t
 from xferbench.results.cluster_point import ClusterPoint, PairTest, Stage
+from xferbench.results.grouping import grouped
 from xferbench.results.link_limits import find_port, hardware_under, interfaces_of
 from xferbench.results.model import Result
 from xferbench.system import ports
@@ -90,19 +91,14 @@ class FleetBaseline:
         self._points = [point for point in points if point.stage != "load" and self._kept_to_its_rail(point)]
         self._classes: dict[int, Hashable] = {}
         self._classes = {id(point): self._class_of(point) for point in self._points}
-        self.peers: dict[Hashable, list[ClusterPoint]] = defaultdict(list)  # points that should be equally fast
-        for point in filter(_speed, self._points):
-            self.peers[self._classes[id(point)]].append(point)
+        self.peers = grouped(filter(_speed, self._points), self._class_of)  # points that should be equally fast
         self._usual = {key: self._usual_speed(alike) for key, alike in self.peers.items()}
         self._usual_loss = {key: median(map(_loss, alike)) for key, alike in self.peers.items()}
         self.slowed_to: dict[str | None, float] = {}  # the rails whose latest controls were slow, and how slow
         self.crossing_shares: dict[str | None, float] = {}  # the rails whose uplinks are narrower than a NIC
         self._caps: dict[int, float] = {}  # by the id of a point, as is the next
         self._levels: dict[int, tuple[float, float]] = {}  # the lower and higher share of the controls around it
-        self._by_rail: dict[str | None, list[ClusterPoint]] = defaultdict(list)
-        for point in self._points:
-            if not point.is_own:
-                self._by_rail[point.rail].append(point)
+        self._by_rail = grouped((point for point in self._points if not point.is_own), lambda point: point.rail)
         worked = [point for point in self._points if point.status == "ok" and not point.is_own]
         self._working_rails = {point.rail for point in worked}
         has_skips = any(point.status == "skipped" for point in self._points)
@@ -144,12 +140,25 @@ class FleetBaseline:
 
     def runs(self, rail: str | None) -> list[JudgedRun]:
         """Returns the runs between hosts on a rail, but for those that the controls around them make meaningless."""
-        return self._runs(self._by_rail.get(rail, []))
+        by_run = grouped(self._by_rail.get(rail, []), lambda point: (point.test, point.step))
+        return [
+            JudgedRun(
+                test,
+                run,
+                min(filter(self.is_bad, run), key=self.severity_key, default=None),
+                run[0].stage,
+                step,
+                run[0].alone,
+                any(self._caps.get(id(point), 1) < self.least_share for point in run),
+            )
+            for (test, step), run in by_run.items()
+            if not any(map(self._is_void, run)) and any(p.status == "ok" or self.is_bad(p) for p in run)
+        ]
 
     def allow_for_uplinks(self, rail: str | None, leaf_of: Mapping[str, str], is_given: bool) -> None:
         """Holds pairs between leaves to a lower rate, if uplinks that are narrower than a NIC are the design."""
         sizes = sorted(Counter(leaf_of.values()).values())
-        large = [point for point in self._by_rail[rail] if point.status == "ok" and not point.is_for_latency]
+        large = [point for point in self._by_rail.get(rail, []) if point.status == "ok" and not point.is_for_latency]
         crossing = [p for p in large if leaf_of.get(p.sender, "") != leaf_of.get(p.receiver, "")]
         placed = {id(point) for point in crossing if point.sender in leaf_of and point.receiver in leaf_of}
         shares = [self.share(point) or 1 for point in crossing if point.alone and id(point) in placed]
@@ -279,24 +288,6 @@ class FleetBaseline:
         least_share = self.least_share * min(self._caps.get(id(point), 1), levels[1])
         is_slow = (self.plain_share(point) or 0) < (least_share or self.least_share)
         return is_slow and not (levels[0] and self.is_behind_the_fleet(point))
-
-    def _runs(self, points: Iterable[ClusterPoint]) -> list[JudgedRun]:
-        grouped: dict[tuple[PairTest, int], list[ClusterPoint]] = defaultdict(list)
-        for point in points:
-            grouped[point.test, point.step].append(point)
-        return [
-            JudgedRun(
-                test,
-                run,
-                min(filter(self.is_bad, run), key=self.severity_key, default=None),
-                run[0].stage,
-                step,
-                run[0].alone,
-                any(self._caps.get(id(point), 1) < self.least_share for point in run),
-            )
-            for (test, step), run in grouped.items()
-            if not any(map(self._is_void, run)) and any(p.status == "ok" or self.is_bad(p) for p in run)
-        ]
 
 
 def share_of_limit(point: ClusterPoint) -> str:

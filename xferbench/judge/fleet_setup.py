@@ -1,9 +1,10 @@
 """Finds a fleet's faults that need no measurement: missing parts, wrong MTUs or addresses, flaps and cables."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from xferbench.judge.counters import check_counters
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Suspect, SuspectCause
 from xferbench.system.facts import Host, Port
 
@@ -24,10 +25,8 @@ def unusable_rail(host: str, nic: str, port: Port | None, usable: int, hosts: in
 
 
 def missing_gpus(hosts: Mapping[str, Host]) -> Iterator[Suspect]:
-    by_cpu: dict[str, dict[str, int]] = defaultdict(dict)
-    for name, host in hosts.items():
-        by_cpu[host.cpu_model][name] = len(host.gpus)
-    for counts in by_cpu.values():
+    for names in grouped(hosts, lambda name: hosts[name].cpu_model).values():
+        counts = {name: len(hosts[name].gpus) for name in names}
         usual, holders = max(Counter(counts.values()).items(), key=lambda item: item[::-1])
         for name, count in counts.items():
             if count < usual and 2 * holders >= len(counts):
@@ -47,9 +46,7 @@ def odd_mtus(ports: Mapping[str, Port]) -> Iterator[Suspect]:
 
 def shared_addresses(hosts: Mapping[str, Host], nics: Mapping[str, tuple[str, str]]) -> Iterator[Suspect]:
     """Yields the NICs of one rail that have another host's address. `nics` has each host's NIC and its address."""
-    by_address: dict[str, list[str]] = defaultdict(list)
-    for name, (_, address) in nics.items():
-        by_address[address].append(name)
+    by_address = grouped(nics, lambda name: nics[name][1])
     # An address that all hosts have is private to each, like loopback's.
     for address, names in by_address.items() if len(by_address) > 1 else ():
         for name in names:

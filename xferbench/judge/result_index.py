@@ -7,6 +7,7 @@ from typing import Any
 from xferbench.gpu import vendor_info
 from xferbench.judge.view import Option, view_of
 from xferbench.results.end import End
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.wording import counted
 
@@ -78,11 +79,8 @@ def carriers(point: SweepPoint) -> str:
 
 def without_limit(points: Sequence[SweepPoint]) -> str:
     """Lists the memory pairs whose points have no known limit, with the interfaces if they crossed a network."""
-    by_memories: dict[str, list[SweepPoint]] = {}
-    for point in points:
-        by_memories.setdefault(f"{point.initiator_seg}/{point.target_seg}", []).append(point)
     names = []
-    for memories, alike in by_memories.items():
+    for memories, alike in grouped(points, lambda point: f"{point.initiator_seg}/{point.target_seg}").items():
         ports = dict.fromkeys(carriers(p) if p.crosses_network else "" for p in alike if not p.limit_gb_s)
         if ports and all(ports):
             names.append(f"{memories} via {' or '.join(ports)}")

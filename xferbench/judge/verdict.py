@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from xferbench.results.grouping import grouped
+
 Status = Literal["pass", "warn", "fail", "untested"]
 Outcome = Literal["pass", "fail", "inconclusive"]
 PartKind = Literal["host", "gpu", "nic", "link", "switch", "path"]
@@ -73,14 +75,11 @@ def decide(
 ) -> Verdict:
     """Gives each part the worst status of its evidence, and the whole an outcome."""
     wanted, observations = {part.key: part for part in measured}, list(dict.fromkeys(evidence))
-    by_part: dict[tuple[str, str, str], tuple[Part, list[Evidence]]] = {}
-    for part in (*parts, *wanted.values()):
-        by_part.setdefault(part.key, (part, []))
-    for one in observations:
-        by_part.setdefault(one.part.key, (one.part, []))[1].append(one)
-    judged = [_judged(part, own) for part, own in by_part.values()]
+    named = grouped([*parts, *wanted.values(), *(one.part for one in observations)], lambda part: part.key)
+    by_part = grouped(observations, lambda one: one.part.key)
+    judged = [_judged(same[0], by_part.get(key, [])) for key, same in named.items()]
     # A part with a warning about its design still counts as passed, if it also showed that it works.
-    passed = {key for key, (_, own) in by_part.items() if _has_passed(own)}
+    passed = {key for key, own in by_part.items() if _has_passed(own)}
     listed = _merged([*findings, *_as_findings(observations, len({part.host for part in judged}) > 1)])
     is_in_doubt = any(one.blocks_pass for one in observations) or any(finding.about_hardware for finding in listed)
     outcome: Outcome = "inconclusive"
@@ -115,9 +114,7 @@ def _as_findings(evidence: Sequence[Evidence], names_hosts: bool) -> Iterable[Fi
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:
     """Merges findings with the same code and title, and numbers their evidence and remedies where those differ."""
-    by_code: dict[tuple[str, str], list[Finding]] = {}
-    for finding in dict.fromkeys(findings):
-        by_code.setdefault((finding.code, finding.title), []).append(finding)
+    by_code = grouped(dict.fromkeys(findings), lambda finding: (finding.code, finding.title))
     return [
         replace(
             alike[0],

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from xferbench.judge.identity import HOSTS, Conditions, point_fields
 from xferbench.registry import locate
+from xferbench.results.grouping import grouped
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Latency, Point, RanksPoint, Result, SweepPoint
 from xferbench.settings import Settings
@@ -208,10 +209,7 @@ class View(Generic[P]):
     def groups(self, points: Sequence[P], within: Sequence[Option[P]]) -> dict[str, list[P]]:
         """Groups the points that differ only in the options `within`. Each key names a group by its other options."""
         parts = [option for option in self.varying(points) if option not in within]
-        groups: dict[str, list[P]] = {}
-        for point in points:
-            groups.setdefault(", ".join(part.phrase.format(part.text(point)) for part in parts), []).append(point)
-        return groups
+        return grouped(points, lambda point: ", ".join(part.phrase.format(part.text(point)) for part in parts))
 
     def constants(self, points: Sequence[P], without: Sequence[Option[P]] = ()) -> str:
         """Returns a phrase that lists the option values which all of `points` share."""

@@ -1,12 +1,13 @@
 """The hardware and the build behind a result, in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import structs
 
 from xferbench.present.text import counted, printable
+from xferbench.results.grouping import grouped
 from xferbench.results.link_limits import hardware_under
 from xferbench.results.model import Result
 from xferbench.system.cpus import format_cpu_list
@@ -21,26 +22,21 @@ _MAX_MODELS = 4
 
 def describe_setup(result: Result[Any]) -> list[str]:
     """Returns one line for each machine, then one for the build."""
-    machines = _roles_by(result.hosts, [(host.machine, _hardware(host)) for host in result.hosts])
-    lines = [f"{roles} on {text}" if len(machines) > 1 else text for (_, text), roles in machines.items()]
+    machines = grouped(result.hosts, lambda host: (host.machine, _hardware(host)))
+    lines = [f"{_roles(hosts)} on {text}" if len(machines) > 1 else text for (_, text), hosts in machines.items()]
     if len(machines) > _MAX_MACHINES:
         lines = [describe_hardware(result)]
-    builds = _roles_by(result.hosts, [_build(host.build or result.build) for host in result.hosts])
+    builds = grouped(result.hosts, lambda host: _build(host.build or result.build))
     if len(builds) > 1:
-        lines.append("; ".join(f"{roles}: {text}" for text, roles in builds.items()))
+        lines.append("; ".join(f"{_roles(hosts)}: {text}" for text, hosts in builds.items()))
     else:
         lines.append(next(iter(builds), _build(result.build)))
     return [printable(line) for line in lines]
 
 
-def _roles_by(hosts: Sequence[Host], keys: Iterable[Any]) -> dict[Any, str]:
-    roles: dict[Any, list[str]] = {}
-    for host, key in zip(hosts, keys, strict=True):
-        roles.setdefault(key, []).append(host.role)
-    return {
-        key: ", ".join(role if count == 1 else counted(count, role) for role, count in Counter(names).items())
-        for key, names in roles.items()
-    }
+def _roles(hosts: Sequence[Host]) -> str:
+    counts = Counter(host.role for host in hosts)
+    return ", ".join(role if count == 1 else counted(count, role) for role, count in counts.items())
 
 
 def describe_hardware(result: Result[Any]) -> str:
@@ -53,26 +49,21 @@ def describe_hardware(result: Result[Any]) -> str:
 
 def describe_machines(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     """Returns all facts about the hosts, by role and topic. Processes that differ only in libraries share an entry."""
-    keys = [(host.machine, str(_facts(host))) for host in hosts]
-    if len(set(keys)) > _MAX_MACHINES:
+    groups = grouped(hosts, lambda host: (host.machine, str(_facts(host)))).values()
+    if len(groups) > _MAX_MACHINES:
         return _describe_models(hosts)
     machines: dict[str, dict[str, list[str]]] = {}
-    roles_by_key = _roles_by(hosts, keys)
-    is_ambiguous = len(set(roles_by_key.values())) < len(roles_by_key)
-    for key, roles in roles_by_key.items():
-        alike = [host for host, own in zip(hosts, keys, strict=True) if own == key]
+    is_ambiguous = len(set(map(_roles, groups))) < len(groups)
+    for alike in groups:
         libraries = dict.fromkeys(f"{name} {version}" for host in alike for name, version in host.libraries.items())
         facts = _facts(alike[0]) | {"libraries": [", ".join(libraries)]}
-        machines[f"{roles} {alike[0].hostname}" if is_ambiguous else roles] = _printable(facts)
+        machines[f"{_roles(alike)} {alike[0].hostname}" if is_ambiguous else _roles(alike)] = _printable(facts)
     return machines
 
 
 def _describe_models(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     """Groups the hosts by their CPUs and GPUs, and describes the first host of each of the largest groups."""
-    models: dict[str, list[Host]] = {}
-    for host in hosts:
-        models.setdefault(_model(host), []).append(host)
-    commonest = sorted(models.values(), key=len, reverse=True)[:_MAX_MODELS]
+    commonest = sorted(grouped(hosts, _model).values(), key=len, reverse=True)[:_MAX_MODELS]
     return {f"{alike[0].hostname}, one of {len(alike)} alike": _printable(_facts(alike[0])) for alike in commonest}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from xferbench.present.hardware import SHARED_GPU, describe_setup
 from xferbench.present.text import INDENT, MISSING, TextTable, counted, printable
 from xferbench.present.view import Column, Option, view_of
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Point, Result
 
 _GAP = 2
@@ -103,10 +104,7 @@ class Table:
 
     def skips(self) -> list[tuple[str, str]]:
         """Returns, for each reason to skip, a description of the skipped points and that reason."""
-        by_reason: dict[str | None, list[Point]] = {}
-        for point in self.points:
-            if point.status == "skipped":
-                by_reason.setdefault(point.reason, []).append(point)
+        by_reason = grouped((point for point in self.points if point.status == "skipped"), lambda point: point.reason)
         return [self._describe_skipped(points) for points in by_reason.values()]
 
     def _fold_skipped(self) -> list[str]:

@@ -10,6 +10,7 @@ from xferbench.judge.result_index import ResultIndex
 from xferbench.judge.verdict import Finding, Part, Verdict
 from xferbench.present.headlines import headlines_of
 from xferbench.present.text import TextTable, counted, printable
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Result
 
 _MAX_PRINTED_ROWS = 16
@@ -64,15 +65,14 @@ class VerdictText:
     def scope(self) -> list[str]:
         """Lines that say what passed, what was not tested, and how much of the machine was measured."""
         parts = self.verdict.parts
-        by_reason: dict[str, list[Part]] = {}
         failed = {part.key for part in parts if part.status == "fail"}
-        for one in self.verdict.not_tested:
-            if not (one.blocks_pass and one.part.key in failed):  # the failure has settled that doubt
-                by_reason.setdefault(one.seen, []).append(one.part)
+        # A part's failure settles the doubts about it.
+        still_open = (one for one in self.verdict.not_tested if not (one.blocks_pass and one.part.key in failed))
+        by_reason = grouped(still_open, lambda one: one.seen)
         passed = _count([part for part in parts if part.status == "pass"])
         explained = {one.part.key for one in self.verdict.not_tested}
         rest = _count([p for p in parts if p.status == "untested" and p.kind != "host" and p.key not in explained])
-        untested = [f"{self._names(alike)}: {reason}" for reason, alike in by_reason.items()]
+        untested = [f"{self._names([one.part for one in alike])}: {reason}" for reason, alike in by_reason.items()]
         lines = [passed and f"passed: {passed}", *(f"not tested: {text}" for text in (*untested, rest) if text)]
         return list(filter(None, [*lines, self.coverage]))
 

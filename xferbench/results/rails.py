@@ -2,14 +2,12 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
+from xferbench.results.grouping import grouped
 from xferbench.results.link_limits import hardware_under
 from xferbench.system.facts import Gpu, Host, Port
 from xferbench.system.pcie import link_gb_s
-
-Key = TypeVar("Key", bound=Hashable)
 
 _FEWEST_DOWN_RAILS = 4  # this many like cards are no spares, even if all of them are down
 _SWITCH_DEPTH = 2  # paths that share a root bus and a root port meet in a PCIe switch
@@ -24,7 +22,7 @@ def rails_of(host: Host) -> dict[str, int | None]:
     ports = sorted(_without_spare_ports(_widest_set(host)), key=lambda port: (port.pci_address, port.name))
     if not (host.gpus and ports):
         return {port.nic: None for port in ports}
-    groups = _grouped(_beside_gpus(ports, host.gpus), lambda port: nearest_gpus(port, host.gpus))
+    groups = grouped(_beside_gpus(ports, host.gpus), lambda port: nearest_gpus(port, host.gpus))
     per_gpu = max(1, round(statistics.median_high(len(group) / len(gpus) for gpus, group in groups.items())))
     rails: dict[str, int] = {}
     for gpus, group in groups.items():
@@ -75,16 +73,9 @@ def _on_card(port: Port, ports: Iterable[Port]) -> list[Port]:
     return [other for other in ports if other.kind == "rdma" and card_of(other) == card_of(port)]
 
 
-def _grouped(ports: Iterable[Port], key: Callable[[Port], Key]) -> dict[Key, list[Port]]:
-    groups = defaultdict(list)
-    for port in ports:
-        groups[key(port)].append(port)
-    return groups
-
-
 def _widest_set(host: Host) -> list[Port]:
     """Returns the set of like ports with the most bandwidth. A port that is down has the rate of its model."""
-    models = _grouped(
+    models = grouped(
         _data_ports(host),
         lambda port: (port.link_layer, bool(port.members), port.board, port.pcie_card_generation, port.pcie_card_width),
     )
@@ -107,7 +98,7 @@ def _widest_set(host: Host) -> list[Port]:
 
 def _without_spare_ports(ports: list[Port]) -> list[Port]:
     """Leaves out the cards' second (or first) ports, if those are down on most cards whose other port is up."""
-    positions = _grouped(ports, lambda port: (port.pci_address.rpartition(".")[2], port.name.partition(":")[2]))
+    positions = grouped(ports, lambda port: (port.pci_address.rpartition(".")[2], port.name.partition(":")[2]))
     spare = []
     for alike in positions.values():
         unused = [port for port in alike if not port.is_up and any(other.is_up for other in _on_card(port, ports))]

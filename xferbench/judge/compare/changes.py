@@ -9,6 +9,7 @@ from xferbench.judge.compare import statistics
 from xferbench.judge.compare.matching import Pair
 from xferbench.judge.compare.pools import PooledCase
 from xferbench.judge.compare.statistics import Estimate, Interval
+from xferbench.results.grouping import grouped
 
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")  # The worst comes first.
 
@@ -123,13 +124,12 @@ def find_changes(pairs: Sequence[Pair], threshold_percent: float) -> tuple[list[
             changes.append(Change(base, new, verdict="missing", note=new.why_unmeasured if new else ""))
         elif new is not None and new.measured:
             changes.append(Change(base, new, verdict="new", note=f"base {base.why_unmeasured}" if base else ""))
-    by_series: dict[object, _Pairs] = {}
-    for _, base, new in tested:
-        by_series.setdefault((_series_key(base), _series_key(new)), []).append((base, new))
+    tested_pairs = [(base, new) for _, base, new in tested]
+    by_series = grouped(tested_pairs, lambda pair: tuple(map(_series_key, pair)))
     spreads: dict[_Pair, _Spreads] = {}
     for series in by_series.values():
         spreads.update(zip(series, _spreads(series), strict=True))
-    among_alike = _estimates_among_alike([(base, new) for _, base, new in tested])
+    among_alike = _estimates_among_alike(tested_pairs)
     _judge([(change, [(base, new)]) for change, base, new in tested], spreads, among_alike, threshold_percent)
     _judge_other_figures(tested, threshold_percent)
     for change, base, new in tested:

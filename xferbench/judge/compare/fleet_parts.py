@@ -12,6 +12,7 @@ from xferbench.judge.compare.pools import PooledCase, RunSet
 from xferbench.judge.fleet import fleet_gpu, fleet_nic
 from xferbench.judge.verdict import Part
 from xferbench.results.cluster_point import ClusterPoint
+from xferbench.results.grouping import grouped
 
 PART_VERDICTS = ("failed", "slower", "still failed", "not retested", "no longer suspected", "mended", "faster", "same")
 
@@ -94,9 +95,7 @@ def _rates_gb_s(side: RunSet) -> dict[_End, float]:
 def _speed_changes(base: RunSet, new: RunSet, threshold_percent: float) -> Iterator[PartChange]:
     """Judges each change against the scatter of all like parts' changes, both as it is and beside the typical one."""
     before, after = _rates_gb_s(base), _rates_gb_s(new)
-    by_case: dict[Hashable, list[_End]] = defaultdict(list)
-    for end in filter(before.__contains__, after):
-        by_case[end[2]].append(end)
+    by_case = grouped(filter(before.__contains__, after), lambda end: end[2])
     for ends in by_case.values():
         ratios = [after[end] / before[end] for end in ends]
         typical = median(ratios)

@@ -7,6 +7,7 @@ from xferbench.errors import unknown_choice
 from xferbench.judge.compare.pools import PooledCase
 from xferbench.judge.identity import point_fields
 from xferbench.results import nixlbench_table
+from xferbench.results.grouping import grouped
 from xferbench.results.model import SweepPoint
 from xferbench.settings import word
 from xferbench.sweep.options import Sweep
@@ -37,10 +38,7 @@ def match(base: Sequence[PooledCase], new: Sequence[PooledCase], ignore: Collect
 
     @functools.cache
     def base_by_key(without: frozenset[str]) -> dict[tuple[object, ...], list[PooledCase]]:
-        index: dict[tuple[object, ...], list[PooledCase]] = {}
-        for case in base:
-            index.setdefault(_key(case, without), []).append(case)
-        return index
+        return grouped(base, lambda case: _key(case, without))
 
     def alike(case: PooledCase) -> list[PooledCase]:
         for loose in (frozenset[str](), ignored):

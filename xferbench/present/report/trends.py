@@ -8,6 +8,7 @@ from xferbench.present.blocks import RichCell, TableBlock
 from xferbench.present.report.runs import RecordedRun, newest_first
 from xferbench.present.text import MISSING, TextTable, counted, format_number
 from xferbench.present.view import Figure
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Point, SweepPoint
 
 _MAX_DRAWN_RUNS = 30
@@ -25,10 +26,8 @@ class History:
 
 
 def find_histories(runs: Sequence[RecordedRun]) -> list[History]:
-    by_setup: dict[tuple[object, ...], list[RecordedRun]] = {}
-    for run in newest_first(runs):
-        if run.result.hosts:  # Without hosts, nothing says that the hardware was the same.
-            by_setup.setdefault(run.setup, []).append(run)
+    # Without hosts, nothing says that the hardware was the same.
+    by_setup = grouped((run for run in newest_first(runs) if run.result.hosts), lambda run: run.setup)
     return list(filter(None, (_history(alike[::-1]) for alike in by_setup.values())))
 
 
