@@ -4,7 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from xferbench.judge.compare.changes import Change, FigureChange, LatencyChange, SeriesChange, repeats_of
 from xferbench.judge.compare.fleet_parts import PartChange
@@ -14,10 +15,9 @@ from xferbench.judge.compare.pools import PooledCase, RunSet
 from xferbench.judge.compare.statistics import Interval
 from xferbench.present.blocks import Block, Heading, Lines, TableBlock
 from xferbench.present.compare import sections
-from xferbench.present.compare.junit import format_junit
 from xferbench.present.markdown import render_markdown
 from xferbench.present.terminal import render_text
-from xferbench.present.text import printable, wrapped
+from xferbench.present.text import format_number, printable, wrapped
 
 # GitHub refuses a job summary over 1 MiB.
 _MAX_MARKDOWN_ROWS = 500
@@ -168,6 +168,70 @@ def _check_fields(check: FloorCheck) -> dict[str, Any]:
         "found": check.value,
         "note": check.note or None,
     }
+
+
+class _Test(NamedTuple):
+    suite: str
+    name: str
+    outcome: str | None  # It is "failure", "error" or "skipped", or None for a pass.
+    message: str
+
+
+def format_junit(comparison: GateResult) -> str:
+    """Returns a test case for each point, series and floor check, and one for the gate."""
+    root = ElementTree.Element("testsuites", name="xferbench compare")
+    suites: dict[str, ElementTree.Element] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for test in _tests(comparison):
+        if test.suite not in suites:
+            suites[test.suite] = ElementTree.SubElement(root, "testsuite", name=test.suite)
+        seen[test.suite, test.name] += 1  # Viewers merge tests of one name, so repeats are numbered.
+        name = test.name if (count := seen[test.suite, test.name]) == 1 else f"{test.name} ({count})"
+        case = ElementTree.SubElement(
+            suites[test.suite], "testcase", classname=f"xferbench.{test.suite}", name=printable(name)
+        )
+        attributes = {"message": printable(test.message)} if test.outcome else {}
+        ElementTree.SubElement(case, test.outcome or "system-out", attributes).text = printable(test.message)
+    for element in (root, *suites.values()):
+        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(total, str(len(element.findall(f".//{tag}"))))
+    for suite in suites.values():  # junit-10.xsd forbids the `skipped` attribute on the root.
+        suite.set("skipped", str(len(suite.findall(".//skipped"))))
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True)
+    return document.decode() + "\n"
+
+
+def _tests(comparison: GateResult) -> Iterator[_Test]:
+    def outcome(fails: bool, is_judged: bool) -> str | None:
+        return "failure" if fails else None if is_judged else "skipped"
+
+    names = sections.CaseNames([*comparison.new.cases, *(change.case for change in comparison.changes)])
+    for change in comparison.changes:
+        fails = change.verdict in comparison.failing_verdicts
+        yield _Test("points", names.case(change.case), outcome(fails, change.is_judged), _describe(change))
+    for series in comparison.series:
+        message = f"{series.verdict}: speed {sections.describe_interval(series.interval)}; "
+        message += f"latency {sections.describe_latency(series)}"
+        yield _Test("routes", names.series(series), outcome(series.verdict == "slower", series.is_judged), message)
+    for check in comparison.checks:
+        unit = check.quantity.unit
+        name = ": ".join(filter(None, [f"{check.floor.name} ({unit})", names.case(check.case) if check.case else ""]))
+        found = f"{check.verdict}: {format_number(check.value)} against {check.bound:g} {unit}"
+        message = "; ".join(filter(None, [found, check.note]))
+        yield _Test("floors", name, outcome(check.fails, check.value is not None), message)
+    remarks = [sections.outcome(comparison), *comparison.failures, *sections.summary_lines(comparison)]
+    remarks += [f"warning: {warning}" for warning in comparison.warnings]
+    # An inconclusive comparison is an error, because viewers show a run of skipped tests as green.
+    tag = {"pass": None, "fail": "failure", "inconclusive": "error"}[comparison.outcome]
+    yield _Test("gate", "gate", tag, "; ".join(remarks))
+
+
+def _describe(change: Change) -> str:
+    before, after = (format_number(case.figure if case else None) for case in (change.base, change.new))
+    figures = f"{change.verdict}: {before} to {after} {change.case.view.headline.unit}"
+    interval = f"speed {sections.describe_interval(change.interval)}" if change.interval else ""
+    return "; ".join(filter(None, [figures, interval, change.note]))
 
 
 FORMATS: dict[str, Callable[[GateResult], str]] = {

@@ -3,24 +3,29 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from xferbench.judge.parts import host_name
+from msgspec import structs
+
+from xferbench.judge.fleet import suspect_part
+from xferbench.judge.fleet_retest import bears_on, hosts_of
+from xferbench.judge.parts import host_name, name_in_fleet
 from xferbench.present import blocks
 from xferbench.present.blocks import Block, Facts, Heading, Lines, Paragraph, RichCell, TableBlock
 from xferbench.present.compare import sections
-from xferbench.present.hardware import describe_machines
+from xferbench.present.hardware import describe_machines, describe_nic
 from xferbench.present.markdown import render_markdown
 from xferbench.present.report.content import Report
 from xferbench.present.report.overlays import Overlay
 from xferbench.present.report.plots import Plots, draw_plots
 from xferbench.present.report.runs import RecordedRun
-from xferbench.present.report.suspects import suspect_blocks
 from xferbench.present.table import Table, format_table
 from xferbench.present.terminal import render_text
 from xferbench.present.text import TextTable, counted
 from xferbench.present.topology import topology_blocks
 from xferbench.present.view import Grid
+from xferbench.results.link_limits import find_port
 
 _OVERVIEW_TITLES = ("recorded", "kind", "name", "commit", "hardware", "verdict")
+_MAX_SUSPECTS = 6
 _MAX_DRAWN_HOSTS = 4
 _MAX_HEAT_MAPS = 16
 _MAX_HEAT_MAP_CELLS = 4096
@@ -62,7 +67,7 @@ def _blocks(report: Report, plots: Plots, is_brief: bool = False) -> Iterator[Bl
         if is_brief:
             yield from (_facts(run), verdict, Lines(format_table(run.result).splitlines() if run.result.points else []))
             continue
-        yield from (verdict, *suspect_blocks(run), *_topologies(run), *plots.get(run, ()), *_heat_maps(run))
+        yield from (verdict, *_suspects(run), *_topologies(run), *plots.get(run, ()), *_heat_maps(run))
         yield from _points(run, _MAX_UNFOLDED_ROWS if has_several else _MAX_UNFOLDED_ROWS_OF_ONLY_RUN)
         yield from (Heading("The run"), _facts(run))
         machines = describe_machines(run.result.hosts)
@@ -116,6 +121,23 @@ def _facts(run: RecordedRun) -> Facts:
     url = run.result.ci_url or ""
     is_link = url.startswith(("https://", "http://")) and url.isprintable()  # `javascript:` must not become a link.
     return Facts(texts, {"command": "code", "CI": "link"} if is_link else {"command": "code"})
+
+
+def _suspects(run: RecordedRun) -> Iterator[Block]:
+    """Yields for each suspect the description of its host, or the hosts behind it, and then its slowest points."""
+    result, hosts = run.result, {host.hostname: host for host in run.result.hosts}
+    for suspect in result.suspects[:_MAX_SUSPECTS]:
+        facts = {} if suspect.host else {"hosts": [", ".join(hosts_of(suspect)) or "all"]}
+        if host := hosts.get(suspect.host or ""):
+            if port := find_port(host, suspect.nic) if suspect.nic else None:
+                facts["NIC"] = [describe_nic(port)]
+            facts |= next(iter(describe_machines([host]).values()))
+        points = [point for point in result.points if bears_on(point, suspect)]
+        yield from (Heading(f"Suspect: {name_in_fleet(suspect_part(suspect, hosts))}"), Facts(facts))
+        if points:
+            yield TableBlock(Table.of(structs.replace(result, points=points)).sheet())
+    if left_out := len(result.suspects[_MAX_SUSPECTS:]):
+        yield Paragraph(f"The verdict above also names the other {left_out}.")
 
 
 def _topologies(run: RecordedRun) -> Iterator[Block]:
