@@ -29,8 +29,8 @@ def test_a_damaged_result_in_a_folder_is_not_passed_over(tmp_path, content):
     (tmp_path / "bad.json").write_bytes(content)
     with pytest.raises(UsageError, match=r"bad\.json"):
         collect([tmp_path])
-    damaged = []
-    assert (len(collect([tmp_path], damaged.append)), len(damaged)) == (1, 1)
+    damaged = {}
+    assert (len(collect([tmp_path], damaged.__setitem__)), len(damaged)) == (1, 1)
 
 
 @pytest.mark.parametrize("name", ["holes.log", "packed.log.gz", "large.txt", "gone.out", "gone.json"])
@@ -43,9 +43,9 @@ def test_a_log_in_a_folder_that_cannot_be_read_is_not_passed_over(tmp_path, name
         (tmp_path / name).write_bytes(contents[name])
     else:
         (tmp_path / name).symlink_to("nowhere")
-    damaged = []
-    assert len(collect([tmp_path], damaged.append)) == 1
-    assert [name in str(error) for error in damaged] == [True]
+    damaged = {}
+    assert len(collect([tmp_path], damaged.__setitem__)) == 1
+    assert [name in str(error) for error in damaged.values()] == [True]
 
 
 def test_a_report_does_not_replace_a_damaged_input_that_it_left_out(tmp_path):

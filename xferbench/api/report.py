@@ -11,7 +11,7 @@ from xferbench.present.report.runs import RecordedRun
 from xferbench.present.spreadsheet import format_csv
 from xferbench.redaction import as_utf8
 from xferbench.results import store
-from xferbench.results.collect import DamagedInput, Sources, collect, listed
+from xferbench.results.collect import Sources, collect, listed
 from xferbench.results.kinds import KINDS
 from xferbench.results.model import Result
 
@@ -46,8 +46,8 @@ def report(
         raise UsageError(f"cannot tell the report's format from {output}; end it in .html, .md, .csv or .txt")
     inputs: list[Path] = []
 
-    def leave_out(error: DamagedInput) -> None:
-        inputs.append(error.path)
+    def leave_out(path: Path, error: UsageError) -> None:
+        inputs.append(path)
         warn(f"left out: {error}")
 
     found = collect(sources, leave_out)

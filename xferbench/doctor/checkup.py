@@ -26,12 +26,13 @@ from xferbench.results.rails import rails_of
 from xferbench.system.facts import Host, Port
 
 SEGS = ("dram", "vram")
+_PAIRS = list(itertools.product(SEGS, SEGS))
 _MAX_AT_ONCE = 4
 
 Pair = tuple[str, str]
 
 
-class Probe(Struct, kw_only=True):
+class Probe(Struct):
     backend: str
     initiator_seg: str
     target_seg: str
@@ -113,17 +114,13 @@ class Doctor:
         if not (backend := self._loadable.get(name)) or not backend.hazard:
             return self._probe_backend(name)
         cause, remedy = f"not tried: {name} {backend.hazard}", f"ask for it with `xferbench doctor --backend {name}`"
-        return [
-            Probe(backend=name, initiator_seg=near, target_seg=far, status="unavailable", cause=cause, remedy=remedy)
-            for near, far in itertools.product(SEGS, SEGS)
-        ]
+        return [Probe(name, *pair, "unavailable", cause=cause, remedy=remedy) for pair in _PAIRS]
 
     def _probe_backend(self, backend: str) -> list[Probe]:
         """Probes all pairs in one process, since starting one is slow. After a failure, the rest get one each."""
-        pairs: list[Pair] = [(near, far) for near in SEGS for far in SEGS]
-        probes = self._probe_pairs(backend, pairs)
-        for pair in pairs:
-            if not self._stop.is_set() and not any(_covers(probe, pair) for probe in probes):
+        probes = self._probe_pairs(backend, _PAIRS)
+        for pair in _PAIRS:
+            if not any(_covers(probe, pair) for probe in probes):
                 probes += self._probe_pairs(backend, [pair])
         return probes
 
@@ -156,7 +153,7 @@ class Doctor:
     def _judge(self, backend: str, pair: Pair, points: list[SweepPoint], hosts: list[Host]) -> Probe:
         if failed := next((point for point in points if point.status == "failed"), None):
             return self._failure(backend, pair, failed.reason)
-        probe = Probe(backend=backend, initiator_seg=pair[0], target_seg=pair[1], status="ok")
+        probe = Probe(backend, *pair, "ok")
         probe.paths = {point.op: point.path for point in points if point.path}
         probe.warnings = list(dict.fromkeys(warning for point in points for warning in point.warnings))
         if skipped := next((point for point in points if point.status == "skipped"), None):
@@ -172,9 +169,7 @@ class Doctor:
         arguments += ["--target-seg-type", pair[1]] if pair[1] in SEGS else []
         command = shlex.join(["xferbench", *arguments, "--block-size", "64K", *self._options.arguments()])
         remedy = f"run it alone, to see the library's own messages: {command}"
-        return Probe(
-            backend=backend, initiator_seg=pair[0], target_seg=pair[1], status="failed", cause=cause, remedy=remedy
-        )
+        return Probe(backend, *pair, "failed", cause=cause, remedy=remedy)
 
     def _hosts(self) -> list[Host]:
         """Returns the hosts, with the libraries that any probe loaded on them."""

@@ -1,6 +1,6 @@
 """Copies the part of sysfs that describes ports and the PCIe tree into a JSON object, and makes a tree of one again."""
 
-import errno
+import contextlib
 import os
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -95,10 +95,7 @@ def restore(entries: Entries, root: Path, source: Path) -> None:
 
 
 def _check_link(link: Path, root: Path) -> None:
-    try:
+    with contextlib.suppress(FileNotFoundError):  # a recording may leave a link's target out
         link.stat()
-    except OSError as error:
-        if error.errno != errno.ENOENT:  # a recording may leave a link's target out
-            raise
     if not link.resolve().is_relative_to(root):
         raise ValueError("it links to a place outside /sys")

@@ -43,7 +43,7 @@ def _blocks(checkup: Checkup) -> Iterator[Block]:
         footnotes += [f"[{number}] {cause}", f"    remedy: {remedy}"]
     yield Lines(footnotes)
     if paths := list(_paths(checkup.probes)):
-        yield TableBlock(TextTable(_PATH_TITLES, paths, frozenset(_PATH_TITLES)))
+        yield TableBlock(TextTable(_PATH_TITLES, paths, left=_PATH_TITLES))
     coverage = "This judges the description alone; no speed was measured."
     yield VerdictBlock(VerdictText(judge_hosts(checkup.hosts), coverage=coverage), ())
 
@@ -64,7 +64,7 @@ def _matrix(probes: Sequence[Probe], numbers: dict[tuple[str | None, str | None]
         cells.setdefault(probe.backend, {})[_pair(probe)] = _CELLS[probe.status] + mark
     pairs = sorted(set(map(_pair, probes)), key=lambda pair: (not pair.endswith("ram"), pair))
     rows = [[backend, *(row.get(pair, "") for pair in pairs)] for backend, row in cells.items()]
-    return TextTable(["backend", *pairs], rows, frozenset({"backend", *pairs}))
+    return TextTable(["backend", *pairs], rows, left={"backend", *pairs})
 
 
 def _paths(probes: Sequence[Probe]) -> Iterator[list[str]]:

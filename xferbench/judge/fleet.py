@@ -9,7 +9,7 @@ from xferbench.judge import thresholds as t
 from xferbench.judge.counters import check_counters
 from xferbench.judge.fleet_pairs import carried_by, is_cpu_bound, is_under_its_limit, least_share_of
 from xferbench.judge.nics import missed_rdma
-from xferbench.judge.parts import gpu_part, host_part, nic_part
+from xferbench.judge.parts import gpu_part, host_part, name_in_fleet, nic_part
 from xferbench.judge.result_index import ResultIndex, rate_gb_s
 from xferbench.judge.speed import marginal_link_finding
 from xferbench.judge.verdict import Evidence, Finding, Part, Status, Verdict
@@ -82,10 +82,8 @@ def unnamed_faults(result: Result[Any], verdict: Verdict) -> list[Suspect]:
     named = {suspect_part(suspect, hosts).key for suspect in result.suspects}
     suspects = []
     for part in (part for part in verdict.parts if part.status == "fail" and part.key not in named):
-        subject = " ".join(dict.fromkeys(filter(None, [part.host, part.name])))
-        suspect = Suspect(
-            kind=part.kind, host=part.host or None, cause="inspected", evidence=f"{subject}: {part.reason}"
-        )
+        evidence = f"{name_in_fleet(part)}: {part.reason}"
+        suspect = Suspect(kind=part.kind, host=part.host or None, cause="inspected", evidence=evidence)
         suspect.name = part.name if part.host and part.kind in ("link", "switch", "path") else None
         suspect.nic = part.name if part.kind == "nic" else None
         if host := hosts.get(part.host):

@@ -56,7 +56,7 @@ def is_cpu_bound(point: ClusterPoint) -> bool:
 def is_under_its_limit(point: ClusterPoint) -> bool:
     """Returns whether the point is too slow for its link. TCP may not fill a fast link, but has a floor of its own."""
     if point.traits.fills_link != "ip" or point.is_for_latency or rates.tests_its_link(point):
-        return rates.is_slower_than_healthy(point)
+        return rates.judge_point(point) == "fail"
     floor_gb_s = min(point.limit_gb_s or 0, t.SOCKET_GB_S.value) / 2
     transfer_s = point.block_bytes * point.batch / 1e9 / (point.bandwidth_gb_s or math.inf)
     is_long = transfer_s > 2 * t.SOCKET_START_S.value
@@ -87,6 +87,7 @@ class FleetBaseline:
 
     def __init__(self, points: Iterable[ClusterPoint], hosts: Mapping[str, Host], tolerance_percent: float) -> None:
         self._hosts, self.least_share = hosts, 1 - tolerance_percent / 100
+        self._least_for_latency = min(1 / t.FLEET_LATENCY.value, self.least_share)
         self._hardware: dict[tuple[str, str | None], str] = {}
         self._points = [point for point in points if point.stage != "load" and self._kept_to_its_rail(point)]
         self._classes: dict[int, Hashable] = {}
@@ -201,10 +202,6 @@ class FleetBaseline:
 
     def severity_key(self, point: ClusterPoint) -> tuple[bool, bool, bool, float]:
         return point.mismatch is None, point.status == "ok", point.is_for_latency, self.share(point) or 0
-
-    @property
-    def _least_for_latency(self) -> float:
-        return min(1 / t.FLEET_LATENCY.value, self.least_share)
 
     def _should_have_run(self, point: ClusterPoint) -> bool:
         """Returns whether a skipped point is a fault, as ports that cannot reach each other are skipped too.

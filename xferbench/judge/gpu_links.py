@@ -10,9 +10,10 @@ from xferbench.judge import thresholds as t
 from xferbench.judge.parts import devices_below, gpu_part, pcie_switch_part
 from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes
 from xferbench.judge.verdict import Evidence, Finding, Status
-from xferbench.results.link_limits import PCIE_LANE_GB_S, recorded_crossings
+from xferbench.results.link_limits import recorded_crossings
 from xferbench.results.model import SweepPoint
 from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
+from xferbench.system.pcie import link_gb_s
 from xferbench.wording import format_number
 
 _PCIE_FINDING = ("pcie-link", "a PCIe link is below its maximum")
@@ -84,9 +85,8 @@ def check_busy_pcie(
     part, remedy = gpu_part(host, gpu), _ASK_THE_OWNER if gpu.passthrough else _RESEAT
 
     def explains_the_rate(generation: int, lanes: int, was_busy: bool = False) -> bool:
-        link_gb_s = PCIE_LANE_GB_S.get(generation, 0) * lanes
-        least_gb_s = 0 if was_busy else t.FULL_PCIE_LINK_SHARE.value * link_gb_s
-        return least_gb_s <= best_gb_s <= link_gb_s
+        least_share = 0 if was_busy else t.FULL_PCIE_LINK_SHARE.value
+        return least_share * link_gb_s(generation, lanes) <= best_gb_s <= link_gb_s(generation, lanes)
 
     if width < (gpu.pcie_width or 0):
         seen = f"PCIe link fell from x{gpu.pcie_width} to x{width} during the run"
@@ -103,7 +103,7 @@ def check_busy_pcie(
 
 def outruns_its_width(gpu: Gpu, points: Sequence[SweepPoint]) -> bool:
     """Whether a copy was faster than the lanes in the GPU's description could carry."""
-    lanes_gb_s = PCIE_LANE_GB_S.get(gpu.pcie_max_generation or 0, 0) * (gpu.pcie_width or 0)
+    lanes_gb_s = link_gb_s(gpu.pcie_max_generation, gpu.pcie_width)
     return 0 < lanes_gb_s < max(map(_reached_over_pcie_gb_s, points), default=0)
 
 
@@ -115,7 +115,7 @@ def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
 
 
 def _would_carry(generation: int, width: int) -> str:
-    return f"Gen{generation} x{width} would carry {format_number(PCIE_LANE_GB_S.get(generation, 0) * width)} GB/s"
+    return f"Gen{generation} x{width} would carry {format_number(link_gb_s(generation, width))} GB/s"
 
 
 def check_nvlinks(host: Host, gpu: Gpu, likes: Sequence[Gpu]) -> Iterator[Evidence]:

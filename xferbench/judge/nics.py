@@ -16,7 +16,7 @@ from xferbench.results.link_limits import find_port, hardware_under, interfaces_
 from xferbench.results.model import SweepPoint
 from xferbench.results.rails import card_of, rail_ports_of, rails_of, shares_switch
 from xferbench.system.facts import Host, Port
-from xferbench.system.pcie import as_it_runs, link_gb_s
+from xferbench.system.pcie import as_it_runs, link_gb_s, link_name
 
 GONE = "gone"  # the state of a port that a check's closing description lacks
 _DOWN_STATES = {"down": "down", "lowerlayerdown": "down", "init": "stuck in INIT", "armed": "stuck in ARMED"}
@@ -152,21 +152,17 @@ def _check_pcie(host: Host, port: Port, rails: list[Port]) -> Iterator[Evidence]
         remedy = "have the machine's owner reseat the card or its riser"
     holds_port_back = 8 * link_gb_s(*now) < (port.gbit_s or 0)
     if link_gb_s(*now) < link_gb_s(*built):
-        seen = f"PCIe link is {_pcie(*now)} of {_pcie(*built)}"
+        seen = f"PCIe link is {link_name(*now)} of {link_name(*built)}"
         is_fault = bool(rails) or (port.kind == "rdma" and holds_port_back)
         yield Evidence(part, "fail" if is_fault else "warn", seen, remedy, *_NIC_PCIE)
     elif holds_port_back and link_gb_s(*now) < link_gb_s(port.pcie_card_generation, port.pcie_card_width):
-        seen = f"its slot gives {_pcie(*now)}, which is too little for {port.gbit_s:g} Gbit/s"
+        seen = f"its slot gives {link_name(*now)}, which is too little for {port.gbit_s:g} Gbit/s"
         yield Evidence(part, "warn", seen, "move the card to a faster slot, if there is one", *_NIC_PCIE)
     above_gpus = {bridge.address for gpu in host.gpus for bridge in gpu.pcie_bridges}  # these are judged with the GPU
     for bridge in port.pcie_bridges:
         if bridge.address not in above_gpus and as_it_runs(bridge)[1] < bridge.width:
             runs_at = f"x{bridge.current_width} of x{bridge.width}"
             yield slow_uplink(host, bridge.address, runs_at, "fail" if rails else "warn")
-
-
-def _pcie(generation: int, width: int) -> str:
-    return f"Gen{generation} x{width}"
 
 
 def _check_settings(host: Host, port: Port, rails: list[Port]) -> Iterator[Evidence]:

@@ -24,7 +24,7 @@ def gpu_part(host: Host, gpu: Gpu) -> Part:
 def nic_part(host: Host, port: Port) -> Part:
     """Returns the NIC that a port belongs to. An RDMA device and its IP interface are one part."""
     port = next((other for other in host.ports if other.netdev == port.name and other.pci_address), port)
-    return Part(host_name(host), "nic", port.name.removesuffix(":1"), address=port.pci_address)
+    return Part(host_name(host), "nic", port.nic, address=port.pci_address)
 
 
 def pcie_switch_part(host: Host, address: str) -> Part:

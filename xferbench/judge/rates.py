@@ -19,10 +19,6 @@ def judge_point(point: SweepPoint) -> Status | None:
     return "warn" if rate_gb_s(point) >= _expected_gb_s(point, _shares(point).slow) else "fail"
 
 
-def is_slower_than_healthy(point: SweepPoint) -> bool:
-    return judge_point(point) == "fail"
-
-
 def is_in_doubt(point: SweepPoint) -> bool:
     return judge_point(point) in ("warn", "fail")
 

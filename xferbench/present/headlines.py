@@ -13,9 +13,7 @@ from xferbench.results.yardsticks import exceeds
 def headlines_of(index: ResultIndex) -> TextTable:
     rows = (index.view.headlines or each_point)(index)
     titles = [title for title in (rows[0] if rows else ()) if any(row[title] not in ("", MISSING) for row in rows)]
-    return TextTable(
-        titles, [[printable(row[title]) for title in titles] for row in rows], left=frozenset({"case", "limit"})
-    )
+    return TextTable(titles, [[printable(row[title]) for title in titles] for row in rows], left={"case", "limit"})
 
 
 def of_limit(rate: float | None, limit: float) -> str:

@@ -89,7 +89,7 @@ class Table:
         titles = [column.title for column in self.columns]
         if any(row[-1] for row in rows):
             titles.append("notes")
-        left = frozenset({"notes", *(column.title for column in self.columns if column.left)})
+        left = {"notes", *(column.title for column in self.columns if column.left)}
         return TextTable(titles, [row[: len(titles)] for row in rows], left)
 
     def notes(self) -> list[str]:

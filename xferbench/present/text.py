@@ -1,7 +1,7 @@
 """Formats numbers, users' text and tables for display."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xferbench.results.yardsticks import exceeds
@@ -36,8 +36,8 @@ def wrapped(text: str, indent: str = "") -> list[str]:
 class TextTable:
     titles: Sequence[str]
     rows: Sequence[Sequence[str]]
-    left: frozenset[str] = frozenset()  # The columns with these titles align left, and the others right.
-    under: frozenset[str] = frozenset()  # A terminal shows the columns with these titles under their row.
+    left: Collection[str] = ()  # The columns with these titles align left, and the others right.
+    under: Collection[str] = ()  # A terminal shows the columns with these titles under their row.
 
     def lines(self) -> list[str]:
         table = [[printable(cell) for cell in row] for row in (self.titles, *self.rows)]

@@ -8,7 +8,7 @@ from xferbench.judge.verdict import Part, Verdict
 from xferbench.present.blocks import Block, Box, Facts, Heading, TableBlock, Trees
 from xferbench.present.text import TextTable
 from xferbench.system.facts import Gpu, Host, PcieBridge, Port
-from xferbench.system.pcie import as_it_runs
+from xferbench.system.pcie import as_it_runs, link_name
 
 _TITLES = ("part", "status", "address", "serial", "model", "firmware", "evidence")
 _STATUS_ORDER = ("fail", "warn", "untested", "pass")
@@ -40,7 +40,7 @@ def topology_blocks(host: Host, verdict: Verdict) -> Iterator[Block]:
         node = roots.setdefault(device.numa_node, _Node(Part("", "host", name)))
         for bridge in reversed(device.bridges):
             switch = switches.get(bridge.address) or Part("", "switch", "", address=bridge.address)
-            node = node.children.setdefault(bridge.address, _Node(switch, _pcie_text(*as_it_runs(bridge))))
+            node = node.children.setdefault(bridge.address, _Node(switch, link_name(*as_it_runs(bridge))))
             drawn[switch.key] = node
         node.children[device.part.name] = device
     yield Heading(f"Parts of {host_name(host)}")
@@ -51,7 +51,7 @@ def topology_blocks(host: Host, verdict: Verdict) -> Iterator[Block]:
         if node.part.status in ("fail", "warn"):
             yield Heading(f"{'Failed' if node.part.status == 'fail' else 'Warning'}: {node.part.name}")
             yield _facts(node)
-    table = TextTable(_TITLES, list(map(_row, nodes)), frozenset(_TITLES))
+    table = TextTable(_TITLES, list(map(_row, nodes)), left=_TITLES)
     yield TableBlock(table, summary=f"All {len(nodes)} parts, with the evidence for each", is_folded=True)
 
 
@@ -69,10 +69,6 @@ def _devices(host: Host, parts: Sequence[Part]) -> list[_Node]:
     return list(nodes.values())
 
 
-def _pcie_text(generation: int | None, width: int | None) -> str:
-    return f"Gen{generation} x{width}" if generation and width else ""
-
-
 def _gpu_links(gpu: Gpu) -> str:
     # An idle GPU lowers its link's generation, so only the width is worth showing from a description at rest.
     pcie = gpu.pcie_width and f"PCIe x{gpu.pcie_width}"
@@ -83,7 +79,7 @@ def _gpu_links(gpu: Gpu) -> str:
 
 def _port_links(port: Port) -> str:
     state = f"{port.gbit_s:g} Gbit/s" if port.is_up and port.gbit_s else f"port {port.state or 'unknown'}"
-    return f"{_pcie_text(*as_it_runs(port.pcie_link))}, {state}" if port.pcie_link else state
+    return f"{link_name(*as_it_runs(port.pcie_link))}, {state}" if port.pcie_link else state
 
 
 def _depth(node: _Node) -> int:

@@ -13,6 +13,7 @@ from xferbench.results.model import Result
 
 Source = str | os.PathLike[str] | Result[Any]
 Sources = Source | Sequence[Source]
+_OnDamaged = Callable[[Path, UsageError], object]
 
 _RESULT_START = '{"format":1,"kind":'
 _RESULT_MARKS = (re.compile(r'"format"\s*:\s*\d'), re.compile(r'"kind"\s*:'))
@@ -20,15 +21,7 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _LOG_NAME = re.compile(rf"[^.]*|.*\.(txt|log|out)(\.\d+)?({'|'.join(map(re.escape, _COMPRESSED))})?", re.IGNORECASE)
 
 
-class DamagedInput(UsageError):
-    """A result or a log in a folder cannot be read."""
-
-    def __init__(self, message: str, path: Path) -> None:
-        super().__init__(message)
-        self.path = path
-
-
-def _refuse(error: UsageError) -> NoReturn:
+def _refuse(_path: Path, error: UsageError) -> NoReturn:
     raise error
 
 
@@ -39,9 +32,7 @@ def listed(sources: Sources) -> list[Source]:
     return given
 
 
-def collect(
-    sources: Sources, on_damaged: Callable[[DamagedInput], object] = _refuse, name: str = "result"
-) -> list[tuple[Path, Result[Any]]]:
+def collect(sources: Sources, on_damaged: _OnDamaged = _refuse, name: str = "result") -> list[tuple[Path, Result[Any]]]:
     """Returns each result once with its path, in the order given. Folders are searched to any depth, by name.
 
     A named file that is not a result is a UsageError, and so is a folder that holds none. In a folder, hidden and
@@ -80,9 +71,9 @@ def _parse_log(text: str, path: Path) -> list[Result[Any]]:
     return results
 
 
-def _search(folder: Path, on_damaged: Callable[[DamagedInput], object]) -> Iterator[tuple[Path, list[Result[Any]]]]:
+def _search(folder: Path, on_damaged: _OnDamaged) -> Iterator[tuple[Path, list[Result[Any]]]]:
     def unreadable(error: OSError) -> None:
-        on_damaged(DamagedInput(f"cannot read the folder {error.filename}: {error.strerror}", Path(error.filename)))
+        on_damaged(Path(error.filename), UsageError(f"cannot read the folder {error.filename}: {error.strerror}"))
 
     for parent, folders, names in os.walk(folder, onerror=unreadable):
         folders[:] = _visible(folders)
@@ -92,7 +83,7 @@ def _search(folder: Path, on_damaged: Callable[[DamagedInput], object]) -> Itera
                 if (os.path.isfile(path) or is_broken_link) and (results := _load_unless_foreign(path)):
                     yield path, results
             except UsageError as error:
-                on_damaged(DamagedInput(str(error), path))
+                on_damaged(path, error)
 
 
 def _visible(names: list[str]) -> list[str]:

@@ -122,16 +122,15 @@ def _path(point: SweepPoint, crossing: Crossing, network: NetworkLinks) -> list[
     ports = network(crossing)
     if not (one_machine or ports):
         return []
+    out, into = _host_path(source, "out"), _host_path(destination, "in")
     if source.gpu and destination.gpu and not ports and not point.traits.leaves_the_gpus:
         if source.gpu.uuid == destination.gpu.uuid:
             return _within_card(point, source.gpu)
         if nvlinks := _nvlink_path(source, destination):
             return nvlinks
-        out, into = _host_path(source, "out"), _host_path(destination, "in")
         # At best, peer traffic turns at the first shared PCIe switch (with ACS, at the CPU), so shared links are idle.
         common = {link.link_id for link in out} & {link.link_id for link in into}
         return [link for link in out + into if link.link_id not in common] if out and into else []
-    out, into = _host_path(source, "out"), _host_path(destination, "in")
     if ports and ports[0].kind in ("rdma", "pcie"):  # a NIC beside the GPU takes its data before it reaches the bridges
         out, into = out[:1], into[:1]
     # Ports come first, so that both directions of a tie are named alike.
@@ -162,11 +161,9 @@ def _host_path(end: End, direction: str) -> list[DirectedLink]:
         *((up.generation, up.width, (end.host.machine, up.address), " bridge") for up in gpu.pcie_bridges),
     ]
     return [
-        DirectedLink(
-            "pcie", f"PCIe {generation}.0 x{width}{suffix}", PCIE_LANE_GB_S[generation] * width, link, direction
-        )
+        DirectedLink("pcie", f"PCIe {generation}.0 x{width}{suffix}", gb_s, link, direction)
         for generation, width, link, suffix in links
-        if generation in PCIE_LANE_GB_S and width and width > 0
+        if (gb_s := link_gb_s(generation, width)) > 0
     ]
 
 

@@ -27,6 +27,10 @@ def link_gb_s(generation: int | None, width: int | None) -> float:
     return LANE_GB_S.get(generation or 0, 0) * (width or 0)
 
 
+def link_name(generation: int, width: int) -> str:
+    return f"Gen{generation} x{width}"
+
+
 def as_it_runs(link: PcieBridge) -> tuple[int, int]:
     """Returns the link's current generation and width, or those that it was built for where they are unknown."""
     return link.current_generation or link.generation, link.current_width or link.width

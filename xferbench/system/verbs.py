@@ -26,11 +26,9 @@ def can_open(device: str, sysfs: Path) -> bool:
     """Returns whether the device's uverbs file opens, which is the only test of a container's device rules."""
     for folder in sysfs.glob("class/infiniband_verbs/uverbs*"):
         if read_text(folder / "ibdev") == device:
-            try:
+            with contextlib.suppress(OSError):
                 os.close(os.open(DEVICE_FILES / folder.name, os.O_RDWR))
-            except OSError:
-                return False
-            return True
+                return True
     return False
 
 

@@ -205,7 +205,7 @@ def _judge(
     rates, timed, times = [], [], []
     for item, pairs in items:
         sides = list(zip(*pairs, strict=True))
-        base, new = (statistics.geometric_means([case.speeds for case in side]) for side in sides)
+        base, new = (statistics.averaged([case.speeds for case in side], geometric_mean) for side in sides)
         spread, drift = spreads[pairs[0]], _drift(pairs).point
         if len(pairs) > 1:
             medians = map(_median, zip(*(spreads[pair] for pair in pairs), strict=True))

@@ -103,11 +103,7 @@ class FloorCheck:
         return self.verdict not in ("met", "skipped")
 
 
-def check_floors(floors: Sequence[Floor], cases: Sequence[PooledCase]) -> list[FloorCheck]:
-    return [check for floor in floors for check in _checks(floor, cases)]
-
-
-def _checks(floor: Floor, cases: Sequence[PooledCase]) -> Iterator[FloorCheck]:
+def check_floor(floor: Floor, cases: Sequence[PooledCase]) -> Iterator[FloorCheck]:
     try:
         selected = selectors.select(floor.selectors, cases, floor.optional)
     except UsageError as error:

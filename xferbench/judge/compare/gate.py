@@ -10,7 +10,7 @@ from xferbench.judge.assess import judge_result
 from xferbench.judge.compare import setups
 from xferbench.judge.compare.changes import Change, SeriesChange, find_changes
 from xferbench.judge.compare.fleet_parts import PartChange, find_part_changes
-from xferbench.judge.compare.floors import Floor, FloorCheck, check_floors
+from xferbench.judge.compare.floors import Floor, FloorCheck, check_floor
 from xferbench.judge.compare.matching import Pair, match, without_absent_hosts
 from xferbench.judge.compare.pools import RunSet
 from xferbench.judge.compare.statistics import FEWEST_REPEATS
@@ -80,7 +80,7 @@ def compare(
         pairs = [(before, after) for before, after in pairs if after]
     parts = find_part_changes(base, new, threshold_percent) if base else []
     changes, series = find_changes(pairs, threshold_percent)
-    checks = check_floors(floors, new.cases)
+    checks = [check for floor in floors for check in check_floor(floor, new.cases)]
     verdicts = Counter(change.verdict for change in changes)
     failing = tuple(dict.fromkeys(["failed", "slower", *([] if allow_missing else ["missing"]), *fail_on]))
     failures = [f"{counted(verdicts[verdict], 'point')} {verdict}" for verdict in failing if verdicts[verdict]]

@@ -1,9 +1,9 @@
 """Computes confidence intervals for NEW's speed relative to BASE's, from plain numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from xferbench import packages
@@ -86,7 +86,7 @@ def estimate(points: Sequence[tuple[Runs, Runs]]) -> Estimate:
     Each point is a pair of BASE's and NEW's runs, and all points come from the same runs.
     """
     logs = [[[list(map(math.log, run)) for run in runs] for runs in point] for point in points]
-    before, after = (_averaged(side) for side in zip(*logs, strict=True))
+    before, after = (averaged(side, fmean) for side in zip(*logs, strict=True))
     means = [list(map(fmean, runs)) for runs in (before, after)]
     repeat_variance, freedom = _pooled_variance([*before, *after])
     # The repeats' noise averages out over the points. A run's shift does not: it is common to them all.
@@ -132,14 +132,9 @@ def estimate_from_spreads(
     return Estimate(centre, math.sqrt(variance), math.inf, centre - reach, centre + reach)
 
 
-def geometric_means(points: Sequence[Runs]) -> Runs:
-    """Returns the geometric mean over points that come from the same runs, repeat by repeat."""
-    return [list(map(geometric_mean, zip(*run, strict=True))) for run in zip(*points, strict=True)]
-
-
-def _averaged(points: Sequence[Runs]) -> Runs:
-    """Returns the mean over the points, repeat by repeat."""
-    return [list(map(fmean, zip(*run, strict=True))) for run in zip(*points, strict=True)]
+def averaged(points: Sequence[Runs], mean: Callable[[Sequence[float]], float]) -> Runs:
+    """Returns the `mean` over points that come from the same runs, repeat by repeat."""
+    return [list(map(mean, zip(*run, strict=True))) for run in zip(*points, strict=True)]
 
 
 def _pooled_variance(groups: Sequence[Sequence[float]]) -> tuple[float, float]:

@@ -20,7 +20,6 @@ from xferbench.present.view import Option, view_of
 _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
 _FLEET_ROWS = 40
-_NOTE = frozenset({"note"})
 _WIDEST_PERCENT = 10_000  # An interval that reaches further above its change is printed as open-ended.
 _WHERE = "where and how"
 
@@ -115,7 +114,7 @@ def _part_section(changes: Sequence[PartChange]) -> Section:
         for change in shown
     ]
     titles = ("part", "direction", "base GB/s", "new GB/s", "speed", "verdict", "note")
-    table = TextTable(titles, rows, left=frozenset({"part", "direction", "verdict", "note"}), under=_NOTE)
+    table = TextTable(titles, rows, left={"part", "direction", "verdict", "note"}, under={"note"})
     ranks = [PART_VERDICTS.index(change.verdict) for change in shown]
     return Section(f"parts that changed{_describe_cut(len(changes))}", table, ranks)
 
@@ -152,12 +151,8 @@ def change_section(kind: str, changes: Sequence[Change]) -> Section:
     is_common = len({row[_WHERE] for row in rows}) == 1
     is_needed = {_WHERE: not is_common, "latency": any(change.latency for change in changes)}
     titles = [title for title in rows[0] if is_needed.get(title, True)]
-    table = TextTable(
-        titles,
-        [[row[title] for title in titles] for row in rows],
-        left=frozenset({_WHERE, "verdict", "note", *(option.title for option in options if option.number is None)}),
-        under=_NOTE,
-    )
+    left = {_WHERE, "verdict", "note", *(option.title for option in options if option.number is None)}
+    table = TextTable(titles, [[row[title] for title in titles] for row in rows], left, under={"note"})
     constants = ", ".join(filter(None, [view.constants(points, without=options), rows[0][_WHERE] if is_common else ""]))
     title = ": ".join(filter(None, [kind, constants]))
     return Section(title + cut, table, [VERDICTS.index(change.verdict) for change in changes])
@@ -222,9 +217,7 @@ def _series_section(changes: Sequence[SeriesChange], cases: Sequence[PooledCase]
         ]
         for series in changes
     ]
-    table = TextTable(
-        ("series", "points", "speed", "interval", "latency", "verdict"), rows, left=frozenset({"series", "verdict"})
-    )
+    table = TextTable(("series", "points", "speed", "interval", "latency", "verdict"), rows, left={"series", "verdict"})
     return Section("points together", table, [VERDICTS.index(series.verdict) for series in changes])
 
 
@@ -246,7 +239,7 @@ def _floor_section(checks: Sequence[FloorCheck], cases: Sequence[PooledCase]) ->
         for check in checks
     ]
     titles = ("floor", "point", "bound", "found", "unit", "verdict", "note")
-    table = TextTable(titles, rows, left=frozenset(titles) - {"bound", "found"}, under=_NOTE)
+    table = TextTable(titles, rows, left=set(titles) - {"bound", "found"}, under={"note"})
     return Section(f"floors{cut}", table, [_CHECK_VERDICTS.index(check.verdict) for check in checks])
 
 

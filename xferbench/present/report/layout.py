@@ -82,7 +82,7 @@ def _overview(runs: Sequence[RecordedRun], anchors: dict[RecordedRun, str]) -> T
         rows.append([run.date, run.result.kind, run.name, run.commit, run.hardware, run.verdict.summary])
         rich_cells[index, _OVERVIEW_TITLES.index("name")] = RichCell(run.name, anchors.get(run, ""))
         rich_cells[index, _OVERVIEW_TITLES.index("verdict")] = RichCell(run.verdict.summary, verdict=run.verdict)
-    table = TextTable(_OVERVIEW_TITLES, rows, frozenset(_OVERVIEW_TITLES), under=frozenset({"hardware", "verdict"}))
+    table = TextTable(_OVERVIEW_TITLES, rows, left=_OVERVIEW_TITLES, under={"hardware", "verdict"})
     return TableBlock(table, rich_cells=rich_cells)
 
 

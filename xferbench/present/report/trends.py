@@ -64,7 +64,7 @@ def _history(runs: Sequence[RecordedRun]) -> History | None:
     return History(
         title=f"{kind} on {hardware}, {mode} build",
         scope="; ".join(filter(None, [f"{counted(len(used), 'run')} from {first} to {last}", view.constants(newest)])),
-        trends=TableBlock(TextTable(titles, rows, left=frozenset(titles) - {"runs"}), rich_cells=rich_cells),
+        trends=TableBlock(TextTable(titles, rows, left=set(titles) - {"runs"}), rich_cells=rich_cells),
     )
 
 
