@@ -76,3 +76,10 @@ def test_a_run_outlives_a_failed_write_and_has_an_error_only_if_the_last_one_fai
     result = load(path) if recovers else recorder.result
     assert (result.status, len(result.points)) == ("ok", 1)
     assert result.error is None if recovers else result.error.startswith("cannot write")
+
+
+def test_the_cause_of_a_skip_is_stored_without_its_secrets(tmp_path):
+    recorder, cause = start(tmp_path / "result.json"), "http://me:hunter2@store does not answer"
+    recorder.record(SweepPoint(**SHAPE, status="skipped", reason=f"{cause}; start it", cause=cause, remedy="start it"))
+    recorder.conclude()
+    assert "hunter2" not in (tmp_path / "result.json").read_text()

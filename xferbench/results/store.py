@@ -56,7 +56,7 @@ def redact(result: Result[Any]) -> None:
     for suspect in result.suspects:
         _redact_fields(suspect, "evidence")
     for point in result.points:
-        _redact_fields(point, "reason", "remedy", "warnings", "path")
+        _redact_fields(point, "reason", "cause", "remedy", "warnings", "path")
 
 
 def _redact_fields(record: object, *names: str) -> None:
