@@ -5,14 +5,17 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import click
 import pytest
 
+from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
 from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import make_point, make_result
 from xferbench.cli.output import Output, output_options
 from xferbench.errors import UsageError
+from xferbench.results.recorder import Recorder
 
 RUN_IN_CHILD = """
 import os, sys
@@ -96,6 +99,14 @@ def test_every_format_stays_valid_and_gives_the_same_status(tmp_path, capsys, da
         assert [row["run.status"] for row in csv.DictReader(io.StringIO(out))] == [status]
     else:
         assert out.count("4 KiB") == 1
+
+
+def test_a_healthy_fleet_whose_result_cannot_be_written_exits_with_1(capsys):
+    result = simulate(stocks_of(4, 2), SimulatedFleet(lambda point: None, 1), block_size="64M")[0]
+    full_disk = Path("/dev/full")
+    Recorder(result, full_disk).conclude()
+    assert (result.verdict.outcome, Output(full_disk).conclude(result)) == ("pass", 1)
+    assert "error: cannot write /dev/full" in capsys.readouterr().err
 
 
 def test_a_run_with_only_skips_gives_one_message(tmp_path, capsys):

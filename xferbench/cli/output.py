@@ -138,7 +138,8 @@ class Output(Observer):
             self._console.note(f"error: {message}")
         if result.status == "interrupted":
             return interrupts.EXIT_STATUS
-        if (view.fleet or view.tests_server) and not (result.ended_early or output_errors):
+        is_unsaved = result.status == "ok" and result.error  # a good run has an error only if its file was not written
+        if (view.fleet or view.tests_server) and not (result.ended_early or is_unsaved or output_errors):
             from xferbench.judge.assess import judge_result
 
             return {"pass": 0, "fail": 1, "inconclusive": Inconclusive.exit_status}[judge_result(result).outcome]
