@@ -63,6 +63,8 @@ def report(
     if output is not None:
         files.check_writable(output, inputs, "the report would overwrite the result file")
     newest = next((run for run in content.runs if data_format in run.view.exports), None)
+    if not newest and data_format not in FORMATS:
+        raise RunError(f"no successful run has the format {data_format}; drop --latest to take the newest that has it")
     text = as_utf8(newest.view.exports[data_format](newest.result, warn) if newest else FORMATS[data_format](content))
     if output is not None:
         files.write_atomically(output, text.encode())

@@ -166,6 +166,13 @@ def test_latest_answers_from_the_newest_successful_run(show):
     assert "H100 80GB HBM3: runs/m.json" in show("runs", "--latest", "--kind", "gemm-scatter")
 
 
+def test_latest_says_so_if_only_failed_runs_have_the_format(show):
+    save("runs/fleet.json", structs.replace(make_fleet(["node1", "node2"]), status="failed"))
+    save("runs/sweep.json", make_result(line()))
+    with pytest.raises(RunError, match="no successful run has the format exclude"):
+        show("runs", "--latest", "--format", "exclude")
+
+
 def test_a_trend_sets_like_beside_like(show):
     def record(name, day, rate_gb_s, hostname="node7", **fields):
         result = make_result([make_point(bandwidth_gb_s=rate_gb_s, **fields), make_point(block_bytes=1000 + day)])
