@@ -74,6 +74,7 @@ def test_doctor_names_the_failed_part_of_a_recording(server, tmp_path, capfd):
         ("sysfs.json", {"class/net": {"link": "../.."}}, "outside /sys"),
         ("sysfs.json", {"class/net": {"link": "net"}}, "symbolic links"),
         ("sysfs.json", {"class": "1", "class/net/eth0/mtu": "1"}, "unusable entry"),
+        ("sysfs.json", {"class/infiniband/a/ports/one/rate": "", "class/infiniband/a/device/net/b/mtu": ""}, "'one'"),
     ],
     ids=lambda value: str(value)[:20],
 )

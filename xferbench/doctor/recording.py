@@ -98,7 +98,10 @@ def read_recording(folder: Path) -> Host:
     with tempfile.TemporaryDirectory(prefix="xferbench-") as scratch:
         sysfs = Path(scratch).resolve()
         sysfs_copy.restore(_read(folder / _SYSFS, sysfs_copy.Entries, {}), sysfs, folder / _SYSFS)
-        host.ports = ports.read_ports(sysfs, lambda port: extras.get(port, _RecordedPort()).built_gbit_s)
+        try:
+            host.ports = ports.read_ports(sysfs, lambda port: extras.get(port, _RecordedPort()).built_gbit_s)
+        except ValueError as error:  # a port's number or rate is garbled
+            raise UsageError(f"{folder / _SYSFS} is not a valid recording: {error}") from None
         host.gpus = [_gpu(index, entries, sysfs, folder / _GPUS) for index in range(len(entries))]
     if len({gpu.pci_address for gpu in host.gpus}) < len(host.gpus):
         raise UsageError(f"{folder / _GPUS} lists two GPUs with one pci_address")
