@@ -11,56 +11,31 @@ from typing import TYPE_CHECKING, Any
 from xferbench.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from xferbench.api.compare import compare
-    from xferbench.api.plot import plot
-    from xferbench.api.report import report
-    from xferbench.api.run import run
-    from xferbench.errors import RunError, Unavailable, UsageError, XferbenchError
-    from xferbench.kinds.alltoall.expert_parallel import ExpertParallel
-    from xferbench.kinds.alltoall.options import AllToAll
-    from xferbench.kinds.check.options import CheckOptions
-    from xferbench.kinds.cluster.options import ClusterOptions
-    from xferbench.kinds.collective.options import Collective
-    from xferbench.kinds.gemm_scatter.options import GemmScatter
-    from xferbench.kinds.kv.options import KvOptions
-    from xferbench.kinds.kv.plan import KvPlan
-    from xferbench.kinds.kv.planner import plan_kv
-    from xferbench.kinds.matrix.options import MatrixOptions
-    from xferbench.present.compare.formats import Comparison
-    from xferbench.ranks.rendezvous import join_ranks
-    from xferbench.results.model import Result, SweepPoint
-    from xferbench.results.store import load, save
-    from xferbench.sweep.options import Sweep
-
-
-__all__ = [
-    "AllToAll",
-    "CheckOptions",
-    "ClusterOptions",
-    "Collective",
-    "Comparison",
-    "ExpertParallel",
-    "GemmScatter",
-    "KvOptions",
-    "KvPlan",
-    "MatrixOptions",
-    "Result",
-    "RunError",
-    "Sweep",
-    "SweepPoint",
-    "Unavailable",
-    "UsageError",
-    "XferbenchError",
-    "compare",
-    "get_include",
-    "join_ranks",
-    "load",
-    "plan_kv",
-    "plot",
-    "report",
-    "run",
-    "save",
-]
+    from xferbench.api.compare import compare as compare
+    from xferbench.api.plot import plot as plot
+    from xferbench.api.report import report as report
+    from xferbench.api.run import run as run
+    from xferbench.errors import RunError as RunError
+    from xferbench.errors import Unavailable as Unavailable
+    from xferbench.errors import UsageError as UsageError
+    from xferbench.errors import XferbenchError as XferbenchError
+    from xferbench.kinds.alltoall.expert_parallel import ExpertParallel as ExpertParallel
+    from xferbench.kinds.alltoall.options import AllToAll as AllToAll
+    from xferbench.kinds.check.options import CheckOptions as CheckOptions
+    from xferbench.kinds.cluster.options import ClusterOptions as ClusterOptions
+    from xferbench.kinds.collective.options import Collective as Collective
+    from xferbench.kinds.gemm_scatter.options import GemmScatter as GemmScatter
+    from xferbench.kinds.kv.options import KvOptions as KvOptions
+    from xferbench.kinds.kv.plan import KvPlan as KvPlan
+    from xferbench.kinds.kv.planner import plan_kv as plan_kv
+    from xferbench.kinds.matrix.options import MatrixOptions as MatrixOptions
+    from xferbench.present.compare.formats import Comparison as Comparison
+    from xferbench.ranks.rendezvous import join_ranks as join_ranks
+    from xferbench.results.model import Result as Result
+    from xferbench.results.model import SweepPoint as SweepPoint
+    from xferbench.results.store import load as load
+    from xferbench.results.store import save as save
+    from xferbench.sweep.options import Sweep as Sweep
 
 # These names are imported on first use: every process of a run imports this package, and most need none.
 _NAMES_BY_MODULE = {
@@ -85,6 +60,8 @@ _NAMES_BY_MODULE = {
     "kinds.alltoall.expert_parallel": ("ExpertParallel",),
     "ranks.rendezvous": ("join_ranks",),
 }
+__all__ = ["get_include"]
+__all__ += [name for names in _NAMES_BY_MODULE.values() for name in names]
 
 
 def get_include() -> str:
