@@ -51,7 +51,7 @@ def test_the_check_passes_a_right_copy_and_finds_any_one_changed_byte(regions, a
         side.regions[0] = region
         side.arrange([Lane(0, 0, "write", area)])
     destination.poison([window], 0xA5)
-    blocks = source.jobs(None, 1)[0].blocks
+    blocks = source.jobs(None, 1)[0][0].blocks
     for turn in range(window.count):
         slot = (window.first_slot + turn) % area.slots
         for near, far in zip(blocks.local[slot].tolist(), blocks.remote[slot].tolist(), strict=True):

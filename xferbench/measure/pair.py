@@ -65,6 +65,7 @@ class Pair:
         # The rest describes the transfers that are currently prepared.
         self.lanes: list[Lane] = []
         self.transfers: list[Transfer] = []
+        self._engine: str | None = None
         self.prepare_ns: list[int] = []
         self.target_cpus: set[int] = set()
         self._target_answers = False
@@ -145,28 +146,25 @@ class Pair:
         if self._target_may_answer:
             prepared = ask(self._peer, m.Prepare(engine, self.case.depth, self.case.max_sms), m.Prepared)
             self._target_answers = self._target_may_answer = prepared.answers
-        self.prepare_ns, self.target_cpus = [], set()
-        for index, (lane, job) in enumerate(
-            zip(lanes, self.side.jobs(engine, self.case.depth, self.case.max_sms), strict=True)
-        ):
-            link, job = self.links[lane.connection], replace(job, renew=renew if self.backend.renews else None)
-            job = replace(job, pace_gb_s=self.case.pace_gb_s and self.case.pace_gb_s / len(lanes))
-            parts = self.side.parts(index, job)
-            if renew and not job.renew:
+        self._engine, self.prepare_ns, self.target_cpus = engine, [], set()
+        pace_gb_s = self.case.pace_gb_s and self.case.pace_gb_s / len(lanes)
+        for lane, jobs in zip(lanes, self.side.jobs(engine, self.case.depth, self.case.max_sms), strict=True):
+            link = self.links[lane.connection]
+            parts = [replace(job, renew=renew if self.backend.renews else None, pace_gb_s=pace_gb_s) for job in jobs]
+            if renew and not self.backend.renews:
                 self.transfers.append(chained(RenewingTransfer(link, part, renew, self.prepare_ns) for part in parts))
                 continue
             if self.case.times_requests:  # keep the one-time cost of a first preparation out of the timing
-                link.prepare(job).close()
+                link.prepare(parts[0]).close()
             started_ns = time.perf_counter_ns()
             self.transfers.append(chained(map(link.prepare, parts)))
             self.prepare_ns.append(time.perf_counter_ns() - started_ns)
 
-    def time_preparing(self, engine: str | None) -> dict[int, float]:
+    def time_preparing(self) -> dict[int, float]:
         """Returns, for each connection, the median seconds to prepare a transfer of a single slot."""
         samples_s: dict[int, list[float]] = {}
-        for index, job in enumerate(self.side.jobs(engine, 1)):
-            lane = self.side.lanes[index]
-            parts = [replace(part, blocks=part.blocks.only(0)) for part in self.side.parts(index, job)]
+        for lane, jobs in zip(self.side.lanes, self.side.jobs(self._engine, 1), strict=True):
+            parts = [replace(job, blocks=job.blocks.only(0)) for job in jobs]
             own_s = samples_s.setdefault(lane.connection, [])
             while len(own_s) < _PREPARE_SAMPLES and sum(own_s) < _PREPARE_SAMPLING_S:
                 blocks = sum(part.blocks.batch for part in parts)
@@ -209,13 +207,13 @@ class Pair:
         self._pool_position = self._next_slots[0] / bursts[0].slots
         return timings
 
-    def serve(self, due_ns: Counts, batches: Counts, engine: str | None, first_blocks: Counts) -> list[Timing]:
+    def serve(self, due_ns: Counts, batches: Counts, first_blocks: Counts) -> list[Timing]:
         """Runs and times a stream of requests. `batches[request, area]` is a number of blocks, drawn from the area in
         order, starting at `first_blocks[area]`. Call `prepare` first.
         """
         draws = draws_of(self.lanes, batches, first_blocks)
         prepare = [self.links[lane.connection].prepare for lane in self.lanes]
-        jobs = self.side.jobs(engine, 1, self.case.max_sms)
+        jobs = self.side.jobs(self._engine, 1, self.case.max_sms)
         bursts = self.side.request_bursts(prepare, jobs, draws, due_ns.astype(np.uint64), self.case.depth)
         return self._run_bursts(bursts, m.Serve((due_ns // 1_000_000).tolist(), draws))
 

@@ -91,15 +91,11 @@ class Measurement:
         if plain_engine:
             plain_copies_gb_s[plain_engine] = max(trial_gb_s, *self._samples.repeat_windows_gb_s)
         pair.release()
-        case.time_preparing(point, lambda: pair.time_preparing(engine))
+        case.time_preparing(point, pair.time_preparing)
         self._fill_in(point, pair)
         if (arrivals := case.arrivals()) is not None:
             serving.measure(
-                pair,
-                arrivals,
-                engine,
-                self._stream_samples,
-                lambda so_far: save(self._with_partial_stream(so_far, point)),
+                pair, arrivals, self._stream_samples, lambda so_far: save(self._with_partial_stream(so_far, point))
             )
             case.add_stream(point, self._stream_samples.stream())
         for role, placement in point.placement.items():
@@ -166,7 +162,7 @@ class Measurement:
 
 
 def _candidates(pair: Pair) -> Sequence[str]:
-    return pair.links[0].engines(pair.side.jobs(None, pair.case.depth, pair.case.max_sms)[0])
+    return pair.links[0].engines(pair.side.jobs(None, pair.case.depth, pair.case.max_sms)[0][0])
 
 
 def _try_engines(pair: Pair, chosen: str | None, burst_s: float) -> tuple[str | None, dict[str, float]]:

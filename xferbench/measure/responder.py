@@ -131,11 +131,11 @@ class Responder:
 
     def _prepare(self, request: m.Prepare) -> m.Prepared:
         self._drop_answers()
-        for index, job in enumerate(self.side.jobs(request.engine, request.depth, request.max_sms)):
-            lane = self.side.lanes[index]
-            if job.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
-                raise Unavailable(f"there is no engine {job.engine!r}")
-            if answers := list(filter(None, map(self._exposures[lane.connection].answer, self.side.parts(index, job)))):
+        jobs = self.side.jobs(request.engine, request.depth, request.max_sms)
+        for lane, parts in zip(self.side.lanes, jobs, strict=True):
+            if request.engine not in (None, *self._backend(self._endpoints[lane.connection]).engines):
+                raise Unavailable(f"there is no engine {request.engine!r}")
+            if answers := list(filter(None, map(self._exposures[lane.connection].answer, parts))):
                 self._answers.append(chained(answers))
         self._prepared = request
         return m.Prepared(answers=bool(self._answers))

@@ -77,17 +77,15 @@ class StreamSamples:
         )
 
 
-def measure(
-    pair: Pair, arrivals: Arrivals, engine: str | None, samples: StreamSamples, save: Callable[[Stream], None]
-) -> None:
+def measure(pair: Pair, arrivals: Arrivals, samples: StreamSamples, save: Callable[[Stream], None]) -> None:
     """Adds one repeat to `samples`. A long stream runs in parts, and `save` gets the verified figures between them."""
     pair.enter("serving requests back to back")
-    capacity_per_s = _capacity_per_s(pair, arrivals.batches, engine)
+    capacity_per_s = _capacity_per_s(pair, arrivals.batches)
     if isinstance(arrivals, RateSearch) and samples.found is None:
-        _search(pair, arrivals, engine, capacity_per_s, samples, save)
+        _search(pair, arrivals, capacity_per_s, samples, save)
         return
     arrivals = samples.found or arrivals
-    for latencies_ns, is_whole in _serve(pair, arrivals, engine, capacity_per_s):
+    for latencies_ns, is_whole in _serve(pair, arrivals, capacity_per_s):
         so_far = samples if is_whole else replace(samples)
         so_far.add(arrivals.due_ns[: len(latencies_ns)], latencies_ns, arrivals.offered_per_s, capacity_per_s)
         if not is_whole:
@@ -95,12 +93,7 @@ def measure(
 
 
 def _search(
-    pair: Pair,
-    search: RateSearch,
-    engine: str | None,
-    capacity_per_s: float,
-    samples: StreamSamples,
-    save: Callable[[Stream], None],
+    pair: Pair, search: RateSearch, capacity_per_s: float, samples: StreamSamples, save: Callable[[Stream], None]
 ) -> None:
     """Serves the same requests at one rate after another, and adds the last of these trials to `samples`."""
     latencies_ns = np.zeros(0, np.int64)
@@ -113,7 +106,7 @@ def _search(
     def passes_at(per_s: float) -> bool:
         nonlocal latencies_ns
         samples.found = search.draw(per_s, capacity_per_s)
-        for latencies_ns, _ in _serve(pair, samples.found, engine, capacity_per_s):
+        for latencies_ns, _ in _serve(pair, samples.found, capacity_per_s):
             if (latencies_ns > search.max_p99_ms * 1e6).sum() > len(samples.found.due_ns) / 100:
                 break  # the remaining requests cannot mend the p99
         if has_passed := meets_bound(stream := add_trial(StreamSamples(samples.depth)), search.max_p99_ms):
@@ -158,7 +151,7 @@ def find_rate(passes_at: Callable[[float], bool], first_per_s: float, lowest_per
     return min(failures, default=None)
 
 
-def _serve(pair: Pair, arrivals: Arrivals, engine: str | None, capacity_per_s: float) -> Iterator[tuple[Counts, bool]]:
+def _serve(pair: Pair, arrivals: Arrivals, capacity_per_s: float) -> Iterator[tuple[Counts, bool]]:
     """Yields the latencies so far after each verified part of the stream, and whether that part was the last."""
     # The target must know the number of requests in advance, so an overloaded stream is shortened before it starts.
     arriving_s = max(len(arrivals.due_ns) / arrivals.offered_per_s, _SHORTEST_STREAM_S)
@@ -169,7 +162,7 @@ def _serve(pair: Pair, arrivals: Arrivals, engine: str | None, capacity_per_s: f
     poisons = itertools.cycle(_POISONS)
 
     def serve(part: slice, part_due_ns: Counts) -> list[Timing]:
-        return _serve_and_check(pair, part_due_ns, batches[part], engine, next(poisons))
+        return _serve_and_check(pair, part_due_ns, batches[part], next(poisons))
 
     for latencies_ns in serve_in_parts(due_ns, service_ns, serve):
         yield latencies_ns, len(latencies_ns) == len(due_ns)
@@ -205,14 +198,14 @@ def _end_of_part(due_ns: Counts, predicted_ends_ns: NDArray[np.float64], first: 
     return int(candidates[(predicted_ends_ns[candidates - 1] - due_ns[candidates]).argmin()])
 
 
-def _serve_and_check(pair: Pair, due_ns: Counts, batches: Counts, engine: str | None, poison: int) -> list[Timing]:
+def _serve_and_check(pair: Pair, due_ns: Counts, batches: Counts, poison: int) -> list[Timing]:
     pair.poison([Window(0, lane.area.slots) for lane in pair.lanes], poison)
     pair.enter("serving requests", allowance_s=0)
-    timings = pair.serve(due_ns, batches, engine, np.zeros_like(batches[0]))
+    timings = pair.serve(due_ns, batches, np.zeros_like(batches[0]))
     # Only whole slots can be verified, so the rest of the last slot is transferred untimed.
     moved = batches.sum(axis=0)
     written, rest = _whole_slots(pair.lanes, moved)
-    pair.serve(np.zeros(1, np.int64), rest[None, :], engine, moved)
+    pair.serve(np.zeros(1, np.int64), rest[None, :], moved)
     passes.verify(pair, written, "stream of requests")
     return timings
 
@@ -227,13 +220,13 @@ def _whole_slots(lanes: list[Lane], moved: Counts) -> tuple[list[Window], Counts
     return windows, np.concatenate(rest)
 
 
-def _capacity_per_s(pair: Pair, batches: Counts, engine: str | None) -> float:
+def _capacity_per_s(pair: Pair, batches: Counts) -> float:
     """Returns the requests per second served back to back, timed on growing samples that span all request sizes."""
     by_size, count, moved = batches[batches.sum(axis=1).argsort()], 2, np.zeros_like(batches[0])
     generator = np.random.default_rng(pair.case.seed)
     while True:
         sample = by_size[generator.permutation((2 * np.arange(count) + 1) * len(by_size) // (2 * count))]
-        seconds = wall_seconds(pair.serve(np.zeros(count, np.int64), sample, engine, moved))
+        seconds = wall_seconds(pair.serve(np.zeros(count, np.int64), sample, moved))
         moved += sample.sum(axis=0)  # the next sample then starts on uncached pages
         is_enough = count >= _ENOUGH_REQUESTS and (seconds >= _ENOUGH_S or 2 * count > len(by_size))
         if is_enough or seconds >= _LONGEST_PILOT_S:

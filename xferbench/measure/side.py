@@ -156,16 +156,13 @@ class Side:
             filled[key] = area.end
         self._filled = filled
 
-    def jobs(self, engine: str | None, depth: int, max_sms: int | None = None) -> list[Job]:
-        return [
-            Job(lane.op, blocks[0], depth, lane.number, engine, blocks[1] if lane.reply else None, max_sms=max_sms)
-            for lane, blocks in zip(self.lanes, self._blocks, strict=True)
-        ]
-
-    def parts(self, lane_index: int, job: Job) -> list[Job]:
-        """Returns `job`, followed by a copy of it for each of the lane's further areas (`Lane.rest`)."""
-        further = self._blocks[lane_index][1:] if self.lanes[lane_index].rest else []
-        return [job, *(replace(job, blocks=blocks) for blocks in further)]
+    def jobs(self, engine: str | None, depth: int, max_sms: int | None = None) -> list[list[Job]]:
+        """Returns, for each lane, a job for its first area and one for each further area (`Lane.rest`)."""
+        jobs = []
+        for lane, blocks in zip(self.lanes, self._blocks, strict=True):
+            parts, reply = (blocks[:1], blocks[1]) if lane.reply else (blocks, None)
+            jobs.append([Job(lane.op, part, depth, lane.number, engine, reply, max_sms=max_sms) for part in parts])
+        return jobs
 
     def bursts(
         self, transfers: Sequence[Transfer], windows: list[Window], depth: int, rounds: int, time_each: bool = False
@@ -178,14 +175,12 @@ class Side:
         ]
 
     def request_bursts(
-        self, prepare: Sequence[Prepare], jobs: list[Job], draws: list[list[Draws]], due_ns: Offsets, depth: int
+        self, prepare: Sequence[Prepare], jobs: list[list[Job]], draws: list[list[Draws]], due_ns: Offsets, depth: int
     ) -> list[Burst]:
         """Returns, for each lane, a burst of requests whose transfers are each prepared when they are due."""
         transfers = [
-            OneOffTransfers(
-                "", functools.partial(_prepare_request, make, jobs_by_request(self.parts(index, job), lane_draws))
-            )
-            for index, (make, job, lane_draws) in enumerate(zip(prepare, jobs, draws, strict=True))
+            OneOffTransfers("", functools.partial(_prepare_request, make, jobs_by_request(parts, lane_draws)))
+            for make, parts, lane_draws in zip(prepare, jobs, draws, strict=True)
         ]
         bursts = self.bursts(transfers, [Window(0, len(due_ns))] * len(transfers), depth, 1, time_each=True)
         # A lane with several areas runs one request at a time, or their parts would interleave on one socket.

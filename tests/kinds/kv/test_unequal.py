@@ -118,16 +118,16 @@ def test_blocks_of_several_sizes_keep_their_own_file_queues(study_of, tmp_path):
 def test_a_swapped_head_fails_the_run(study_of, monkeypatch, order, op):
     from xferbench.measure.side import Side
 
-    def with_the_neighbours_head(side, index, job):
+    def with_the_neighbours_head(side, *arguments, honest=Side.jobs):
         """Decode rank 1 of 8 gets head 0 in place of head 1, in one piece alone."""
-        blocks = job.blocks
-        if index == 1 and blocks.batch > 1:
+        jobs = honest(side, *arguments)
+        if len(jobs) > 1 and (blocks := (job := jobs[1][0]).blocks).batch > 1:
             local, remote = blocks.local.copy(), blocks.remote.copy()
             (local if op == "write" else remote)[0, -1] -= np.uint64(blocks.block_bytes)
-            job = type(job)(job.op, type(blocks)(blocks.block_bytes, local, remote), job.depth, job.lane, job.engine)
-        return [job]
+            jobs[1] = [type(job)(op, type(blocks)(blocks.block_bytes, local, remote), job.depth, job.lane, job.engine)]
+        return jobs
 
-    monkeypatch.setattr(Side, "parts", with_the_neighbours_head)
+    monkeypatch.setattr(Side, "jobs", with_the_neighbours_head)
     study = study_of(GQA, decode_tp=8, kv_layout=order, op_type=op, backend="shm", tokens=16, num_iter=1, warmup_iter=0)
     result = run_study(study, Invocation())
     assert result.status == "failed"
