@@ -118,7 +118,6 @@ class Done(Message):
 
 class Loaded(Message):
     libraries: dict[str, str]
-    knows_layers: bool = False  # a target that does not would ignore `Area.layers`, and fail the data check
 
 
 class Exposed(Message):

@@ -56,7 +56,6 @@ class Pair:
         self.links: list[Link] = []
         self.libraries: list[dict[str, str]] = []  # library versions: first the initiator's, then the target's
         self.last_checks: list[m.Checked] = []  # each side's outcome of the latest `check`
-        self._target_knows_layers = True
         self._gpu_allowance_s = self._memory_allowance_s = 0.0
         # The fraction of the pool at which the last burst ended. The next point starts there, on uncached memory.
         self._pool_position = 0.0
@@ -101,7 +100,6 @@ class Pair:
         self.enter("loading the backend", LOAD_ALLOWANCE_S)
         versions, loaded = self._on_both_sides(lambda: backend.load(setup), m.Load(far), m.Loaded)
         self.libraries = [loaded_libraries() | versions, loaded.libraries]
-        self._target_knows_layers = loaded.knows_layers
 
         def allocate() -> None:
             self.side.regions[connection] = backend.allocate(setup, size_bytes)
@@ -130,8 +128,6 @@ class Pair:
     def arrange(self, case: Case) -> None:
         """Lays out the case's lanes on both sides, and fills their sources."""
         self.case, lanes, self._target_may_answer = case, case.lanes(), True
-        if not self._target_knows_layers and any(lane.area.layers for lane in lanes):
-            raise Unavailable("the target's version cannot lay out a cache's layers", "upgrade xferbench there")
         pool_bytes = sum(area.pool_bytes for lane in lanes for area in lane.areas)
         self._memory_allowance_s = pool_bytes / SLOWEST_MEMORY_BYTES_S
         self.enter("filling the source", self._memory_allowance_s)

@@ -41,7 +41,7 @@ class Responder:
         match request:
             case m.Load(endpoint):
                 versions = self._backend(endpoint).load(self.side.setup(endpoint))
-                return m.Loaded(loaded_libraries() | versions, knows_layers=True)
+                return m.Loaded(loaded_libraries() | versions)
             case m.Allocate():
                 self._allocate(request)
             case m.Expose(connection):
