@@ -47,19 +47,15 @@ def run_sweep(sweep: Sweep, invocation: Invocation) -> Result[Any]:
 
 def run_study(study: Study, invocation: Invocation) -> Result[Any]:
     """Measures the study's cases and returns the result, whose status is "interrupted" after Ctrl-C."""
-    options, target, token, address = study.options, invocation.target, invocation.token, None
+    options, target = study.options, invocation.target
     if target is not None and options.target_device_list:
         raise UsageError("--target-device-list is for a local target; give a remote one its own --device-list")
     descriptors.raise_limit()
     with interrupts.held():
         recorder = Recorder.start(study.kind, study.command(target), invocation, study.option_texts(), options.seed)
         local_target = LocalTarget(options, invocation.may_fork) if target is None and options.needs_target else None
-        if local_target is not None:
-            address, token = parse_address(local_target.address), local_target.token
-        elif target is not None and options.needs_target:
-            address, token = parse_address(target), token or find_token()
         try:
-            _Supervisor(study, recorder, address, token, local_target).run()
+            _Supervisor(study, recorder, invocation, local_target).run()
         finally:
             if local_target is not None:
                 local_target.close(grace_s=5 if recorder.result.status == "ok" else _EXIT_WAIT_S)
@@ -69,16 +65,13 @@ def run_study(study: Study, invocation: Invocation) -> Result[Any]:
 class _Supervisor:
     """Runs `_measure` in a second thread, and watches it from the main thread in `run`."""
 
-    def __init__(
-        self,
-        study: Study,
-        recorder: Recorder,
-        address: Address | None,
-        token: str | None,
-        local_target: LocalTarget | None,
-    ) -> None:
-        self._study, self._recorder = study, recorder
-        self._address, self._token, self._local_target = address, token, local_target
+    def __init__(self, study: Study, recorder: Recorder, invocation: Invocation, local: LocalTarget | None) -> None:
+        self._study, self._recorder, self._local_target = study, recorder, local
+        self._contact: tuple[Address, str | None] | None = None  # the target's address and secret, if there is a target
+        if local is not None:
+            self._contact = local.address, local.token
+        elif invocation.target is not None and study.options.needs_target:
+            self._contact = parse_address(invocation.target), invocation.token or find_token()
         self._watchdog = Watchdog(study.options.timeout)
         self._background_threads = BackgroundThreads(watcher_id=threading.get_native_id())
         self._case_loop = CaseLoop(recorder, self._watchdog)
@@ -148,9 +141,9 @@ class _Supervisor:
             allowed, pinned = os.sched_getaffinity(0), cpus.pin(options.initiator_cpus, "initiator")
             near = far = messages.Welcome(describe_host("initiator"), measure_capacity())
             self._recorder.result.hosts = [near.host]
-            if self._address is not None:
+            if self._contact is not None:
                 os.sched_setaffinity(0, allowed)  # ZeroMQ's threads start now, and must not inherit the pinned CPUs
-                far = self._connect_to_target(self._address)
+                far = self._connect_to_target(*self._contact)
                 os.sched_setaffinity(0, pinned or allowed)
             if self._local_target is not None and far.host.worker_pid is not None:
                 self._background_threads.local_target = far.host.pid, far.host.worker_pid
@@ -165,10 +158,10 @@ class _Supervisor:
         except BaseException as error:
             watchdog.note_failure(error)
 
-    def _connect_to_target(self, address: Address) -> messages.Welcome:
+    def _connect_to_target(self, address: Address, token: str | None) -> messages.Welcome:
         options, advice, watchdog = self._study.options, self._study.unreachable_advice, self._watchdog
         member = Member[messages.Reply](
-            address, self._token, options.timeout, messages.Reply, watchdog.check_stop, unreachable_advice=advice
+            address, token, options.timeout, messages.Reply, watchdog.check_stop, unreachable_advice=advice
         )
         self._member = member
         try:

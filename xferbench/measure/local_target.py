@@ -7,8 +7,10 @@ import socket
 from xferbench import tracebacks
 from xferbench.control import children
 from xferbench.control.children import Child, Pipe, can_fork
+from xferbench.control.secret import fresh_token
 from xferbench.errors import PeerLost, describe
 from xferbench.sweep.options import PairOptions, TargetOptions
+from xferbench.system.address import Address
 
 
 class LocalTarget:
@@ -16,10 +18,10 @@ class LocalTarget:
 
     def __init__(self, settings: PairOptions, may_fork: bool = False) -> None:
         """Starts the process. Only our own commands set `may_fork`, as a fork would copy a user's program's state."""
-        self.token = os.urandom(32).hex()
+        self.token = fresh_token()
         fork = may_fork and can_fork()
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.address = "{}:{}".format(*listener.getsockname())
+            self.address = Address(*listener.getsockname())
             self._child = Child(__name__, fork=fork, pass_fds=[listener.fileno()])
             self._child.pipe.send((listener.fileno(), self.token, TargetOptions.for_one_run(settings), fork))
 

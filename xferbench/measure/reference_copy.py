@@ -1,6 +1,7 @@
 """Measures the reference copy: a direct, contiguous copy of a point's bytes between the same kinds of memory."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,6 @@ class ReferenceCopies:
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
         self._cleanup = contextlib.ExitStack()
-        self._memories: list[_Memories] | None = None
         self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
 
     def measure(self, burst_s: float, seen_gb_s: dict[str, float], point: SweepPoint) -> ReferenceCopy | None:
@@ -57,7 +57,7 @@ class ReferenceCopies:
         pair, case = self._pair, self._pair.case
         if not pair.backend.moves_data or pair.backend.own_target_seg or point.crosses_network:
             return None
-        if not (memories := self._find_memories()):
+        if not (memories := self._memories):
             return None
         lanes = [structs.replace(lane, area=_in_one_piece(lane), reply=None, rest=()) for lane in pair.side.lanes]
         key = (case.depth, *((lane.op, lane.area.block_bytes, lane.area.slots) for lane in lanes))
@@ -80,12 +80,11 @@ class ReferenceCopies:
         best = max(rates_gb_s, key=rates_gb_s.__getitem__)
         return ReferenceCopy(rates_gb_s[best], f"{'CPU' if memories[0].gpu is None else 'GPU'} copy: {best}", best)
 
-    def _find_memories(self) -> list[_Memories]:
-        if self._memories is None:
-            self._memories = []
-            with contextlib.suppress(RunError):  # there is no room for substitute memory, or a GPU is not visible
-                self._memories = [self._memories_of(index, route) for index, route in enumerate(self._pair.routes)]
-        return self._memories
+    @functools.cached_property
+    def _memories(self) -> list[_Memories]:
+        with contextlib.suppress(RunError):  # there is no room for substitute memory, or a GPU is not visible
+            return [self._memories_of(index, route) for index, route in enumerate(self._pair.routes)]
+        return []
 
     def _memories_of(self, connection: int, route: Route) -> _Memories:
         region, mapped = self._pair.side.regions[connection], self._pair.links[connection].peer_memory

@@ -66,21 +66,18 @@ class PointSamples:
         self._repeat_seconds[-1] += seconds
         self._sleeps += sum(timing.sleeps for timing in timings)
         self._preemptions += sum(timing.preemptions for timing in timings)
+        started_ns, ended_ns = min(timing.started_ns for timing in timings), max(timing.ended_ns for timing in timings)
         if self._first_ns is None:
-            self._first_ns = min(timing.started_ns for timing in timings)
-        ended_s = (max(timing.ended_ns for timing in timings) - self._first_ns) / 1e9
+            self._first_ns = started_ns
         rate_gb_s = gb_per_s(window_bytes, seconds)
         self._repeat_samples[-1].add(rate_gb_s)
-        self._windows.add(TimelineWindow(seconds=ended_s, gb_s=rate_gb_s))
-        self._add_finishes(timings)
+        self._windows.add(TimelineWindow(seconds=(ended_ns - self._first_ns) / 1e9, gb_s=rate_gb_s))
+        self._add_finishes(timings, started_ns)
         if self.spans is not None:
-            self.spans.append(
-                (min(timing.started_ns for timing in timings), max(timing.ended_ns for timing in timings))
-            )
+            self.spans.append((started_ns, ended_ns))
 
-    def _add_finishes(self, timings: list[Timing]) -> None:
+    def _add_finishes(self, timings: list[Timing], started_ns: int) -> None:
         """Adds up, for each device pair and direction, the time from the window's start until it finished."""
-        started_ns = min(timing.started_ns for timing in timings)
         finishes_ns: dict[tuple[int, str], int] = {}
         for lane, timing in zip(self._lanes, timings, strict=True):
             key = (lane.connection, lane.op)
