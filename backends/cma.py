@@ -115,9 +115,6 @@ class Cma(OneSided):
         if remote is None or remote.size_bytes < region.size_bytes or not peer.descriptors:
             raise RunError("the peer's handle does not describe memory of the agreed size")
         link = _CmaLink(region, remote, peer.pid)
-        try:
+        with link.closing_on_error():
             _require_token(peer.pid, remote.address, peer.descriptors[0])
-        except BaseException:
-            link.close()
-            raise
         return link

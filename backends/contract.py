@@ -16,7 +16,7 @@ Raise Unavailable for a case that cannot run here, and RunError for one that bro
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +102,14 @@ class Resource:
 
     def close(self) -> None:
         self.cleanup.close()
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """Closes this if the block raises, since nobody else can close what has failed to open."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            yield
+            undo.pop_all()
 
 
 class Exposure(Resource):

@@ -30,7 +30,7 @@ class _IpcLink(Link):
     def __init__(self, region: Region, peer: Handle, peer_seg: str) -> None:
         super().__init__()
         self._pinned: list[DramRegion] = []
-        try:
+        with self.closing_on_error():
             peer_gpu = find_peer_gpu(peer) if peer_seg == "vram" else None
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
             self._gpu = own_gpu or peer_gpu or driver.device(0)
@@ -52,9 +52,6 @@ class _IpcLink(Link):
             self._cache = TransferCache()
             self.cleanup.callback(self._cache.clear)
             self._kernel_unavailable_reason = engines.kernel_unavailable_reason(self._gpu)
-        except BaseException:
-            self.close()
-            raise
 
     def _pin(self, region: DramRegion) -> _GpuView:
         view = _GpuView(self._gpu.pin(region.address, region.size_bytes), region.size_bytes)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Resource, Route, Setup
 from xferbench.backends.support import environment
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for, named_address, single_data_address
 from xferbench.core.transfer import Transfer
@@ -86,8 +86,9 @@ def _rdma_ports(setup: Setup) -> list[Port]:
     return [port for port in named if port.is_usable]
 
 
-class _MooncakeEngine:
+class _MooncakeEngine(Resource):
     def __init__(self, region: Region, setup: Setup, rdma_ports: list[Port]) -> None:
+        super().__init__()
         self.region, self._role = region, setup.role
         address = _address(setup, rdma_ports)
         variables = _process_variables(address) | {
@@ -101,14 +102,11 @@ class _MooncakeEngine:
         with environment.defaults(variables):
             self.raw: Any = _bindings(address).TransferEngine()
             failed = self.raw.initialize(str(Address(address, 1)), "P2PHANDSHAKE", _protocol(rdma_ports), devices)
-        try:
+        with self.closing_on_error():
             if failed:
                 raise RunError(f"Mooncake does not start on {devices or address}; MC_LOG_LEVEL=INFO shows why")
             self.name = str(Address(address, self.raw.get_rpc_port()))
             self.register()
-        except BaseException:
-            self.close()
-            raise
 
     def register(self) -> None:
         if self.raw.register_memory(self.region.address, self.region.size_bytes):

@@ -53,7 +53,7 @@ class _NixlLink(Link):
         self._protocols: dict[str, list[ucx_log.Protocol]] = {}
         # Libfabric logs no protocols, and falls back on TCP beside RDMA cards for which NIXL takes no provider.
         traffic = Traffic() if self._plugin == "LIBFABRIC" else None
-        try:
+        with self.closing_on_error():
             if offer["plugin"] != self._plugin:
                 raise RunError(f"the target uses NIXL's {offer['plugin']} plugin; give both sides one --nixl-backend")
             for lane in range(setup.lanes):
@@ -65,9 +65,6 @@ class _NixlLink(Link):
                 )
                 self._warm_up(*self._lanes[-1])
                 self._protocols = ucx_log.of_this_process().take_protocols(agent.name)
-        except BaseException:
-            self.close()
-            raise
         self._log_warnings = [f"UCX: {message}" for message in ucx_log.of_this_process().take_warnings()]
         self._libfabric_took_tcp = traffic is not None and traffic.tcp_bytes() > 0
 

@@ -96,12 +96,8 @@ class _CopyLink(Link):
         self._pinned: list[tuple[driver.Device, int, int]] = []
         self._tensors: list[Tensor] = []  # This side's tensor, and then the target's.
         self.cleanup.callback(self._tensors.clear)
-        try:
-            with tensors.failing_as("opening the target's tensor"):
-                self._open(region, peer, setup)
-        except BaseException:
-            self.close()
-            raise
+        with self.closing_on_error(), tensors.failing_as("opening the target's tensor"):
+            self._open(region, peer, setup)
 
     def _open(self, region: Region, peer: Handle, setup: Setup) -> None:
         import torch

@@ -128,11 +128,8 @@ class _TorchLink(Link):
         super().__init__()
         self._tensor = tensors.tensor_of(region)
         self._shared_gpu = isinstance(region, VramRegion) and region.gpu.uuid == offer["gpu"]
-        try:
+        with self.closing_on_error():
             self._groups = _open_exchangers(setup, lambda lane: self._connect(offer, setup, lane))
-        except BaseException:
-            self.close()
-            raise
         self.cleanup.callback(_close_groups, self._groups)
 
     def _connect(self, offer: Offer, setup: Setup, lane: int) -> socket.socket:

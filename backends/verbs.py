@@ -1,6 +1,5 @@
 """The verbs backend: RDMA writes and reads on reliable connections, through libibverbs and nothing else."""
 
-import contextlib
 import ctypes
 import time
 from collections.abc import Callable
@@ -67,11 +66,11 @@ _close_lane = core.function("xb_verbs_close_lane", None, [c_void_p])
 
 class _VerbsExposure(Exposure):
     def __init__(self, region: Region, setup: Setup) -> None:
-        with contextlib.ExitStack() as cleanup:
-            self._own = own = RdmaEndpoint(region, setup, cleanup, None)
-            offer = RegionOffer(own.address, region.address, region.size_bytes, own.keys.rkey, own.gpudirect)
-            super().__init__(msgspec.to_builtins(offer))
-            self.cleanup = cleanup.pop_all()
+        super().__init__({})
+        with self.closing_on_error():
+            self._own = own = RdmaEndpoint(region, setup, self.cleanup, None)
+        offer = RegionOffer(own.address, region.address, region.size_bytes, own.keys.rkey, own.gpudirect)
+        self.offer = msgspec.to_builtins(offer)
         self._lanes_left = setup.lanes
 
     def accept(self, request: Offer) -> Offer:
@@ -92,9 +91,8 @@ class _VerbsLink(Link):
     def __init__(self, region: Region, offer: Offer, setup: Setup) -> None:
         super().__init__()
         self._setup, self._far = setup, decode(offer, RegionOffer)
-        with contextlib.ExitStack() as cleanup:
-            self._own = RdmaEndpoint(region, setup, cleanup, self._far.port)
-            self.cleanup = cleanup.pop_all()
+        with self.closing_on_error():
+            self._own = RdmaEndpoint(region, setup, self.cleanup, self._far.port)
         self._qp_count, limits = self._own.options.num_qps, self._own.device.limits
         wanted_depth = max(_MIN_QUEUE_DEPTH, _LANE_REQUESTS // self._qp_count)
         self._queue_depth = min(wanted_depth, limits.max_qp_wr, limits.max_cqe // self._qp_count)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from xferbench.backends.contract import Setup
+from xferbench.backends.contract import Resource, Setup
 from xferbench.backends.support import environment, nixl_devices, nixl_library
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for
 from xferbench.backends.support.nixl_library import call, function
@@ -66,23 +66,20 @@ def parameters_of(setup: Setup) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in setup.options.part(NixlOptions).backend_param)
 
 
-class Agent:
+class Agent(Resource):
     """A NIXL agent with `region` registered. Only one thread may use it at a time."""
 
     def __init__(self, region: Region, setup: Setup, plugin: str) -> None:
+        super().__init__()
         self.name = f"xb-{os.urandom(8).hex()}"
         self.plugin, self.region = plugin, region
         self.device = region.device if region.seg == "vram" else 0
-        self.cleanup = contextlib.ExitStack()
         self.transfer_cleanups: set[contextlib.ExitStack] = set()  # These run before the agent is destroyed.
         self.enter_thread()
-        try:
+        with self.closing_on_error():
             self._start(setup)
             whole = (region.address, region.size_bytes, self.device, "")
             self.registration = self.register(region.seg, [whole], self.cleanup)
-        except BaseException:
-            self.close()
-            raise
 
     def _start(self, setup: Setup) -> None:
         doing, spins = f"starting NIXL's {self.plugin} plugin", setup.options.part(NixlOptions).enable_pt
