@@ -11,12 +11,11 @@ from typing import Annotated
 import msgspec
 
 from xferbench import core
-from xferbench.backends.contract import Job, Link, Route, Setup
+from xferbench.backends.contract import Job, Link, Setup
 from xferbench.backends.support.handoff import Handle
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
-from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
 from xferbench.system.limits import read_text
@@ -88,10 +87,7 @@ def _permission_remedy() -> str:
 
 
 class Cma(OneSided):
-    def probe(self, route: Route) -> None:
-        if route.segs != ("dram", "dram"):
-            raise Unavailable("cma moves DRAM only", f"use {vendor_info_of(route.initiator.host).ipc_backend} for VRAM")
-        super().probe(route)
+    dram_only = True
 
     def export(self, region: Region, peer_pid: int) -> Handle:
         assert isinstance(region, DramRegion)

@@ -167,8 +167,7 @@ class CudaIpc(OneSided):
                 return Handle({"gpu": region.gpu.uuid, "handle": region.gpu.export(region.address).hex()})
             except driver.GpuError as error:
                 raise Unavailable(f"VRAM cannot be shared: {error}", driver.vendor().sharing_remedy()) from None
-        assert isinstance(region, DramRegion)
-        return Handle(descriptors=[region.descriptor])
+        return super().export(region, peer_pid)
 
     def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
         return _IpcLink(region, peer, setup.peer_seg)

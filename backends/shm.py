@@ -1,12 +1,10 @@
 """The shm backend: the initiator maps the target's DRAM as shared memory, and its CPU copies the bytes."""
 
-from xferbench.backends.contract import Job, Link, Route, Setup
+from xferbench.backends.contract import Job, Link, Setup
 from xferbench.backends.support.handoff import Handle
 from xferbench.backends.support.one_sided import OneSided
 from xferbench.core import cpu_copy
 from xferbench.core.transfer import Transfer
-from xferbench.errors import Unavailable
-from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.traits import Traits
@@ -32,15 +30,7 @@ class _ShmLink(Link):
 
 class Shm(OneSided):
     engines = cpu_copy.ENGINES
-
-    def probe(self, route: Route) -> None:
-        if route.segs != ("dram", "dram"):
-            raise Unavailable("shm moves DRAM only", f"use {vendor_info_of(route.initiator.host).ipc_backend} for VRAM")
-        super().probe(route)
-
-    def export(self, region: Region, peer_pid: int) -> Handle:
-        assert isinstance(region, DramRegion)
-        return Handle(descriptors=[region.descriptor])
+    dram_only = True
 
     def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
         assert isinstance(region, DramRegion)

@@ -185,8 +185,7 @@ class TorchCopy(OneSided):
     def export(self, region: Region, peer_pid: int) -> Handle:
         if isinstance(region, torch_ipc.SharedVram):
             return Handle(region.fields)
-        assert isinstance(region, DramRegion)
-        return Handle(descriptors=[region.descriptor])
+        return super().export(region, peer_pid)
 
     def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
         return _CopyLink(region, peer, setup)

@@ -16,6 +16,7 @@ from xferbench.backends.support import handoff
 from xferbench.backends.support.handoff import Handle
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
+from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.memory.dram import HUGE_PAGE_BYTES, DramRegion
 from xferbench.memory.region import Region
 
@@ -33,15 +34,21 @@ class _Doorbell(ctypes.Structure):
 
 class OneSided(Backend):
     ping_pong = True
+    dram_only = False
 
-    @abc.abstractmethod
-    def export(self, region: Region, peer_pid: int) -> Handle: ...
+    def export(self, region: Region, peer_pid: int) -> Handle:
+        """Returns what the peer needs to open `region`. By default that is the descriptor of shared DRAM."""
+        assert isinstance(region, DramRegion)
+        return Handle(descriptors=[region.descriptor])
 
     @abc.abstractmethod
     def attach(self, region: Region, peer: Handle, setup: Setup) -> Link:
         """Returns a link from `region` to the peer's region of the same size. It must not trust `peer.fields`."""
 
     def probe(self, route: Route) -> None:
+        if self.dram_only and route.segs != ("dram", "dram"):
+            remedy = f"use {vendor_info_of(route.initiator.host).ipc_backend} for VRAM"
+            raise Unavailable(f"{self.name} moves DRAM only", remedy)
         if not route.one_machine:
             cause = f"{self.name} works within one host, and the target is on another"
             raise Unavailable(cause, "use tcp, nixl or torch")
