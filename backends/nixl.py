@@ -11,8 +11,7 @@ from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Rou
 from xferbench.backends.options import NIXL_STORAGE_PLUGINS
 from xferbench.backends.support import nixl_agent, nixl_library, ucx_log
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for
-from xferbench.backends.support.nixl_agent import Agent
-from xferbench.backends.support.nixl_options import NixlOptions
+from xferbench.backends.support.nixl_agent import Agent, NixlOptions
 from xferbench.backends.support.nixl_transfer import FIRST_BYTE, NixlTransfer, RemoteMemory
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable

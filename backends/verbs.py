@@ -12,14 +12,15 @@ from msgspec import structs
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support.verbs_connection import (
+    MAX_QPS,
     QpReply,
     QpRequest,
     RdmaEndpoint,
     RegionOffer,
+    VerbsOptions,
     decode,
     qp_numbers,
 )
-from xferbench.backends.support.verbs_options import MAX_QPS, VerbsOptions
 from xferbench.backends.support.verbs_ports import usable_ports
 from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable

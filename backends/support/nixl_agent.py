@@ -5,19 +5,35 @@ import ctypes
 import os
 from collections.abc import Iterable
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
 
+from xferbench import settings
 from xferbench.backends.contract import Resource, Setup
 from xferbench.backends.support import environment, nixl_devices, nixl_library
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for
 from xferbench.backends.support.nixl_library import call, function
-from xferbench.backends.support.nixl_options import NixlOptions
 from xferbench.errors import Unavailable
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.settings import Settings, setting
 
 MEMORY_TYPES = ("dram", "vram", "block", "object", "file")  # in NIXL's order
 _IDLE_WAKE_US = 10_000  # a sleeping progress thread also wakes for every event
 _free = ctypes.CDLL(None).free
+
+
+@dataclass(frozen=True, kw_only=True)
+class NixlOptions(Settings):
+    help_title = "NIXL"
+
+    nixl_backend: str = setting("auto", settings.text, "NAME", "nixl: the plugin; auto is UCX, or LIBFABRIC on EFA.")
+    backend_param: tuple[str, ...] = setting(
+        (), settings.key_values, "KEY=VALUE", "nixl: a parameter for the plugin; may be repeated."
+    )
+    enable_pt: bool = setting(False, settings.flag, "", "nixl: run NIXL's progress thread.")
+    prepared_xfer: bool = setting(
+        False, settings.flag, "", "nixl: make requests from prepared lists, in which NIXL merges neighbouring blocks."
+    )
 
 
 class _Configuration(ctypes.Structure):

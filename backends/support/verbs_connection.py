@@ -3,17 +3,18 @@
 import contextlib
 import random
 from ctypes import byref, c_uint64
+from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from xferbench.backends.contract import Offer, Setup
-from xferbench.backends.support.verbs_options import MAX_FLOW_LABEL, MAX_QPS, VerbsOptions
 from xferbench.backends.support.verbs_ports import address_in, choose_gid, choose_port
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver, gpudirect
 from xferbench.memory.region import Region
+from xferbench.settings import Settings, integer, many, setting
 from xferbench.system import verbs_abi as abi
 from xferbench.system.verbs import RdmaDevice
 
@@ -21,12 +22,35 @@ T = TypeVar("T")
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Number24 = Annotated[int, Meta(ge=0, lt=1 << 24)]
 
+MAX_QPS = 64  # as in verbs.c
+MAX_FLOW_LABEL = (1 << 20) - 1
 REMOTE_ACCESS = abi.IBV_ACCESS_REMOTE_WRITE | abi.IBV_ACCESS_REMOTE_READ
 _ACK_TIMEOUT = 16  # 4.096 us x 2^16 is 0.27 s, so that a dead path fails in a few seconds
 _RETRIES = 6  # soft-RoCE takes 7, the most, for no limit
 _RNR_TIMER = 12  # required, though only sends can find a receiver not ready
 _HOP_LIMIT = 255
 _SUBNET_PREFIX_BYTES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerbsOptions(Settings):
+    help_title = "RDMA verbs"
+
+    num_qps: int = setting(8, integer(1, MAX_QPS), "N", "verbs: queue pairs per thread. Default: 8.")
+    gid_index: int | None = setting(
+        None, integer(0, 255), "N", "verbs: this side's GID. Default: RoCE v2, by address.", changes="place"
+    )
+    traffic_class: int | None = setting(
+        None, integer(0, 255), "N", "verbs: DSCP x 4, plus ECN. Default: 106 on RoCE, else 0."
+    )
+    service_level: int | None = setting(None, integer(0, 15), "N", "verbs: the service level. Default: 0.")
+    flow_label: tuple[int, ...] = setting(
+        (),
+        many(integer(1, MAX_FLOW_LABEL)),
+        "N,...",
+        "verbs: RoCE flow labels, which the queue pairs take in turn. Default: 1, 2, 3 and so on.",
+        changes="place",
+    )
 
 
 class PortAddress(Struct):
