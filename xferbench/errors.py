@@ -1,6 +1,7 @@
 """The errors that a user can fix. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class XferbenchError(Exception):
@@ -40,6 +41,15 @@ class Unavailable(RunError):
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, XferbenchError) else f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Puts `place`, such as "line 3: ", before the message of a UsageError that the block raises."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}{error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

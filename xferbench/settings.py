@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from xferbench import files, redaction
-from xferbench.errors import UsageError, suggestion, unknown_choice
+from xferbench.errors import UsageError, prefixed, suggestion, unknown_choice
 from xferbench.units import parse_size
 
 T = TypeVar("T")
@@ -68,10 +68,8 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            try:
+            with prefixed(f"{option_name(field.name)}: "):
                 parsed = field.default if value is None or _is_default(value, field) else field.metadata["parse"](value)
-            except UsageError as error:
-                raise UsageError(f"{option_name(field.name)}: {error}") from None
             object.__setattr__(self, field.name, parsed)
 
     @classmethod

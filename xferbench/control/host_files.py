@@ -5,12 +5,11 @@ import ipaddress
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from xferbench import files
 from xferbench.control.hosts import MAX_HOSTS, Login, expand, is_host_name, split_list
-from xferbench.errors import UsageError
+from xferbench.errors import UsageError, prefixed
 from xferbench.units import MIB
 
 _MAX_MENTIONS = 64 * MAX_HOSTS  # a scheduler's file may name a host once for each core
@@ -183,14 +182,6 @@ def _merge(fields: _Fields, more: _Fields, owner: str) -> None:
             raise UsageError(f"{owner[:80]} is given the {name} {fields[name]} and also {value}; keep one")
 
 
-@contextlib.contextmanager
-def _at_line(number: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"line {number}: {error}") from None
-
-
 def _read_file(path: str) -> list[Login]:
     text = files.read_text(path, "host file", max_bytes=MIB)
     raw = dict(enumerate(text.split("\n"), 1))
@@ -199,17 +190,15 @@ def _read_file(path: str) -> list[Login]:
     bare = ((number, _COMMENT.sub("", line.strip()).strip()) for number, line in raw.items())
     lines = [(number, line) for number, line in bare if re.search(r"""[^\s,;"']""", line)]
     host_file = _HostFile(any(_SECTION.fullmatch(line) or re.search(r"\bansible_\w+\s*=", line) for _, line in lines))
-    try:
+    with prefixed(f"host file {path}, "):
         if host_file.is_ansible:
             _read_ansible(host_file, [(number, line) for number, line in lines if line[0] != ";"])
         elif lines and (heading := _find_heading(lines[0][0], raw[lines[0][0]])):
             _read_table(host_file, *heading, [(number, raw[number]) for number, _ in lines[1:]])
         else:
             for number, line in lines:
-                with _at_line(number):
+                with prefixed(f"line {number}: "):
                     host_file.add_line(line, may_list=len(lines) == 1)
-    except UsageError as error:
-        raise UsageError(f"host file {path}, {error}") from None
     return host_file.logins()
 
 
@@ -236,7 +225,7 @@ def _find_heading(number: int, line: str) -> tuple[str, list[str | None]] | None
     ]
     if separator == " " and len(known) * 2 < len(titles):  # this is a title, not a heading, and add_line will refuse it
         return None
-    with _at_line(number):
+    with prefixed(f"line {number}: "):
         if len(known) == 1 and re.fullmatch("(?i:server)|host|node|machine", known[0]):
             raise UsageError(f"{known[0]!r} may be a heading or a host; write Hostname, or {known[0]} slots=1")
         if repeated := [column for column in columns if column and columns.count(column) > 1]:
@@ -246,7 +235,7 @@ def _find_heading(number: int, line: str) -> tuple[str, list[str | None]] | None
 
 def _read_table(host_file: _HostFile, separator: str, columns: list[str | None], rows: list[_NumberedLine]) -> None:
     for number, line in rows:
-        with _at_line(number):
+        with prefixed(f"line {number}: "):
             cells = _cells(line, separator)
             if number == rows[-1][0] and _TOTAL.fullmatch(cells[0]):
                 continue
@@ -268,7 +257,7 @@ def _read_ansible(host_file: _HostFile, lines: list[_NumberedLine]) -> None:
     first_lines: dict[str, int] = {}  # the line on which each group is first named
     defined, group, kind = {"all", "ungrouped"}, "ungrouped", None
     for number, line in lines:
-        with _at_line(number):
+        with prefixed(f"line {number}: "):
             if section := _SECTION.fullmatch(line):
                 group, kind = section.groups()
                 first_lines.setdefault(group, number)
@@ -300,7 +289,7 @@ def _inherited(
         level: _Fields = {}
         for group in sorted(groups):
             unset = {name: value for name, value in variables[group].items() if name not in fields}
-            with _at_line(first_lines.get(group, 1)):
+            with prefixed(f"line {first_lines.get(group, 1)}: "):
                 _merge(level, unset, host.name)
         fields, seen = level | fields, seen | groups
         groups = {parent for group in groups for parent in parents[group]}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xferbench.control import hosts
-from xferbench.errors import RunError, UsageError
+from xferbench.errors import RunError, UsageError, prefixed
 from xferbench.redaction import as_utf8
 from xferbench.settings import integer
 from xferbench.system.address import Address, is_loopback, parse_address, resolve, source_ip_towards
@@ -212,7 +212,5 @@ def _first_node(variables: Mapping[str, str]) -> str | None:
 
 
 def _number(variables: Mapping[str, str], name: str, lowest: int, highest: int, default: int = 0) -> int:
-    try:
+    with prefixed(f"the launcher's {name}: "):
         return integer(lowest, highest)(variables[name]) if variables.get(name) else default
-    except UsageError as error:
-        raise UsageError(f"the launcher's {name}: {error}") from None
