@@ -150,10 +150,6 @@ def _run(module: str, end: socket.socket) -> NoReturn:
         os._exit(status)  # skips the parent's code after a fork, and any backend's blocked thread
 
 
-if __name__ == "__main__":
-    _run(sys.argv[1], socket.socket(fileno=0))
-
-
 def die_with_parent() -> None:
     """Makes the kernel kill this process when the thread that started it ends, even inside a blocked call."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -171,3 +167,7 @@ def describe_exit(status: int) -> str:
         return f"exited with status {status}"
     hint = " (by a user, or by the kernel for lack of memory)" if status == -signal.SIGKILL else ""
     return f"was killed by signal {-status}, {signal.strsignal(-status)}{hint}"
+
+
+if __name__ == "__main__":
+    _run(sys.argv[1], socket.socket(fileno=0))

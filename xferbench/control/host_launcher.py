@@ -17,7 +17,6 @@ from xferbench.errors import UsageError
 from xferbench.settings import Settings, setting
 from xferbench.system.address import Address, parse_address, source_ip_towards
 
-_CONNECT_TIMEOUT_S = 15
 _EXIT_GRACE_S = 3.0
 
 
@@ -124,7 +123,7 @@ class HostLauncher:
         """Starts the processes that no launcher has started. Each runs `main(pipe)` and receives a JoinInfo."""
         hub, python = self._hub._replace(port=port), self._options.remote_python or sys.executable
         for rank, login in enumerate(self._logins):
-            self._children[rank] = RemoteChild(module, login, self._ssh, python, _CONNECT_TIMEOUT_S)
+            self._children[rank] = RemoteChild(module, login, self._ssh, python)
         if not self._logins:
             self._children[0] = Child(module)
         for rank, child in self._children.items():

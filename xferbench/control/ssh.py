@@ -37,6 +37,7 @@ _FORWARDED_VARIABLES = re.compile(
 )
 _OPTIONS = (
     "BatchMode=yes",
+    "ConnectTimeout=15",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
     "ClearAllForwardings=yes",
@@ -48,8 +49,8 @@ _OPTIONS = (
 class RemoteChild(Child):
     """A child started through ssh. Its pipe carries one message to it and none back, and ssh can never prompt."""
 
-    def __init__(self, module: str, login: Login, ssh: Sequence[str], python: str, connect_timeout_s: int) -> None:
-        options = [word for option in (*_OPTIONS, f"ConnectTimeout={connect_timeout_s}") for word in ("-o", option)]
+    def __init__(self, module: str, login: Login, ssh: Sequence[str], python: str) -> None:
+        options = [word for option in _OPTIONS for word in ("-o", option)]
         options += ["-p", str(login.port)] if login.port else []
         options += ["-i", login.key_file] if login.key_file else []
         host = f"{login.user}@{login.address}" if login.user else login.address
