@@ -1,5 +1,6 @@
 """Declares the sweep's options for Python, the command line and config files, in groups that other kinds reuse."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,7 +24,9 @@ from xferbench.settings import (
 from xferbench.sweep.bounds import LAYOUTS, MAX_BATCH, MAX_DEPTH, MAX_LANES, MAX_TIMEOUT_S, MIN_TIMEOUT_S, TRAFFIC
 from xferbench.units import KIB, MIB, format_size
 
-TIMING, _MEMORY, _DEVICES = "Timing", "Memory", "CPUs and GPUs"
+TIMING, _DEVICES = "Timing", "CPUs and GPUs"
+_memory_setting = functools.partial(setting, group="Memory")
+_timing_setting = functools.partial(setting, group=TIMING, changes="nothing")
 _DEFAULT_BLOCK_BYTES = (4 * KIB, 64 * MIB)
 _segs = many(choice("memory type", "dram", "vram"))
 _batch = integer(1, MAX_BATCH)
@@ -79,24 +82,22 @@ class PairOptions(RunOptions, BackendOptions):
         "write, read. Default: both.",
         held_in="op",
     )
-    initiator_seg_type: tuple[str, ...] = setting(
+    initiator_seg_type: tuple[str, ...] = _memory_setting(
         (),
         _segs,
         "SEG,...",
         "dram, vram. Default: dram; if both sides have a GPU, all four pairs in a sweep, and otherwise vram.",
         held_in="initiator_seg",
-        group=_MEMORY,
     )
-    target_seg_type: tuple[str, ...] = setting(
-        (), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg", group=_MEMORY
+    target_seg_type: tuple[str, ...] = _memory_setting(
+        (), _segs, "SEG,...", "As --initiator-seg-type.", held_in="target_seg"
     )
-    vram_allocator: str = setting(
+    vram_allocator: str = _memory_setting(
         "plain",
         choice("allocator", "plain", "vmm", "fabric"),
         "NAME",
         "How both sides allocate VRAM: plain (default); vmm, the virtual memory calls that serving engines use; or "
         "fabric, which lets cuda-ipc reach the other hosts of an NVLink domain.",
-        group=_MEMORY,
     )
     initiator_cpus: str | None = setting(
         None, word, "CPUS", "Pin to CPUs (0-3,8) or to a NUMA node (node1).", group=_DEVICES
@@ -105,61 +106,33 @@ class PairOptions(RunOptions, BackendOptions):
     target_device_list: tuple[str, ...] = setting(
         (), many(network_name), "NIC,...", "The local target's NICs. Default: --device-list.", group=_DEVICES
     )
-    layout: tuple[str, ...] = setting(
-        ("contiguous",),
-        many(choice("layout", *LAYOUTS)),
-        "LAYOUT,...",
-        "contiguous (default), strided, scattered.",
-        group=_MEMORY,
+    layout: tuple[str, ...] = _memory_setting(
+        ("contiguous",), many(choice("layout", *LAYOUTS)), "LAYOUT,...", "contiguous (default), strided, scattered."
     )
-    cache: tuple[str, ...] = setting(
+    cache: tuple[str, ...] = _memory_setting(
         ("cold",),
         many(choice("cache state", "cold", "hot")),
         "STATE,...",
         "cold (default) rotates through a pool larger than the caches; hot re-uses one buffer.",
-        group=_MEMORY,
     )
-    hot_slots: int = setting(
-        1, integer(1, MAX_DEPTH), "N", "Buffers per thread that hot re-uses. Default: 1.", group=_MEMORY
+    hot_slots: int = _memory_setting(1, integer(1, MAX_DEPTH), "N", "Buffers per thread that hot re-uses. Default: 1.")
+    total_buffer_size: int | None = _memory_setting(
+        None, size, "SIZE", "The pool, per side and device pair. Default: from the caches and the largest transfer."
     )
-    total_buffer_size: int | None = setting(
-        None,
-        size,
-        "SIZE",
-        "The pool, per side and device pair. Default: from the caches and the largest transfer.",
-        group=_MEMORY,
+    num_iter: int | None = _timing_setting(
+        None, integer(1, _MAX_ITERATIONS), "N", "Timed transfers, shared among the threads. Default: calibrated."
     )
-    num_iter: int | None = setting(
-        None,
-        integer(1, _MAX_ITERATIONS),
-        "N",
-        "Timed transfers, shared among the threads. Default: calibrated.",
-        changes="nothing",
-        group=TIMING,
+    warmup_iter: int | None = _timing_setting(
+        None, integer(0, _MAX_ITERATIONS), "N", "Warm-up transfers, shared likewise. Default: by time."
     )
-    warmup_iter: int | None = setting(
-        None,
-        integer(0, _MAX_ITERATIONS),
-        "N",
-        "Warm-up transfers, shared likewise. Default: by time.",
-        changes="nothing",
-        group=TIMING,
-    )
-    measure_time: float | None = setting(
+    measure_time: float | None = _timing_setting(
         None,
         seconds(0.001, 3600),
         "SECONDS",
         "Time limit of a point's bandwidth pass. Default: 0.05 over mapped memory, else 0.2.",
-        changes="nothing",
-        group=TIMING,
     )
-    duration: float | None = setting(
-        None,
-        seconds(0.01, 30 * 86400),
-        "SECONDS",
-        "Soak: run each point this long and report its worst window.",
-        changes="nothing",
-        group=TIMING,
+    duration: float | None = _timing_setting(
+        None, seconds(0.01, 30 * 86400), "SECONDS", "Soak: run each point this long and report its worst window."
     )
     num_threads: tuple[int, ...] = setting(
         (1,), many(integer(1, MAX_LANES // 2)), "N,...", "Threads that post.", held_in="threads"
@@ -169,9 +142,7 @@ class PairOptions(RunOptions, BackendOptions):
     )
     recreate_xfer: bool = setting(False, flag, "", "Prepare anew inside every timed transfer.", held_in="renew")
     reregister_mem: bool = setting(False, flag, "", "Also register the initiator's memory anew.", held_in="renew")
-    no_ceiling: bool = setting(
-        False, flag, "", "Do not measure the reference copy beside each point.", changes="nothing", group=TIMING
-    )
+    no_ceiling: bool = _timing_setting(False, flag, "", "Do not measure the reference copy beside each point.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
