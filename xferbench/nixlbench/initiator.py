@@ -15,10 +15,11 @@ from xferbench.measure.initiator import run_study
 from xferbench.nixlbench import table
 from xferbench.nixlbench.console import INTERRUPTED, NixlbenchConsole
 from xferbench.nixlbench.plan import Plan, ProcessPair
-from xferbench.nixlbench.study import Figures, PairStudy, total_capacity_gb_s
+from xferbench.nixlbench.study import Exchange, Figures, PairStudy, total_capacity_gb_s
 from xferbench.results.kinds import Invocation
 from xferbench.results.model import Point, Result, SweepPoint
 from xferbench.results.observer import Observer
+from xferbench.sweep.options import Sweep
 
 _SHARED_GPU_WARNING = "devices share a GPU, so the figures are that card's memory, not a link"
 _NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; give --link_gbit_s"
@@ -27,19 +28,19 @@ _NO_CEILING_WARNING = "the link's rate is not known, so Network Util is nan; giv
 class PairRun(Observer):
     """Runs the sweep of one initiator and one target. Pair 0 also prints the table and saves the result."""
 
-    def __init__(self, plan: Plan, pair: ProcessPair, study: PairStudy, console: NixlbenchConsole) -> None:
-        self._plan, self._study, self._console = plan, study, console
+    def __init__(
+        self, plan: Plan, pair: ProcessPair, sweep: Sweep, console: NixlbenchConsole, exchange: Exchange | None = None
+    ) -> None:
+        self._plan, self._study, self._console = plan, PairStudy(plan, pair, sweep, exchange), console
         self._reports = pair.number == 0
         self.result: Result[SweepPoint] | None = None
         self.failure: str | None = None
 
     def run(self, target: str | None = None, token: str | None = None) -> None:
-        output = (self._reports and self._plan.flags.output) or None
+        output = Path(self._plan.flags.output) if self._reports and self._plan.flags.output else None
+        invocation = Invocation(target=target, token=token, output=output, observer=self)
         try:
-            self.result = result = run_study(
-                self._study,
-                Invocation(target=target, token=token, output=Path(output) if output else None, observer=self),
-            )
+            self.result = result = run_study(self._study, invocation)
         except XferbenchError as error:
             self.failure = str(error)
             return
@@ -71,17 +72,6 @@ class PairRun(Observer):
         self._console.warn(message)
 
 
-def _single_pair_exchange(name: str, figures: Figures | None) -> list[Figures]:
-    return [] if figures is None else [figures]
-
-
-def run_storage(plan: Plan, console: NixlbenchConsole) -> PairRun:
-    """Runs a storage benchmark, which takes one process and no target."""
-    run = PairRun(plan, plan.pairs[0], PairStudy(plan, plan.pairs[0], plan.sweep, _single_pair_exchange), console)
-    run.run()
-    return run
-
-
 class Barrier(Struct):
     """The name of the barrier that a pair has reached, and the figures that it shares there."""
 
@@ -107,8 +97,8 @@ class Initiator:
         self.runs: list[PairRun] = []
         self._threads: list[threading.Thread] = []
         for index, pair in enumerate(pairs):
-            exchange = functools.partial(self._exchange, index) if len(plan.pairs) > 1 else _single_pair_exchange
-            self.runs.append(PairRun(plan, pair, PairStudy(plan, pair, sweep, exchange), console))
+            exchange = functools.partial(self._exchange, index) if len(plan.pairs) > 1 else None
+            self.runs.append(PairRun(plan, pair, sweep, console, exchange))
             arguments = (index, targets[pair.number], token)
             self._threads.append(threading.Thread(target=self._run_pair, args=arguments, daemon=True))
 

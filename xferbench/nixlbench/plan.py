@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from xferbench.errors import UsageError
 from xferbench.nixlbench import support
-from xferbench.nixlbench.flags import Flags, TrafficFlags, WorkerFlags
-from xferbench.nixlbench.plugins import plugin_parameters
+from xferbench.nixlbench.flags import PLUGIN_FLAGS, Flags, TrafficFlags, WorkerFlags
 from xferbench.sweep.options import Sweep
 from xferbench.units import MIB, round_up
 
@@ -21,6 +20,15 @@ _SAME_IN_SWEEP = (
     "start_block_size", "max_block_size", "start_batch_size", "max_batch_size", "pipeline_depth", "recreate_xfer",
     "reregister_mem", "enable_pt", "prepared_xfer", "storage_enable_direct", "overwrite_files", "timeout",
 )  # fmt: skip
+_POSIX_QUEUES = {"AIO": "use_aio", "URING": "use_uring", "POSIXAIO": "use_posix_aio"}
+# A flag that is not listed here gives its plugin the parameter of the same name, without the plugin's prefix.
+_PARAMETER_NAMES = {
+    "gds_mt_num_threads": "thread_count",
+    "obj_bucket_name": "bucket",
+    "obj_crt_min_limit": "crtMinLimit",
+    "obj_accelerated_enable": "accelerated",
+    "obj_accelerated_type": "type",
+}
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Plan:
             "data_address": flags.data_address or None,
             "nixl_backend": flags.backend if is_plugin else None,
             "device_list": self.device_names or None,
-            "backend_param": plugin_parameters(flags) if is_plugin else None,
+            "backend_param": _plugin_parameters(flags) if is_plugin else None,
         }
         if self.is_storage:
             values |= {
@@ -170,6 +178,20 @@ class Plan:
 
     def command(self) -> list[str]:
         return ["xferbench", "nixlbench", *(f"--{name}={text}" for name, text in self.flag_texts().items())]
+
+
+def _plugin_parameters(flags: Flags) -> dict[str, str]:
+    if flags.backend not in PLUGIN_FLAGS:
+        return {"num_threads": str(flags.progress_threads)} if flags.progress_threads else {}
+    parameters = {}
+    for field in dataclasses.fields(PLUGIN_FLAGS[flags.backend]):
+        value = getattr(flags, field.name)
+        if field.name == "posix_api_type":
+            parameters[_POSIX_QUEUES[value]] = "true"
+        elif value:
+            key = _PARAMETER_NAMES.get(field.name, field.name.removeprefix(f"{flags.backend.lower()}_"))
+            parameters[key] = "true" if value is True else str(value)
+    return parameters
 
 
 def _items(text: str) -> list[str]:

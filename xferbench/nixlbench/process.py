@@ -10,7 +10,7 @@ from xferbench.control.secret import find_token
 from xferbench.errors import RunError, XferbenchError
 from xferbench.nixlbench import support, table
 from xferbench.nixlbench.console import INTERRUPTED, NixlbenchConsole
-from xferbench.nixlbench.initiator import Initiator, PairRun, run_storage
+from xferbench.nixlbench.initiator import Initiator, PairRun
 from xferbench.nixlbench.plan import Plan
 from xferbench.nixlbench.rendezvous import rendezvous
 from xferbench.nixlbench.runtimes import open_runtime
@@ -34,7 +34,8 @@ def run(plan: Plan, console: NixlbenchConsole) -> None:
     first: PairRun | None
     if plan.is_storage:
         console.print(_READY, *table.banner(plan), *table.header(plan))
-        first = run_storage(plan, console)
+        first = PairRun(plan, plan.pairs[0], plan.sweep, console)
+        first.run()
         failure = first.failure
     else:
         first, failure = _run_with_others(plan, console)

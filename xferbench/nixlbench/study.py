@@ -57,7 +57,8 @@ class _RowCase(Case):
 class PairStudy(Study):
     options: Sweep
 
-    def __init__(self, plan: Plan, pair: ProcessPair, sweep: Sweep, exchange: Exchange) -> None:
+    def __init__(self, plan: Plan, pair: ProcessPair, sweep: Sweep, exchange: Exchange | None) -> None:
+        """`exchange` is None if the run has no other pair."""
         super().__init__(sweep)
         self._plan, self._pair, self._exchange = plan, pair, exchange
         self.figures: list[Figures] = []  # every pair's figures for the latest row
@@ -108,7 +109,7 @@ class PairStudy(Study):
         return flows if flags.mode == "MG" else (flows[self._pair.number],)
 
     def _exchange_and_keep(self, name: str, figures: Figures | None) -> list[Figures]:
-        self.figures = self._exchange(name, figures)
+        self.figures = self._exchange(name, figures) if self._exchange else list(filter(None, [figures]))
         return self.figures
 
 
