@@ -204,7 +204,7 @@ def choice(what: str, *choices: str) -> Parser[str]:
 
 def integer(lowest: int, highest: int) -> Parser[int]:
     def parse(value: Any) -> int:
-        digits = word(value) if isinstance(value, bool) else str(value).strip().lower()
+        digits = str(value).strip().lower()
         try:
             number = int(digits, 16 if digits.startswith("0x") else 10)
         except ValueError:

@@ -266,9 +266,10 @@ def test_counters_that_rise_are_named(hosts_of, machine, evidence):
     assert all(text in found["link-errors"].evidence for text in ("GPU 0", "PCIe replays rose by 40", evidence))
 
 
-def test_a_side_counts_from_the_start_of_each_point():
+def test_a_side_counts_from_the_start_of_each_point(monkeypatch):
     side, counts, windows = Side("target", Host(role="target", pid=0)), {"drops": 5}, [Window(0, 0)]
-    side.regions[0], side.counter_sources["port"] = DramRegion.allocate(MIB), lambda: dict(counts)
+    side.regions[0] = DramRegion.allocate(MIB)
+    monkeypatch.setattr("xferbench.system.traffic.Traffic.error_counters", lambda _: dict(counts))
     for rise in (2, 0):
         side.arrange([Lane(0, 0, "read", Area(4096, 1, "contiguous"))])
         side.poison(windows, 1)

@@ -29,7 +29,7 @@ from xferbench.sweep.area import Area, Lane, Window
 from xferbench.sweep.arrivals import Draws, jobs_by_request
 from xferbench.sweep.case import burst_bytes
 from xferbench.system import limits
-from xferbench.system.counters import CounterSource, CounterWatch
+from xferbench.system.counters import CounterWatch
 from xferbench.system.facts import THROTTLED_BY_CPU_QUOTA, GpuState, Host
 from xferbench.system.network import LOOPBACK
 from xferbench.system.traffic import Traffic
@@ -81,7 +81,6 @@ class Side:
         self._filled: dict[tuple[int, int, int], int] = {}
         self._poisoned: tuple[list[Window], int] | None = None
         self._usage_start = (0.0, 0.0, 0)
-        self.counter_sources: dict[str, CounterSource] = {}  # keyed by device name
         self._counters = CounterWatch()
         self._gpus_at_rest: dict[int, GpuState] = {}  # the latest sample of each GPU while we gave it no work
 
@@ -112,7 +111,6 @@ class Side:
         region = self.regions[connection]
         if region.seg == "vram" and region.device not in self._gpus_at_rest:
             self._gpus_at_rest[region.device] = management.sample_at_rest(region.device)
-            self.counter_sources[f"GPU {region.device}"] = functools.partial(management.error_counters, region.device)
 
     def sample_gpus(self) -> list[GpuState]:
         """Looks again for other programs on the watched GPUs. Call it while both sides are idle."""
@@ -142,7 +140,8 @@ class Side:
                 is_source = (lane.op == "write" and area is not lane.reply) == (self.role == "initiator")
                 (sources if is_source else self._destinations).append(_LaneArea(index, lane.connection, area, blocks))
         self._fill(sources)
-        self._counters = CounterWatch([*self.counter_sources.values(), self._traffic.error_counters])
+        gpu_counters = [functools.partial(management.error_counters, index) for index in self._gpus_at_rest]
+        self._counters = CounterWatch([*gpu_counters, self._traffic.error_counters])
         self.lanes, self._lane_cpus = lanes, self.cpus or self._affinity.cpus_of(lanes)
 
     def _fill(self, sources: list[_LaneArea]) -> None:
@@ -251,7 +250,6 @@ class Side:
     def close(self) -> None:
         self.background_threads.release()
         self._affinity.release()
-        self.counter_sources.clear()
         self._gpus_at_rest.clear()
         self.arrange([])
         while self.regions:

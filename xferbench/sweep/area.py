@@ -94,11 +94,6 @@ class Area(Struct, frozen=True, array_like=True):
         whole_chunks = round_up(self.table_pages, max(*self.chunk_pages, 1))
         return round_up(whole_chunks * (self.layers or 1) * self.step_bytes, LINE_BYTES)
 
-    @property
-    def cells(self) -> int:
-        """Returns the number of page positions in a layer, if scattered."""
-        return self.positions(1)
-
     def positions(self, pages_each: int) -> int:
         """Returns the positions for scattered runs of pages. One in nine stays empty, to reveal stray writes."""
         return self.slots * -(-self.table_pages // pages_each) * 9 // 8

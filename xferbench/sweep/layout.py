@@ -22,8 +22,9 @@ def _offsets(area: Area, cut: Cut, chunk_pages: int, seed: int) -> Offsets:
         return _chunk_offsets(area, chunk_pages, seed)
     start, step_bytes = np.uint64(area.offset + GUARD_BYTES + cut.offset), area.step_of(cut.page_bytes)
     if area.layout == "scattered":
-        firsts = start + _shuffled(area.cells, area.slots * area.table_pages, seed) * np.uint64(step_bytes)
-        firsts = _repeated(firsts, area.layers, area.cells * step_bytes)
+        layer_positions = area.positions(pages_each=1)
+        firsts = start + _shuffled(layer_positions, area.slots * area.table_pages, seed) * np.uint64(step_bytes)
+        firsts = _repeated(firsts, area.layers, layer_positions * step_bytes)
     else:
         slot_starts = start + np.arange(area.slots, dtype=np.uint64) * np.uint64(area.slot_bytes)
         firsts = _repeated(slot_starts, area.pages, step_bytes)
