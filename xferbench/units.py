@@ -36,7 +36,7 @@ def format_size(size_bytes: int, *, exact: bool = True) -> str:
     for power in range(len(_PREFIXES), 0, -1):
         unit_bytes = KIB**power
         if size_bytes >= unit_bytes and (not exact or size_bytes * 4 % unit_bytes == 0):
-            return f"{round(size_bytes / unit_bytes, 2 if exact else 1):g} {_PREFIXES[power - 1]}iB"
+            return f"{round(size_bytes / unit_bytes, 2 if exact else 1):.15g} {_PREFIXES[power - 1]}iB"
     return f"{size_bytes} B"
 
 

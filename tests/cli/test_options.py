@@ -24,7 +24,7 @@ def test_what_is_no_size_is_refused(text):
         parse_size(text)
 
 
-@pytest.mark.parametrize("size_bytes", [1, 1023, 4097, 1536 << 10, 64 << 20, 5 << 30])
+@pytest.mark.parametrize("size_bytes", [1, 1023, 4097, 1536 << 10, 64 << 20, 5 << 30, 1234567 << 10, 10_486_016])
 def test_a_printed_size_reads_back_exactly(size_bytes):
     assert parse_size(format_size(size_bytes)) == size_bytes
 
