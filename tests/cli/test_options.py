@@ -29,6 +29,13 @@ def test_a_printed_size_reads_back_exactly(size_bytes):
     assert parse_size(format_size(size_bytes)) == size_bytes
 
 
+@pytest.mark.parametrize("options", [{"block_size": "4,096"}, {"block_size": "4K,1,048,576"}, {"batch_size": "1,024"}])
+def test_a_thousands_separator_does_not_make_a_list(options):
+    with pytest.raises(UsageError, match="may be one number or two"):
+        Sweep(**options)
+    assert Sweep(batch_size="1,128,1024").batch_size == (1, 128, 1024)
+
+
 def test_the_api_takes_text_or_values():
     assert Sweep(block_size="4K, 1.5 MiB", op_type="WRITE") == Sweep(block_size=[4096, 1536 << 10], op_type=["write"])
     assert Sweep(start_block_size="3K", max_block_size="13K").block_sizes() == (3072, 6144, 12288)
