@@ -97,7 +97,8 @@ class SimulatedFleet:
             points = [self._point(task, size_bytes, share) for size_bytes in task.order.sizes]
             outcomes.append(done := OrderDone(points, next((p.reason for p in points if p.reason), None)))
             if links := self._fabric.links(task):
-                done.probed = FlowReport(0, hops=(f"leaf{links[0][0]}", f"spine{links[0][1]}", f"leaf{links[1][0]}"))
+                hops = f"leaf{links[0][0]}", f"spine{links[0][1]}", f"leaf{links[1][0]}"
+                done.probed = FlowReport((task.flow, 0), hops=hops)
         return outcomes
 
     def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> dict[str, Any]:

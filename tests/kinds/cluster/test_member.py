@@ -11,5 +11,5 @@ from xferbench.kinds.cluster.options import ClusterOptions
 def test_a_member_serves_only_on_a_nic_that_its_own_user_named():
     with contextlib.closing(_Workers(ClusterOptions(device_list="lo"), "a secret")) as workers:
         with pytest.raises(RunError, match="--device-list does not name"):
-            workers.serve("127.0.0.1", BeTarget("eth1", 1, None))
-        assert len(workers.serve("127.0.0.1", BeTarget("lo", 1, None)).addresses) == 1
+            workers.serve(BeTarget("eth1", 1))
+        assert len(workers.serve(BeTarget("lo", 1)).addresses) == 1

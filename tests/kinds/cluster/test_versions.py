@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import sys
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -68,7 +69,7 @@ def test_under_a_launcher_both_sides_learn_which_to_upgrade(cli, header, tag, re
 
 def test_a_coordinator_that_never_answers_may_be_of_the_first_release(monkeypatch):
     monkeypatch.setattr(member, "JOIN_ALLOWANCE_S", 0)
-    monkeypatch.setattr(member, "_Workers", lambda *_: contextlib.ExitStack())
+    monkeypatch.setattr(member, "_Workers", Mock())
     with zmq.Context() as context, context.socket(zmq.ROUTER) as deaf:
         address = Address("127.0.0.1", deaf.bind_to_random_port("tcp://127.0.0.1"))
         with pytest.raises(PeerLost, match=r"never answered, so upgrade it if it has xferbench 0\.1\.0"):

@@ -1,7 +1,7 @@
 """Runs `--pattern allreduce`: the search's groups on the fleet, and the suspects that follow from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import structs
 
@@ -9,11 +9,11 @@ from xferbench.control.launchers import MAX_GLOO_RANKS, MAX_RANKS
 from xferbench.control.messages import Message
 from xferbench.errors import RunError
 from xferbench.judge.collectives import fleet_runs
-from xferbench.kinds.cluster import group_messages as m
+from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.blame import list_hosts
 from xferbench.kinds.cluster.group_search import GroupSearch, Hosts
-from xferbench.kinds.cluster.messages import Order
 from xferbench.kinds.cluster.options import ClusterOptions
+from xferbench.kinds.cluster.tasks import Fleet
 from xferbench.present.headlines import of_limit
 from xferbench.present.view import Rows
 from xferbench.results.model import CollectivePoint, GroupRun, Result, Suspect
@@ -22,20 +22,13 @@ from xferbench.wording import counted, format_number
 _GPU_SIZE_FACTOR = 16  # on GPUs the default size is this many times that of the pairs: 1 GiB on a fast network
 
 
-class GroupFleet(Protocol):
-    lost: dict[str, str]
-    public_ip: str | None
-
-    def ask(self, requests: Mapping[str, Message], within_s: float = ...) -> dict[str, Message]: ...
-
-
 class FleetAllReduce:
     def __init__(
         self,
-        fleet: GroupFleet,
+        fleet: Fleet,
         result: Result[Any],
         options: ClusterOptions,
-        pairs: Order,
+        pairs: m.Order,
         rails: Sequence[str | None],
         switches: Mapping[str, str],
     ) -> None:
@@ -78,7 +71,7 @@ class FleetAllReduce:
 
     def _measure(self, groups: Sequence[Hosts], purpose: str) -> list[float]:
         fleet, sizes = self._fleet, {group[0]: sum(map(self._ranks.__getitem__, group)) for group in groups}
-        replies = fleet.ask({host: m.OpenGroup(size, fleet.public_ip) for host, size in sizes.items()}, self._timeout_s)
+        replies = fleet.ask({host: m.OpenGroup(size) for host, size in sizes.items()}, self._timeout_s)
         orders = {}
         for group in groups:
             if isinstance(opened := replies.get(group[0]), m.GroupReply) and opened.address:

@@ -91,7 +91,6 @@ class Coordinator:
         self._absent: dict[int, str] = {}  # why a member will never join, by rank
         self._names: dict[Client, str] = {}
         self._clients: dict[str, Client] = {}
-        self.public_ip: str | None = None
         self._points: dict[str, dict[int, ClusterPoint]] = defaultdict(dict)  # by initiator, then point index
         self._is_gathering = True
         self._outage_watch = OutageWatch(options.timeout)
@@ -122,14 +121,12 @@ class Coordinator:
             if name not in self.lost:
                 client = self._joined[rank][0]
                 self._names[client], self._clients[name] = name, client
-        self.public_ip = next((client.hub_ip for client in self._names if not is_loopback(client.ip)), None)
-        replies = self.ask(
-            dict.fromkeys(self._clients, m.GetInventory()), self._options.timeout + _INVENTORY_ALLOWANCE_S
-        )
+        request = m.GetInventory(next((client.hub_ip for client in self._names if not is_loopback(client.ip)), None))
+        replies = self.ask(dict.fromkeys(self._clients, request), self._options.timeout + _INVENTORY_ALLOWANCE_S)
         inventories = {}
         for name in self._clients:
-            if isinstance(reply := replies.get(name), m.InventoryReply):
-                inventories[name] = reply.host_inventory
+            if isinstance(reply := replies.get(name), HostInventory):
+                inventories[name] = reply
             elif reply is not None:
                 self._lose(name, f"could not describe itself ({getattr(reply, 'error', None)})")
         return inventories
@@ -140,15 +137,15 @@ class Coordinator:
         results: dict[str, Message] = {}
         probed, by_target = self._probe(tasks), defaultdict(list)
         for task in tasks:
-            report = probed[task.initiator][0] if task.initiator in probed else None
+            report = probed.get(task.initiator)
             if report and (error := _blockage(task, report)):
                 results[task.initiator] = m.OrderDone([], error)
                 continue
             if report and task.is_tcp:
-                task.order.source_port = report.source_port
+                task.order.source_port = report.ports[0]
             by_target[task.target].append(task)
         serve = {
-            name: m.BeTarget(own[0].target_nic, len(own), self.public_ip, bool(own[0].order.source_port))
+            name: m.BeTarget(own[0].target_nic, len(own), bool(own[0].order.source_port))
             for name, own in by_target.items()
         }
         orders: dict[str, Message] = {}
@@ -164,30 +161,25 @@ class Coordinator:
             orders = {name: m.Go() for name, reply in replies.items() if isinstance(reply, m.Waiting)}
         done = {name: reply for name, reply in results.items() if isinstance(reply, m.OrderDone)}
         for name, outcome in done.items():
-            outcome.points = self._points_of(name)
-            if name in probed:
-                outcome.probed, outcome.flow_ports = probed[name][0], (probed[name][0].source_port, probed[name][1])
+            outcome.points, outcome.probed = self._points_of(name), probed.get(name)
         # A pair notices a dead or frozen target before the hub does, so the target of each failed pair is checked.
         failed = [task for task in tasks if task.initiator in done and done[task.initiator].error]
-        checks = {task.target: m.BeTarget(task.target_nic, 1, self.public_ip) for task in failed}
+        checks = {task.target: m.BeTarget(task.target_nic, 1) for task in failed}
         self.ask(checks, self._options.timeout)
         void = {task.initiator for task in failed if task.target in self.lost}
         return [None if task.initiator in void else done.get(task.initiator) for task in tasks]
 
-    def _probe(self, tasks: Sequence[Task]) -> dict[str, tuple[m.FlowReport, int]]:
-        """Probes the flows of the tasks that ask for it. Returns each report and target's port, by initiator."""
+    def _probe(self, tasks: Sequence[Task]) -> dict[str, m.FlowReport]:
+        """Probes the flows of the tasks that ask for it. Returns the reports, by initiator."""
         plans = [(task, task.probe) for task in tasks if task.probe]
-        opening = {
-            task.target: m.OpenPort(task.target_nic, plan.target_interface, self.public_ip) for task, plan in plans
-        }
+        opening = {task.target: m.OpenPort(task.target_nic, plan.target_interface) for task, plan in plans}
         opened = self.ask(opening, self._options.timeout)
         requests = {
-            task.initiator: m.ProbeFlow(reply.target, plan.interface, task.flow, task.order.flow_label, plan.with_hops)
+            task.initiator: m.ProbeFlow(reply, plan.interface, task.flow, task.order.flow_label, plan.with_hops)
             for task, plan in plans
             if isinstance(reply := opened.get(task.target), m.PortOpen)
         }
-        reports = self.ask(requests).items()
-        return {name: (each, requests[name].target.port) for name, each in reports if isinstance(each, m.FlowReport)}
+        return {name: reply for name, reply in self.ask(requests).items() if isinstance(reply, m.FlowReport)}
 
     def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> Heard:
         nonce, timeout_s, names = secrets.token_hex(8), self._options.timeout, list(interfaces)

@@ -15,14 +15,14 @@ from xferbench.control.group_server import GroupServer
 from xferbench.control.launchers import RankInfo
 from xferbench.control.messages import MAX_CAUSE_CHARACTERS
 from xferbench.errors import RunError, XferbenchError
-from xferbench.kinds.cluster import group_messages as m
+from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.collective.options import Collective
 from xferbench.ranks import messages as reports
 from xferbench.ranks.rank import RankArguments, run_rank
 from xferbench.results.model import CollectivePoint
 from xferbench.system import network
-from xferbench.system.address import Address, is_loopback, listen
+from xferbench.system.address import Address, listen
 
 _CALLS = 10
 _END_S = 1.0  # a rank that has not ended its last group after this long is replaced
@@ -34,22 +34,17 @@ class GroupRanks:
         self._children: list[Child] = []
         self._server: GroupServer | None = None
 
-    def answer(self, command: m.GroupCommand, own_ip: str, keep_alive: Callable[[], None]) -> m.GroupReply:
-        if isinstance(command, m.OpenGroup):
-            return self._open(command.public_ip if command.public_ip and is_loopback(own_ip) else own_ip, command)
-        return self._join(command, keep_alive) if isinstance(command, m.JoinGroup) else m.GroupReply()
-
     def close(self) -> None:
-        self._close_server(Stop(1, "the run has ended"))
+        self._close_server("the run has ended")
         self._end_children()
 
-    def _open(self, ip: str, request: m.OpenGroup) -> m.GroupReply:
-        self._close_server(Stop(1, "the group was given up"))
+    def open(self, ip: str, request: m.OpenGroup) -> m.GroupReply:
+        self._close_server("the group was given up")
         listener = listen(Address(ip, 0))
         self._server = GroupServer(listener, self._token, request.ranks, self._options.timeout, reports=reports.Report)
         return m.GroupReply(address=(ip, self._server.address.port))
 
-    def _join(self, order: m.JoinGroup, keep_alive: Callable[[], None]) -> m.GroupReply:
+    def join(self, order: m.JoinGroup, keep_alive: Callable[[], None]) -> m.GroupReply:
         """Sends this host's ranks to the group. Only its first host waits for the end, and returns the point."""
         if order.nics and not ({"all"} & {*self._options.device_list} or {*order.nics} <= {*self._options.device_list}):
             raise RunError("the coordinator asked for a NIC that this host's --device-list does not name")
@@ -82,12 +77,12 @@ class GroupRanks:
                 self._server.serve(keep_point)
             except XferbenchError as error:
                 done.error = str(error)[:MAX_CAUSE_CHARACTERS]
-        self._close_server(Stop(1, done.error) if done.error else Stop(0))
+        self._close_server(done.error)
         return done
 
-    def _close_server(self, stop: Stop) -> None:
+    def _close_server(self, error: str | None) -> None:
         if self._server is not None:
-            self._server.close(stop.exit_status, stop.error)
+            self._server.close(1 if error else 0, error or "")
         self._server = None
 
     def _end_children(self) -> None:

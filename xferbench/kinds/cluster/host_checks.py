@@ -1,22 +1,18 @@
 """Runs `xferbench check` on the hosts that have GPUs, before any of their GPUs is used for a pair."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from itertools import zip_longest
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import structs
 
 from xferbench.judge.fleet_checks import slower_than_the_fleet
-from xferbench.kinds.cluster.messages import CheckDone
+from xferbench.kinds.cluster.tasks import Fleet
 from xferbench.results.model import Result
 
 
-class CheckingFleet(Protocol):
-    def check_hosts(self, names: Sequence[str]) -> dict[str, CheckDone]: ...
-
-
-def run_checks(fleet: CheckingFleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
+def run_checks(fleet: Fleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
     """Adds the named hosts' checks to the result. A host that is slower than the fleet is checked a second time."""
     _check_once(fleet, result, names, warn)
     slow = {(host, point.test, point.subject) for host, point, _ in slower_than_the_fleet(result)}
@@ -26,7 +22,7 @@ def run_checks(fleet: CheckingFleet, result: Result[Any], names: Collection[str]
             point.like_speed = usual
 
 
-def _check_once(fleet: CheckingFleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
+def _check_once(fleet: Fleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
     by_machine: dict[str, list[str]] = defaultdict(list)
     for host in result.hosts:
         if host.gpus and host.hostname in names:

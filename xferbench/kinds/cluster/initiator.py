@@ -127,7 +127,7 @@ def main(member: Pipe) -> None:
         while True:
             if not isinstance(order := member.receive(Message), m.Order | m.ProbeFlow):
                 is_check = isinstance(order, m.CheckHost)
-                member.send(_check_host(options) if is_check else m.InventoryReply(_collect_inventory()))
+                member.send(_check_host(options) if is_check else _collect_inventory())
                 continue
             try:
                 if isinstance(order, m.ProbeFlow):

@@ -4,8 +4,9 @@ import ipaddress
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import field
 
+from xferbench.control.messages import Message
 from xferbench.errors import UsageError
 from xferbench.judge.fleet_pairs import host_model
 from xferbench.results.link_limits import find_port
@@ -15,12 +16,12 @@ from xferbench.system.facts import Host, Port
 _SAME_NETWORK_BITS, _FAR = 16, 128
 
 
-class HostInventory(Struct):
+class HostInventory(Message):
     """A host's hardware and addresses, as its member reports them."""
 
     host: Host
-    addresses: dict[str, str] = {}  # the IP address of each interface
-    switches: list[str] = []  # those that Slurm names above the host, its leaf first
+    addresses: dict[str, str] = field(default_factory=dict)  # the IP address of each interface
+    switches: list[str] = field(default_factory=list)  # those that Slurm names above the host, its leaf first
 
 
 class Inventory:

@@ -18,14 +18,15 @@ from xferbench.backends.tcp import TcpOptions
 from xferbench.control import children
 from xferbench.control.children import Child, Pipe
 from xferbench.control.host_launcher import JoinInfo
+from xferbench.control.launchers import LOOPBACK
 from xferbench.control.liveness import JOIN_ALLOWANCE_S, PING_INTERVAL_S, Liveness
 from xferbench.control.member import Member
 from xferbench.control.messages import MAX_CAUSE_CHARACTERS, MAX_MESSAGE_BYTES, Failure, Message, encode
 from xferbench.errors import PeerLost, RunError, UsageError, XferbenchError
 from xferbench.kinds.cluster import initiator, probes
 from xferbench.kinds.cluster import messages as m
-from xferbench.kinds.cluster.group_messages import GroupCommand
 from xferbench.kinds.cluster.group_ranks import GroupRanks
+from xferbench.kinds.cluster.inventory import HostInventory
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.measure import worker
 from xferbench.measure.target import Target
@@ -100,12 +101,11 @@ class _Workers:
 
     def __init__(self, options: ClusterOptions, token: str | None) -> None:
         self._options, self._token = options, token
-        self.group_ranks = GroupRanks(options, token)
+        self._group_ranks = GroupRanks(options, token)
         fork = children.can_fork()
         self._workers = [Child(worker.__name__, fork=fork)]
         self._initiator = self._start_initiator(fork)
-        self._targets: list[threading.Thread] = []
-        self._lifeline: tuple[int, ...] = ()
+        self._ip = LOOPBACK  # where this host listens; the request for the inventory settles it
         self._nic: str | None = None
         self._may_use_nccl = False  # it is set once the inventory shows the host's GPUs
         self._may_rename = False  # the host lacks a NIC that --device-list names, and may have it by another name
@@ -114,19 +114,47 @@ class _Workers:
         self._port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port_holder.bind(("", 0))
         self._data_port = options.part(TcpOptions).data_port or self._port_holder.getsockname()[1]
-        self._probed_port = contextlib.ExitStack()
-        self.cable_check: probes.CableCheck | None = None
+        self._serving = contextlib.ExitStack()  # ends the targets, or closes the port that probes connect to
+        self._cable_check: probes.CableCheck | None = None
 
-    def open_port(self, ip: str, request: m.OpenPort) -> m.PortOpen:
+    def answer(self, command: m.Command, coordinator: _CoordinatorClient) -> Message:
+        match command:
+            case m.GetInventory(public_ip):
+                own_ip = coordinator.local_address
+                self._ip = public_ip if public_ip and is_loopback(own_ip) else own_ip
+            case m.BeTarget() | m.OpenPort():
+                try:
+                    return self.serve(command) if isinstance(command, m.BeTarget) else self._open_port(command)
+                except (XferbenchError, OSError) as error:
+                    return Failure.of(error)
+            case m.OpenGroup():
+                return self._group_ranks.open(self._ip, command)
+            case m.JoinGroup():
+                return self._group_ranks.join(command, coordinator.keep_alive)
+            case m.RollCall():
+                return m.GroupReply()
+            case m.GetLinkDrops(nics):
+                return m.LinkDrops({nic: probes.link_drops(nic) for nic in nics})
+            case m.ListenOnRails():
+                self._cable_check = probes.CableCheck(command)
+                return m.CablesHeard({})
+            case m.Announce() if self._cable_check:
+                self._cable_check.announce()
+                return m.CablesHeard({})
+            case m.GetHeard() if self._cable_check:
+                return m.CablesHeard(self._cable_check.finish())
+        return self._ask_initiator(command, coordinator)
+
+    def _open_port(self, request: m.OpenPort) -> m.PortOpen:
         """Listens on the data port. The kernel answers a probe by itself, so no connection is ever accepted."""
-        self._stop_serving()
+        self._serving.close()
         self._change_rail(request.nic)
-        ip = (request.nic and request.interface and network.address_of(request.interface)) or ip
-        self._probed_port.enter_context(socket.create_server((ip, self._data_port), family=probes.family_of(ip)))
-        return m.PortOpen(m.ProbeTarget(ip, self._data_port))
+        ip = (request.nic and request.interface and network.address_of(request.interface)) or self._ip
+        self._serving.enter_context(listen(Address(ip, self._data_port)))
+        return m.PortOpen(ip, self._data_port)
 
-    def serve(self, ip: str, request: m.BeTarget) -> m.Serving:
-        self._stop_serving()
+    def serve(self, request: m.BeTarget) -> m.Serving:
+        self._serving.close()
         self._change_rail(request.nic)
         while len(self._workers) > request.count:
             self._workers.pop().end()
@@ -136,16 +164,19 @@ class _Workers:
         if request.pins_port:
             pinned: dict[str, Any] = {"data_port": self._data_port}
             options = TargetOptions(**options.changed() | pinned)
-        self._lifeline, addresses = os.pipe(), []
+        lifeline, cutter = map(self._serving.enter_context, socket.socketpair())
+        addresses = []
         for child in self._workers:
-            listener = listen(Address(ip, 0))
+            listener = listen(Address(self._ip, 0))
             addresses.append(str(Address(*listener.getsockname()[:2])))
             target = Target(listener, self._token, options, worker=child, keeps_worker=True)
-            self._targets.append(threading.Thread(target=target.serve, args=self._lifeline[:1], daemon=True))
-            self._targets[-1].start()
+            thread = threading.Thread(target=target.serve, args=[lifeline.fileno()], daemon=True)
+            thread.start()
+            self._serving.callback(thread.join)
+            self._serving.callback(cutter.shutdown, socket.SHUT_WR)  # runs before the join, and ends all targets
         return m.Serving(addresses)
 
-    def ask(self, command: m.Command, coordinator: _CoordinatorClient) -> Message:
+    def _ask_initiator(self, command: m.Command, coordinator: _CoordinatorClient) -> Message:
         if isinstance(command, m.Order):
             self._change_rail(command.nic)
         child = self._initiator
@@ -158,21 +189,21 @@ class _Workers:
             child.end(PING_INTERVAL_S)
             cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
             reply = m.OrderDone([], f"the initiator's process {cause}")
-        if isinstance(reply, m.InventoryReply):
-            host = reply.host_inventory.host
-            self._may_use_nccl = self._options.may_use_nccl(host)
-            self._may_rename = not all(find_port(host, nic) for nic in self._options.device_list)
+        if isinstance(reply, HostInventory):
+            self._may_use_nccl = self._options.may_use_nccl(reply.host)
+            self._may_rename = not all(find_port(reply.host, nic) for nic in self._options.device_list)
         elif isinstance(reply, m.OrderDone):
             coordinator.send_all_points()
             if reply.error and not reply.is_all_skipped:
-                self._replace_initiator()
+                child.end()
+                self._initiator = self._start_initiator()
             return m.OrderDone([], reply.error and reply.error[:MAX_CAUSE_CHARACTERS], reply.warnings)
         return reply
 
     def close(self) -> None:
-        self.group_ranks.close()
+        self._group_ranks.close()
         self._initiator.end()
-        self._stop_serving()
+        self._serving.close()
         for child in self._workers:
             child.end()
 
@@ -192,10 +223,6 @@ class _Workers:
         child.pipe.send((self._options, self._token))
         return child
 
-    def _replace_initiator(self) -> None:
-        self._initiator.end()
-        self._initiator = self._start_initiator()
-
     def _change_rail(self, nic: str | None) -> None:
         """Switches to `nic`. Under NCCL this restarts the processes, as it chooses its interface once per process."""
         if nic and not ({nic, "all"} & {*self._options.device_list} or self._may_rename):
@@ -204,16 +231,6 @@ class _Workers:
             self.close()
             self._initiator = self._start_initiator()
         self._nic = nic or self._nic
-
-    def _stop_serving(self) -> None:
-        self._probed_port.close()
-        if self._lifeline:
-            os.write(self._lifeline[1], b"\0")
-        while self._targets:
-            self._targets.pop().join()
-        for end in self._lifeline:
-            os.close(end)
-        self._lifeline = ()
 
 
 def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
@@ -232,7 +249,7 @@ def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
         try:
             coordinator.send(m.JoinCluster(join_info.rank, join_info.size, join_info.name, options.shared_digests()))
             while True:
-                coordinator.send(_answer(coordinator.receive(), coordinator, workers))
+                coordinator.send(workers.answer(coordinator.receive(), coordinator))
         except _ShutdownRequested as shutdown:
             if refusal := shutdown.args[0]:
                 raise UsageError(refusal) from None
@@ -242,31 +259,6 @@ def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
         finally:
             coordinator.close(m.INTERRUPTED if interrupts.pending() else None)
     return 0
-
-
-def _answer(command: m.Command, coordinator: _CoordinatorClient, workers: _Workers) -> Message:
-    if isinstance(command, GroupCommand):
-        return workers.group_ranks.answer(command, coordinator.local_address, coordinator.keep_alive)
-    match command:
-        case m.GetLinkDrops(nics):
-            return m.LinkDrops({nic: probes.link_drops(nic) for nic in nics})
-        case m.ListenOnRails():
-            workers.cable_check = probes.CableCheck(command)
-            return m.CablesHeard({})
-        case m.Announce() if workers.cable_check:
-            workers.cable_check.announce()
-            return m.CablesHeard({})
-        case m.GetHeard() if workers.cable_check:
-            return m.CablesHeard(workers.cable_check.finish())
-    if not isinstance(command, m.BeTarget | m.OpenPort):
-        return workers.ask(command, coordinator)
-    ip = (
-        command.public_ip if command.public_ip and is_loopback(coordinator.local_address) else coordinator.local_address
-    )
-    try:
-        return workers.serve(ip, command) if isinstance(command, m.BeTarget) else workers.open_port(ip, command)
-    except (XferbenchError, OSError) as error:
-        return Failure.of(error)
 
 
 def main(parent: Pipe) -> int:

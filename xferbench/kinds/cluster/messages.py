@@ -4,17 +4,18 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from xferbench.control.launchers import MAX_RANKS
 from xferbench.control.messages import Bye, Failure, Message, Name
-from xferbench.kinds.cluster.group_messages import GroupCommand, GroupReply
 from xferbench.kinds.cluster.inventory import HostInventory
 from xferbench.kinds.cluster.schedule import MAX_FAN_IN
 from xferbench.results.cluster_point import Blockage, ClusterPoint
-from xferbench.results.model import CheckPoint
+from xferbench.results.model import CheckPoint, CollectivePoint
 from xferbench.system.facts import Host
 
 INTERRUPTED = "was interrupted"  # the failure that a member's Bye carries after a signal
 
 Seg = Literal["dram", "vram"]
+_RankCount = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 
 def ping_interval_s(timeout_s: float) -> float:
@@ -44,11 +45,9 @@ class JoinCluster(Message):
 
 
 class GetInventory(Message):
-    pass
+    """Is the first request to every member."""
 
-
-class InventoryReply(Message):
-    host_inventory: HostInventory
+    public_ip: Name | None  # the address to listen on, if the member reached the coordinator over loopback
 
 
 class CheckHost(Message):
@@ -66,7 +65,6 @@ class BeTarget(Message):
 
     nic: Name | None
     count: Annotated[int, Meta(ge=1, le=MAX_FAN_IN)]
-    public_ip: Name | None  # the address to listen on, if the member reached the coordinator over loopback
     pins_port: bool = False  # tcp takes data on the port that `OpenPort` was answered with
 
 
@@ -75,20 +73,15 @@ class OpenPort(Message):
 
     nic: Name | None
     interface: Name | None  # that of the NIC; without one, the address for control is used
-    public_ip: Name | None
 
 
-class ProbeTarget(Struct):
+class PortOpen(Message):
     ip: Name
     port: Annotated[int, Meta(ge=1, le=65535)]
 
 
-class PortOpen(Message):
-    target: ProbeTarget
-
-
 class ProbeFlow(Message):
-    target: ProbeTarget
+    target: PortOpen
     interface: Name | None
     flow: Annotated[int, Meta(ge=0, le=32)]
     flow_label: int | None
@@ -96,7 +89,7 @@ class ProbeFlow(Message):
 
 
 class FlowReport(Message):
-    source_port: int
+    ports: tuple[int, int]  # the initiator's and the target's
     blocked: Blockage | None = None
     error: str | None = None
     hops: tuple[str | None, ...] = ()
@@ -174,19 +167,46 @@ class OrderDone(Message):
     points: list[ClusterPoint]  # empty when sent: the coordinator fills in those that came as PointsReport
     error: str | None = None
     warnings: tuple[str, ...] = ()
-    probed: FlowReport | None = None  # the coordinator fills in this and the next
-    flow_ports: tuple[int, int] | None = None
+    probed: FlowReport | None = None  # the coordinator fills this in
 
     @property
     def is_all_skipped(self) -> bool:
         return bool(self.points) and all(point.status == "skipped" for point in self.points)
 
 
+class OpenGroup(Message):
+    """Asks the first host of an all-reduce's group to listen for its ranks."""
+
+    ranks: _RankCount
+
+
+class JoinGroup(Message, kw_only=True):
+    size_bytes: int
+    device: Literal["cpu", "cuda"]
+    nics: tuple[Name, ...]
+    ip: Name = ""
+    port: int = 0
+    ranks: _RankCount = 1
+    first_rank: int = 0  # that of this host
+    local_ranks: _RankCount = 1
+
+
+class RollCall(Message):
+    """Asks a member for an empty GroupReply, to show that it is not frozen."""
+
+
+class GroupReply(Message):
+    address: tuple[Name, int] | None = None  # the answer to OpenGroup
+    point: CollectivePoint | None = None
+    error: str | None = None
+
+
 class Shutdown(Message):
     refusal: str | None = None
 
 
-_Measuring = JoinCluster | InventoryReply | Serving | Waiting | PointsReport | OrderDone | Failure | Bye
+_Measuring = JoinCluster | HostInventory | Serving | Waiting | PointsReport | OrderDone | Failure | Bye
 Report = _Measuring | PortOpen | FlowReport | CablesHeard | LinkDrops | GroupReply | CheckDone
-Probing = OpenPort | ProbeFlow | ListenOnRails | Announce | GetHeard | GetLinkDrops
-Command = GetInventory | CheckHost | BeTarget | Order | Go | Receipt | Shutdown | Probing | GroupCommand
+_Probing = OpenPort | ProbeFlow | ListenOnRails | Announce | GetHeard | GetLinkDrops
+_Grouping = OpenGroup | JoinGroup | RollCall
+Command = GetInventory | CheckHost | BeTarget | Order | Go | Receipt | Shutdown | _Probing | _Grouping

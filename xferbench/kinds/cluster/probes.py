@@ -24,7 +24,7 @@ _IP_RECVERR, _IPV6_RECVERR, _EXTENDED_ERROR_BYTES = 11, 25, 16
 _BROADCAST = "255.255.255.255"
 
 
-def family_of(ip: str) -> socket.AddressFamily:
+def _family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
@@ -36,7 +36,7 @@ def probe_flow(request: m.ProbeFlow, timeout_s: float) -> m.FlowReport:
     for port in range(first_port, first_port + _PORTS_PER_FLOW):
         with contextlib.suppress(OSError), _bound(request.target.ip, (source_ip, port)):
             break
-    report = m.FlowReport(port)
+    report = m.FlowReport((port, request.target.port))
     with _bound(request.target.ip, (source_ip, port)) as probe:
         probe.settimeout(wait_s)
         try:
@@ -56,7 +56,7 @@ def probe_flow(request: m.ProbeFlow, timeout_s: float) -> m.FlowReport:
 
 @contextlib.contextmanager
 def _bound(peer_ip: str, source: tuple[str, int], kind: int = socket.SOCK_STREAM) -> Iterator[socket.socket]:
-    with socket.socket(family_of(peer_ip), kind) as probe:
+    with socket.socket(_family_of(peer_ip), kind) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # closing frees the ports
         probe.bind(source)
@@ -74,7 +74,7 @@ def _is_acknowledged(probe: socket.socket, sent_bytes: int, wait_s: float) -> bo
 
 def _hops(source: tuple[str, int], target: tuple[str, int], kind: int, most: int) -> Iterator[str | None]:
     """Yields the address of each router on the way, from the ICMP errors for packets that expire there."""
-    family = family_of(target[0])
+    family = _family_of(target[0])
     level, limit, errors, place = (
         (socket.IPPROTO_IP, socket.IP_TTL, _IP_RECVERR, slice(4, 8))
         if family == socket.AF_INET

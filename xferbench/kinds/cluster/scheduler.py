@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
-from typing import cast
 
 from msgspec import structs
 
@@ -13,7 +12,7 @@ from xferbench.judge.assess import judge_result
 from xferbench.judge.fleet import unnamed_faults
 from xferbench.judge.fleet_checks import shares_of_slow_gpus
 from xferbench.kinds.cluster import schedule
-from xferbench.kinds.cluster.all_reduce import FleetAllReduce, GroupFleet
+from xferbench.kinds.cluster.all_reduce import FleetAllReduce
 from xferbench.kinds.cluster.blame import Blame, list_hosts
 from xferbench.kinds.cluster.fabric import describe_fabric
 from xferbench.kinds.cluster.host_checks import run_checks
@@ -87,7 +86,7 @@ class ClusterScheduler:
         self._narrow_down()
         self._load_uplinks()
         if options.pattern == "allreduce":
-            fleet, rails, leaves = cast(GroupFleet, self._fleet), self.inventory.rails, self._topology.leaf_of
+            fleet, rails, leaves = self._fleet, self.inventory.rails, self._topology.leaf_of
             self._all_reduce = FleetAllReduce(fleet, recorder.result, options, self._maker.order, rails, leaves)
             self._all_reduce.run(self._warn)
         elif options.pattern != "pairs":
@@ -229,7 +228,7 @@ class ClusterScheduler:
             if report := outcome.probed:
                 for point in outcome.points:
                     point.hops, point.blocked = report.hops, report.blocked if outcome.error else None
-                    point.flow_ports = outcome.flow_ports if task.is_tcp else None
+                    point.flow_ports = report.ports if task.is_tcp else None
             for end in task.ends:
                 self._failures[end] = self._failures[end] + 1 if outcome.error else 0
             for warning in outcome.warnings:

@@ -2,26 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from xferbench.judge import fleet_setup
 from xferbench.kinds.cluster.inventory import Inventory
+from xferbench.kinds.cluster.tasks import Fleet
 from xferbench.results.model import Suspect
 
 
-class SetupFleet(Protocol):
-    def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> fleet_setup.Heard:
-        """Has the hosts broadcast on their IP interfaces, which are given by host and rail."""
-
-    def link_drops(self, nics: Mapping[str, list[str]]) -> dict[str, dict[str, dict[str, int]]]:
-        """Returns the counters of lost links, by host, NIC and name."""
-
-
 class SetupChecks:
-    def __init__(self, inventory: Inventory, fleet: SetupFleet) -> None:
+    def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self._inventory, self._fleet = inventory, fleet
         self.suspects: list[Suspect] = []
         self.faulty: set[tuple[str | None, str | None]] = set()  # the host and rail of each

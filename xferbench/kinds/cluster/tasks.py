@@ -1,15 +1,15 @@
 """Turns pair tests into the tasks that a `Fleet` measures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import structs
 
-from xferbench.kinds.cluster.host_checks import CheckingFleet
+from xferbench.control.messages import Message
+from xferbench.judge.fleet_setup import Heard
 from xferbench.kinds.cluster.inventory import Inventory
-from xferbench.kinds.cluster.messages import Order, OrderDone
+from xferbench.kinds.cluster.messages import CheckDone, Order, OrderDone
 from xferbench.kinds.cluster.options import ClusterOptions
-from xferbench.kinds.cluster.setup_checks import SetupFleet
 from xferbench.results.cluster_point import LEAST_BANDWIDTH_BYTES, ClusterPoint, PairTest, Stage
 
 
@@ -39,13 +39,23 @@ class Task(NamedTuple):
         return [] if self.order.is_own else [(self.initiator, rail, "initiator"), (self.target, rail, "target")]
 
 
-class Fleet(SetupFleet, CheckingFleet, Protocol):
+class Fleet(Protocol):
     lost: dict[str, str]  # why each lost host was lost, by its name
 
     def measure(self, tasks: Sequence[Task]) -> list[OrderDone | None]: ...
 
     def points_so_far(self, initiator: str) -> list[ClusterPoint]:
         """Returns the points that an initiator has verified, or found to be wrong data, in the latest `measure`."""
+
+    def check_hosts(self, names: Sequence[str]) -> dict[str, CheckDone]: ...
+
+    def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> Heard:
+        """Has the hosts broadcast on their IP interfaces, which are given by host and rail."""
+
+    def link_drops(self, nics: Mapping[str, list[str]]) -> dict[str, dict[str, dict[str, int]]]:
+        """Returns the counters of lost links, by host, NIC and name."""
+
+    def ask(self, requests: Mapping[str, Message], within_s: float = ...) -> dict[str, Message]: ...
 
 
 class TaskMaker:
