@@ -1,7 +1,7 @@
 """Names the paths and links of a rail, for the bad runs that no NIC or switch explains."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from xferbench.judge import thresholds as t
@@ -18,24 +18,21 @@ _MOST_LINKS = 2  # more bad links than this on one rail share something in the f
 
 def blame_paths_and_links(blame: RailBlame) -> None:
     """Runs bad tests again on the same flow, and then on others. A link is bad on all flows, and a path on some."""
-    flows: dict[tuple[str, str], dict[int, PairTest]] = defaultdict(dict)
-    for test in blame.by_test:
-        flows[test[:2]][test.flow] = test
     paths, links, waiting = list[PairTest](), list[PairTest](), {}
     for test in _open_tests(blame):
-        bad, others = blame.count_alone(test)[0], [flow for flow in flows[test[:2]].values() if flow != test]
+        bad, others = blame.count_alone(test)[0], [flow for flow in blame.flows[test[:2]] if flow != test]
         has_good_flow = any(map(blame.has_passed, others))
         if bad >= _RUNS and (has_good_flow or len(others) >= _FLOWS - 1):
             (paths if has_good_flow else links).append(test)
             continue
-        fresh = [test._replace(flow=flow) for flow in range(2 * _FLOWS) if flow not in flows[test[:2]]]
+        fresh = [new for flow in range(2 * _FLOWS) if (new := test._replace(flow=flow)) not in blame.flows[test[:2]]]
         fresh = fresh[: 0 if has_good_flow else min(_FLOWS - 1 - len(others), _RUNS)]
         # The bad flow runs between the others, so that a fault which comes and goes is not taken for a path.
         turns = itertools.zip_longest(fresh, [test] * (_RUNS - bad))
         is_new = not any(run.stage == "retest" for run in blame.by_test[test])
         waiting[test] = [test] if is_new else [each for turn in turns for each in turn if each]
     # Each test of a cut-off pair waits for a timeout, so one pair that fails on every flow speaks for the others.
-    cut_off = _cut_off_together(blame, [*links, *waiting], flows)
+    cut_off = _cut_off_together(blame, [*links, *waiting])
     if any(test in cut_off for test in links):
         links, waiting = list(dict.fromkeys([*links, *cut_off])), {}
     elif cut_off:
@@ -54,7 +51,7 @@ def blame_paths_and_links(blame: RailBlame) -> None:
         paths, links = paths + in_fabric, [test for test in links if test not in in_fabric]
     blame.culprits += _links(blame, links)
     if paths:
-        blame.culprits.append(_path(blame, paths, flows))
+        blame.culprits.append(_path(blame, paths))
     if not watched and (wrong := [run for run in blame.unexplained if is_wrong(run)]):
         hosts = list(dict.fromkeys(host for run in wrong for host in run.test[:2]))
         remark = "it did not recur with one part, so the evidence cannot decide between these hosts and the switches"
@@ -83,13 +80,11 @@ def _open_tests(blame: RailBlame) -> list[PairTest]:
     return list(tests.values())
 
 
-def _cut_off_together(
-    blame: RailBlame, tests: Sequence[PairTest], flows: Mapping[tuple[str, str], Mapping[int, PairTest]]
-) -> list[PairTest]:
+def _cut_off_together(blame: RailBlame, tests: Sequence[PairTest]) -> list[PairTest]:
     """Returns the tests whose pairs have moved nothing, if those are too many to be links and share no host."""
 
     def has_worked(pair: tuple[str, str]) -> bool:
-        runs = (run for flow in flows[pair].values() for run in blame.by_test[flow])
+        runs = (run for flow in blame.flows[pair] for run in blame.by_test[flow])
         return any(point.status == "ok" or point.mismatch for run in runs for point in run.points)
 
     dead = [test for test in tests if not has_worked(test[:2])]
@@ -135,26 +130,22 @@ def _is_cleared(blame: RailBlame, end: NicEnd, bad_runs: Sequence[JudgedRun]) ->
     return blame.passes(end) and any(rate_gb_s(point) > least_gb_s for point in good)
 
 
-def _path(
-    blame: RailBlame, tests: Sequence[PairTest], flows: Mapping[tuple[str, str], Mapping[int, PairTest]]
-) -> Culprit:
+def _path(blame: RailBlame, tests: Sequence[PairTest]) -> Culprit:
     """Names the first hop of each bad flow that none of its pair's good flows took, and the hosts of bad flows."""
     hops: Counter[str] = Counter()
     for test in tests:
-        good = [r for flow in flows[test[:2]].values() if blame.has_recovered(flow) for r in blame.by_test[flow]]
+        good = [r for flow in blame.flows[test[:2]] if blame.has_recovered(flow) for r in blame.by_test[flow]]
         cleared = {hop for run in good for hop in run.points[0].hops}
         taken = itertools.chain(*zip(*filter(None, (run.points[0].hops for run in blame.by_test[test])), strict=False))
         hops.update(itertools.islice((hop for hop in taken if hop and cleared and hop not in cleared), 1))
-    first, runs = (
-        blame.by_test[tests[0]][-1].points[0],
-        [r for test in tests for r in blame.by_test[test] if r.fault],
-    )
+    first = blame.by_test[tests[0]][-1].points[0]
+    runs = [run for test in tests for run in blame.by_test[test] if run.fault]
     remarks = [f"such as {first.sender} to {first.receiver}"]
     if first.flow_ports:
         remarks[0] += " from port {} to port {}".format(*first.flow_ports)
     elif first.traits.flow_labels:
         remarks[0] += f" with flow label {first.traits.flow_labels[0]}"
-    has_good_flow = any(blame.has_passed(flow) for test in tests for flow in flows[test[:2]].values())
+    has_good_flow = any(blame.has_passed(flow) for test in tests for flow in blame.flows[test[:2]])
     remarks.append(f"while {'other flows of the same hosts pass' if has_good_flow else 'they pass with other hosts'}")
     if hops:
         remarks.append(f"only the bad flows go through {', '.join(hops)}")

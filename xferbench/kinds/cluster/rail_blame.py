@@ -102,6 +102,9 @@ class RailBlame:
             self.by_test[run.test].append(run)
             for end in ends_of(run.test):
                 self.by_end[end].append(run)
+        self.flows: dict[tuple[str, str], list[PairTest]] = defaultdict(list)  # the tests, by sender and receiver
+        for test in self.by_test:
+            self.flows[test[:2]].append(test)
         self.unexplained = [run for run in self.runs if run.fault]
         self.culprits: list[Culprit] = []
         self.is_dead = bool(self.runs) and all(point.status != "ok" for run in self.runs for point in run.points)
