@@ -44,7 +44,6 @@ class Blame:
         self._inventory, self._lost = inventory, lost
         self.baseline = baseline = FleetBaseline(points, inventory.hosts, tolerance_percent)
         self.wanted = Wanted()
-        self.loopbacks: list[PairTest] = []  # wanted too, to tell a host that is short of CPU from a bad NIC
         self._loopbacks_gb_s: dict[str, list[float]] = defaultdict(list)
         for point in points:
             if point.is_own and point.stage == "control" and not point.is_for_latency:
@@ -74,7 +73,7 @@ class Blame:
 
     def hosts_in_doubt(self) -> list[str]:
         """Returns the hosts whose tests are still wanted, and pairs that were often bad alone for no known cause."""
-        hosts = {host for test in self.wanted.tests + self.loopbacks for host in test[:2]}
+        hosts = {host for test in self.wanted.tests for host in test[:2]}
         for rail in self.rails:
             bad = [run for run in rail.unexplained if run.alone and not is_late(run)]
             counts = Counter(frozenset(run.test[:2]) for run in bad)
@@ -154,7 +153,7 @@ class Blame:
     def _want_loopbacks(self, hosts: Sequence[str], runs: int) -> bool:
         """Asks for a loopback on each host that has had fewer than `runs`, and returns whether there is any."""
         missing = [PairTest.loopback(name) for name in hosts if len(self._loopbacks_gb_s.get(name, ())) < runs]
-        self.loopbacks += [test for test in missing if test not in self.loopbacks]
+        self.wanted.loopbacks += [test for test in missing if test not in self.wanted.loopbacks]
         return bool(missing)
 
     def _under_the_limit(self) -> Iterator[Suspect]:

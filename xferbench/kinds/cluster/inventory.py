@@ -72,6 +72,10 @@ class Inventory:
     def has(self, host: str, rail: str | None) -> bool:
         return rail is None or self.nic(host, rail) in self._usable[host]
 
+    def nics_of(self, host: str) -> dict[str, str]:
+        """Returns the rails that the host can use, each with the host's own name for its NIC."""
+        return {rail: self.nic(host, rail) or rail for rail in self.rails if rail and self.has(host, rail)}
+
     def gpu_for(self, host: str, rail: str | None) -> int:
         return self._gpus[host][rail]
 

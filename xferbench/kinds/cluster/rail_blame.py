@@ -50,10 +50,11 @@ class Wanted:
     together: list[PairTest] = field(default_factory=list)  # these need not run alone, as only passing counts
     retests: list[PairTest] = field(default_factory=list)
     watches: list[PairTest] = field(default_factory=list)
+    loopbacks: list[PairTest] = field(default_factory=list)  # to tell a host that is short of CPU from a bad NIC
 
     @property
     def tests(self) -> list[PairTest]:
-        return [*self.together, *self.retests, *self.watches]
+        return [*self.together, *self.retests, *self.watches, *self.loopbacks]
 
 
 def islands_of(groups: Mapping[str, str], runs: Iterable[JudgedRun]) -> list[list[str]]:

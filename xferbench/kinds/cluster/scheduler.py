@@ -97,14 +97,14 @@ class ClusterScheduler:
         """Runs the tests that the blame asks for, with a control before them and after each round that was bad."""
         for _ in range(_MOST_PASSES):
             found = self._update_result()
-            if not (found and (found.wanted.tests or found.loopbacks)):
+            if not (found and found.wanted.tests):
                 break
             self._run_controls(found, found.wanted.tests)
             stages: list[tuple[Stage, list[PairTest], Topology | None]] = [
                 ("retest", found.wanted.together, None),
                 ("retest", found.wanted.retests, self._topology),
                 ("watch", found.wanted.watches, self._topology),
-                ("control", found.loopbacks, self._topology),
+                ("control", found.wanted.loopbacks, self._topology),
             ]
             for stage, tests, topology in stages:
                 for steps in schedule.retest_rounds(tests, topology):
@@ -274,9 +274,8 @@ class ClusterScheduler:
         options, fan_in = self._options, max(Counter(test.receiver for test in step).values(), default=1)
         duration_s = options.duration or options.measure_time or _LOAD_S
         count = options.num_iter or max(2, round(duration_s / transfer_s / fan_in))
-        tasks = [
-            self._maker.task(test, "write", "load") for test in step
-        ]  # a host is the initiator of one flow at most
+        # A host is the initiator of one flow at most.
+        tasks = [self._maker.task(test, "write", "load") for test in step]
         for task in tasks:
             task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
         self.rounds, self.steps, self._pattern, self._is_alone = self.rounds + 1, self.steps + 1, pattern, False

@@ -18,10 +18,10 @@ class SetupChecks:
         self.suspects: list[Suspect] = []
         self.faulty: set[tuple[str | None, str | None]] = set()  # the host and rail of each
         self._rails = [rail for rail in inventory.rails if rail]
-        self._nics = {host: [nic for _, nic in self._nics_of(host)] for host in inventory.hosts}
-        self._started_s, self._first_drops = time.monotonic(), fleet.link_drops(self._nics)
+        self._nics = {host: inventory.nics_of(host) for host in inventory.hosts}
+        self._started_s, self._first_drops = time.monotonic(), self._link_drops()
         for rail in self._rails:
-            usable = [host for host in inventory.hosts if inventory.has(host, rail)]
+            usable = [host for host in inventory.hosts if rail in self._nics[host]]
             for host, expected in inventory.expected.items():
                 if rail in expected and not inventory.has(host, rail):
                     nic, port = inventory.nic(host, rail) or rail, inventory.port(host, rail)
@@ -30,16 +30,12 @@ class SetupChecks:
                 rail, fleet_setup.odd_mtus({host: port for host in usable if (port := inventory.port(host, rail))})
             )
             addresses = {host: inventory.address(host, rail) for host in usable}
-            nics = {host: (inventory.nic(host, rail) or rail, ip) for host, ip in addresses.items() if ip}
+            nics = {host: (self._nics[host][rail], ip) for host, ip in addresses.items() if ip}
             self._add(rail, fleet_setup.shared_addresses(inventory.hosts, nics))
         self.suspects += fleet_setup.missing_gpus(inventory.hosts)
         interfaces = {
-            host: {
-                rail: name
-                for rail in self._rails
-                if inventory.has(host, rail) and (name := inventory.interface(host, rail))
-            }
-            for host in inventory.hosts
+            host: {rail: name for rail in nics if (name := inventory.interface(host, rail))}
+            for host, nics in self._nics.items()
         }
         if any(len(own) > 1 for own in interfaces.values()):
             for suspect in fleet_setup.swapped_cables(fleet.check_cables(interfaces)):
@@ -55,17 +51,14 @@ class SetupChecks:
     def look_for_flaps(self) -> None:
         """Names each NIC that has lost its link since the start, also between its tests."""
         seconds = time.monotonic() - self._started_s
-        for name, by_nic in self._fleet.link_drops(self._nics).items():
-            for rail, nic in self._nics_of(name):
+        for name, by_nic in self._link_drops().items():
+            for rail, nic in self._nics[name].items():
                 first = self._first_drops.get(name, {}).get(nic, {})
                 risen = Counter({counter: by_nic.get(nic, {}).get(counter, 0) - n for counter, n in first.items()})
                 self._add(rail, fleet_setup.flapping_port(name, self._inventory.hosts[name], nic, +risen, seconds))
 
-    def _nics_of(self, host: str) -> list[tuple[str, str]]:
-        """Returns the rails that the host can use, each with the host's own name for its NIC."""
-        return [
-            (rail, self._inventory.nic(host, rail) or rail) for rail in self._rails if self._inventory.has(host, rail)
-        ]
+    def _link_drops(self) -> dict[str, dict[str, dict[str, int]]]:
+        return self._fleet.link_drops({host: [*nics.values()] for host, nics in self._nics.items()})
 
     def _add(self, rail: str | None, suspects: Iterable[Suspect]) -> None:
         for suspect in suspects:
