@@ -132,7 +132,10 @@ def _measure(case: RankCase[P], options: GroupOptions, save: Callable[[Sequence[
         for done, point in enumerate(case.points, 1):
             if point.status == "ok":
                 with group_client.doing(f"measuring {point.method}, {case.name}"):
-                    _measure_point(case, point)
+                    try:
+                        case.measure(point)
+                    except WrongResult as error:
+                        point.status, point.reason = "failed", str(error)
             _report(group, messages.Advanced())
             if group.rank == 0 and time.monotonic() - saved_s >= _SAVE_INTERVAL_S:
                 so_far = copy.deepcopy(case.points if repeat else case.points[:done])
@@ -174,13 +177,6 @@ def _conclude(case: RankCase[P], points: list[P], barriers: list[timing.Samples]
         if case.group.cores_per_rank < 1:
             point.warnings.append("there are more ranks than cores, so the times include waiting for a core")
         point.warnings += warnings
-
-
-def _measure_point(case: RankCase[P], point: P) -> None:
-    try:
-        case.measure(point)
-    except WrongResult as error:
-        point.status, point.reason = "failed", str(error)
 
 
 def _ok_points(case: RankCase[P]) -> list[P]:

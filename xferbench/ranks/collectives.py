@@ -1,6 +1,5 @@
 """All-gather and all-to-all for the torch baselines: on NCCL, on gloo, or as plain copies into peers' heaps."""
 
-import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,47 +14,30 @@ Traffic = Sequence[Sequence[int]]
 """`traffic[sender][receiver]` is how many rows that sender sends to that receiver."""
 
 
-class ReceiveBuffers(abc.ABC):
-    """Named buffers that collectives deliver into. Put a barrier between two deliveries to the same one."""
-
-    path: str  # how the bytes move, in a few words
-
-    @abc.abstractmethod
-    def own(self, name: str) -> Tensor: ...
-
-    @abc.abstractmethod
-    def all_gather(self, name: str, part: Tensor) -> None:
-        """Writes each rank's `part` into every rank's buffer `name`, at the sender's index."""
-
-    @abc.abstractmethod
-    def all_to_all(self, rows: Mapping[str, Tensor], traffic: Traffic) -> None:
-        """Sends each tensor's rows, given sorted by receiver, into the buffer of its name, packed by sender."""
-
-    @abc.abstractmethod
-    def close(self) -> None: ...
-
-
-def open_receive_buffers(group: Group, layout: Layout) -> ReceiveBuffers:
+def open_receive_buffers(group: Group, layout: Layout) -> "_HeapReceiveBuffers | _DistributedReceiveBuffers":
+    """Returns named buffers that collectives deliver into. Put a barrier between two deliveries to the same one."""
     if group.collectives == "heap":
         return _HeapReceiveBuffers(group, layout)
     return _DistributedReceiveBuffers(group, layout)
 
 
-class _HeapReceiveBuffers(ReceiveBuffers):
+class _HeapReceiveBuffers:
     def __init__(self, group: Group, layout: Layout) -> None:
         self._group = group
         self._heap = Heap(group, layout)
-        self.path = f"copies, {self._heap.path}"
+        self.path = f"copies, {self._heap.path}"  # how the bytes move, in a few words
 
     def own(self, name: str) -> Tensor:
         return self._heap.own(name)
 
     def all_gather(self, name: str, part: Tensor) -> None:
+        """Writes each rank's `part` into every rank's buffer `name`, at the sender's index."""
         for peer in self._group.peers():
             self._heap.everywhere(name)[peer][self._group.rank].copy_(part)
         self._group.barrier()
 
     def all_to_all(self, rows: Mapping[str, Tensor], traffic: Traffic) -> None:
+        """Sends each tensor's rows, given sorted by receiver, into the buffer of its name, packed by sender."""
         rank = self._group.rank
         starts = [sum(sent[peer] for sent in traffic[:rank]) for peer in range(self._group.size)]
         for name, tensor in rows.items():
@@ -68,7 +50,7 @@ class _HeapReceiveBuffers(ReceiveBuffers):
         self._heap.close()
 
 
-class _DistributedReceiveBuffers(ReceiveBuffers):
+class _DistributedReceiveBuffers:
     def __init__(self, group: Group, layout: Layout) -> None:
         self._group = group
         self._backend = group.process_groups.get(group.collectives)

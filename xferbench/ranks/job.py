@@ -1,6 +1,5 @@
 """Runs a multi-rank command. Its first process starts ranks, serves their group and keeps the result, without torch."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -85,8 +84,7 @@ def _run_job(options: GroupOptions, rank_infos: list[RankInfo], invocation: Invo
         for rank_info in rank_infos:
             children.append(Child(rank.__name__))
             children[-1].pipe.send(rank.RankArguments(rank_info.with_port(group_server.address.port), token, options))
-        record_report = functools.partial(_record_report, recorder, options.repeats, {}, [])
-        error = _supervise(group_server, children, recorder, record_report)
+        error = _supervise(group_server, children, recorder, options.repeats)
         # The result is on disk before the ranks hear of the end, as a launcher kills the rest once one has left.
         cause = None if error is None else interrupts.explain(str(error))
         recorder.conclude(cause, interrupted=isinstance(error, RankInterrupted))
@@ -104,27 +102,23 @@ def _run_job(options: GroupOptions, rank_infos: list[RankInfo], invocation: Invo
     return result
 
 
-def _supervise(
-    group_server: GroupServer,
-    children: list[Child],
-    recorder: Recorder,
-    record_report: Callable[[int, messages.Report], None],
-) -> XferbenchError | None:
+def _supervise(server: GroupServer, children: list[Child], recorder: Recorder, repeats: int) -> XferbenchError | None:
     """Serves the ranks until they finish, and returns the error that ended the job early, or None."""
+    record_report = _report_handler(recorder, repeats)
     try:
-        while not group_server.is_finished:
-            group_server.serve(record_report)
+        while not server.is_finished:
+            server.serve(record_report)
             recorder.catch_up()
-            if death := _find_dead_rank(group_server, children):
+            if death := _find_dead_rank(server, children):
                 return death
             if interrupts.take():
-                group_server.check_alive()  # a launcher's signal may be its answer to a rank's death
+                server.check_alive()  # a launcher's signal may be its answer to a rank's death
                 return RankInterrupted()
     except UsageError:
         raise
     except PeerLost as error:
         time.sleep(0.1)  # a connection closes a moment before its process can be reaped
-        return _find_dead_rank(group_server, children) or error
+        return _find_dead_rank(server, children) or error
     except XferbenchError as error:
         return error
     return None
@@ -137,35 +131,28 @@ def _find_dead_rank(group_server: GroupServer, children: list[Child]) -> PeerLos
     return None
 
 
-def _record_report(
-    recorder: Recorder,
-    repeats: int,
-    hosts: dict[int, Host],
-    planned: list[Point],
-    rank_number: int,
-    report: messages.Report,
-) -> None:
-    result = recorder.result
-    if isinstance(report, messages.Described):
-        hosts[rank_number] = report.host
-        result.hosts = [host for _, host in sorted(hosts.items())]
-    elif isinstance(report, messages.Planning):
-        planned += _decode(result.kind, report.points)
-    elif isinstance(report, messages.Planned):
-        recorder.warn_of_build("core", result.build)
-        for warning in report.warnings:
-            recorder.warn(warning)
-        recorder.plan(planned, repeats)
-        recorder.write()
-        if any(point.status != "skipped" for point in planned):
-            recorder.show()
-    elif isinstance(report, messages.Advanced):
-        recorder.advance()
-    else:
-        for index, point in enumerate(_decode(result.kind, report.points), report.first_index):
-            recorder.record(point, index, report.is_final)
+def _report_handler(recorder: Recorder, repeats: int) -> Callable[[int, messages.Report], None]:
+    result, hosts, planned = recorder.result, dict[int, Host](), list[Point]()
+    decode = msgspec.msgpack.Decoder(list.__class_getitem__(KINDS[result.kind].point)).decode
 
+    def record(rank_number: int, report: messages.Report) -> None:
+        if isinstance(report, messages.Described):
+            hosts[rank_number] = report.host
+            result.hosts = [host for _, host in sorted(hosts.items())]
+        elif isinstance(report, messages.Planning):
+            planned.extend(decode(report.points))
+        elif isinstance(report, messages.Planned):
+            recorder.warn_of_build("core", result.build)
+            for warning in report.warnings:
+                recorder.warn(warning)
+            recorder.plan(planned, repeats)
+            recorder.write()
+            if any(point.status != "skipped" for point in planned):
+                recorder.show()
+        elif isinstance(report, messages.Advanced):
+            recorder.advance()
+        else:
+            for index, point in enumerate(decode(report.points), report.first_index):
+                recorder.record(point, index, report.is_final)
 
-def _decode(kind: str, points: bytes) -> list[Point]:
-    decoded: list[Point] = msgspec.msgpack.decode(points, type=list.__class_getitem__(KINDS[kind].point))
-    return decoded
+    return record

@@ -1,5 +1,6 @@
 """Runs one rank of a command. The work is on a second thread, so that the main one can exit even if that hangs."""
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -32,7 +33,11 @@ class RankArguments(NamedTuple):
 def main(parent: Pipe) -> int:
     children.die_with_parent()
     interrupts.watch_for_resumption()
-    return run_rank(*parent.receive(RankArguments)).exit_status
+    with contextlib.suppress(ConnectionError):  # the parent closed the pipe
+        while (stop := run_rank(*parent.receive(RankArguments))).exit_status == 0:
+            parent.send(stop)
+        return stop.exit_status
+    return 0
 
 
 def join_group(rank_info: RankInfo, token: str | None, options: GroupOptions) -> GroupClient:
@@ -46,10 +51,10 @@ def join_group(rank_info: RankInfo, token: str | None, options: GroupOptions) ->
     return GroupClient(rank_info.address, token, options.timeout, Join(rank_info.rank, rank_info.size, settings), check)
 
 
-def run_rank(rank_info: RankInfo, token: str | None, options: GroupOptions, cleans_up: bool = False) -> Stop:
+def run_rank(rank_info: RankInfo, token: str | None, options: GroupOptions) -> Stop:
     """Joins the group and runs the workload. Returns the Stop message, which holds the whole job's exit status.
 
-    With `cleans_up`, a job that ended well leaves nothing open, so that this process can join another.
+    A job that ended well leaves nothing open, so that this process can join another.
     """
     try:
         group_client = join_group(rank_info, token, options)
@@ -64,7 +69,7 @@ def run_rank(rank_info: RankInfo, token: str | None, options: GroupOptions, clea
             raise KeyboardInterrupt
         time.sleep(_WATCH_INTERVAL_S)
     stop = group_client.stop
-    if cleans_up and stop.exit_status == 0:
+    if stop.exit_status == 0:
         worker.join()
         group_client.close()
     return stop

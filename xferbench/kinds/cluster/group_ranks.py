@@ -7,9 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from xferbench import interrupts
-from xferbench.control import children
-from xferbench.control.children import Child, Pipe
+from xferbench.control.children import Child
 from xferbench.control.group_client import Stop
 from xferbench.control.group_server import GroupServer
 from xferbench.control.launchers import RankInfo
@@ -19,7 +17,7 @@ from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.collective.options import Collective
 from xferbench.ranks import messages as reports
-from xferbench.ranks.rank import RankArguments, run_rank
+from xferbench.ranks import rank
 from xferbench.results.model import CollectivePoint
 from xferbench.system import network
 from xferbench.system.address import Address, listen
@@ -51,7 +49,9 @@ class GroupRanks:
         if not all(map(_has_ended_well, self._children)):
             self._end_children()
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **_nic_variables(order.nics)}
-        self._children += [Child(__name__, env=environment) for _ in range(order.local_ranks - len(self._children))]
+        self._children += [
+            Child(rank.__name__, env=environment) for _ in range(order.local_ranks - len(self._children))
+        ]
         own = self._options
         options = Collective(
             minbytes=order.size_bytes, maxbytes=order.size_bytes, device=order.device, num_iter=own.num_iter or _CALLS,
@@ -60,7 +60,7 @@ class GroupRanks:
         )  # fmt: skip
         for local_rank, child in enumerate(self._children):
             rank_info = RankInfo(order.first_rank + local_rank, order.ranks, local_rank, Address(order.ip, order.port))
-            child.pipe.send(RankArguments(rank_info, self._token, options))
+            child.pipe.send(rank.RankArguments(rank_info, self._token, options))
         return self._serve(keep_alive) if order.first_rank == 0 else m.GroupReply()
 
     def _serve(self, keep_alive: Callable[[], None]) -> m.GroupReply:
@@ -105,11 +105,3 @@ def _nic_variables(nics: tuple[str, ...]) -> dict[str, str]:
     if nics[0].partition(":")[0] in network.rdma_devices():
         return {"NCCL_IB_HCA": f"={','.join(nics)}"}
     return {"NCCL_SOCKET_IFNAME": f"={','.join(nics)}", "GLOO_SOCKET_IFNAME": nics[0]}
-
-
-def main(member: Pipe) -> None:
-    children.die_with_parent()
-    interrupts.watch_for_resumption()
-    with contextlib.suppress(ConnectionError):  # the member closed the pipe
-        while (stop := run_rank(*member.receive(RankArguments), cleans_up=True)).exit_status == 0:
-            member.send(stop)
