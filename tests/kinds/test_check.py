@@ -48,7 +48,7 @@ def faults_named(alter, quick=False, last_description=None):
     def ask(request, *_):
         if isinstance(request, worker.Describe):
             return (result.points and last_description) or server(), {}
-        return (alter([structs.replace(healthy[p.test, p.subject], attempts=p.attempts) for p in request]),)
+        return alter([structs.replace(healthy[p.test, p.subject], attempts=p.attempts) for p in request])
 
     def record(point, index=None, **_):
         result.points[slice(len(result.points), None) if index is None else slice(index, index + 1)] = [point]

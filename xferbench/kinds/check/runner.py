@@ -46,21 +46,21 @@ class _WorkerProcess:
         while self._child is None:
             self._child = Child(worker.__name__, fork=self._may_fork and can_fork())
             try:
-                self._exchange(self._child, worker.StartDriver(self.has_driver_hung), None, self.start_limit_s)
+                self._exchange(self._child, self.has_driver_hung, self.start_limit_s)
             except _WorkerLost as lost:
                 if self.has_driver_hung or not lost.has_hung:
                     raise _WorkerLost(f"the test's process did not start: {lost}") from None
                 self.has_driver_hung = True
-        return self._exchange(self._child, request, host, limit_s)
+        return self._exchange(self._child, (request, host), limit_s)
 
-    def _exchange(self, child: Child, request: object, host: Host | None, limit_s: float) -> Any:
-        child.pipe.send((request, host))
+    def _exchange(self, child: Child, request: object, limit_s: float) -> Any:
+        child.pipe.send(request)
         for _ in range(round(limit_s / _POLL_S)):  # counted, so that time spent suspended is no hang
             if interrupts.pending():
                 raise KeyboardInterrupt
             if select.select([child.pipe], [], [], _POLL_S)[0]:
                 with contextlib.suppress(OSError):
-                    return child.pipe.receive(tuple)
+                    return child.pipe.receive(object)
                 self.end(grace_s=1)
                 raise _WorkerLost(f"the test's process {child.describe_end(child.poll() or 0)}")
         self.end()
@@ -169,7 +169,7 @@ class _ServerCheck:
 
     def _measure(self, step: Step) -> Step:
         try:
-            (points,) = self._process.ask(step, self._host, self._options.timeout * max(1, len(step) / 4))
+            points = self._process.ask(step, self._host, self._options.timeout * max(1, len(step) / 4))
         except _WorkerLost as lost:
             fault: Any = "hang" if lost.has_hung else None
             points = [structs.replace(point, status="failed", reason=str(lost), fault=fault) for point in step]

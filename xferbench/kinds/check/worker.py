@@ -42,13 +42,6 @@ _DRAM_POOL_BYTES = 128 * MIB, 512 * MIB  # the least and the most
 
 
 @dataclass(frozen=True)
-class StartDriver:
-    """Is the first request to a process. It is made apart, so that the time that it takes is no test's."""
-
-    hides_gpus: bool
-
-
-@dataclass(frozen=True)
 class Describe:
     """Asks for the host's description and its error counters."""
 
@@ -58,12 +51,13 @@ class Describe:
 def main(parent: Pipe) -> None:
     children.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the parent closed the pipe
-        if parent.receive(tuple)[0].hides_gpus:
+        # The first request starts the driver, so that its time is no test's. It says whether to hide the GPUs.
+        if parent.receive(bool):
             os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
-        parent.send((driver.device_count(),))
+        parent.send(driver.device_count())
         while True:
             request, host = parent.receive(tuple)
-            parent.send(_describe(request) if isinstance(request, Describe) else (_run_step(request, host),))
+            parent.send(_describe(request) if isinstance(request, Describe) else _run_step(request, host))
 
 
 def _describe(request: Describe) -> tuple[Host, dict[str, int]]:
