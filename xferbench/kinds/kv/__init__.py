@@ -17,7 +17,7 @@ KIND = Kind(
     },
     options=KvOptions,
     point=KvPoint,
-    view=f"{__name__}.load_view:VIEW",
+    view=f"{__name__}.view:VIEW",
     run=f"{__name__}.load:run",
     plan=f"{__name__}.plan_output:describe_plans",
     takes_target=True,
