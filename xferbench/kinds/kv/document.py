@@ -1,6 +1,5 @@
 """Reads a model's JSON or YAML file key by key, with errors that name the file and the key."""
 
-import copy
 import json
 import re
 import reprlib
@@ -36,9 +35,7 @@ class Document:
         return (self.get(str, "model_type") or "").strip().lower()
 
     def changed(self, values: Mapping[str, Any]) -> "Document":
-        other = copy.copy(self)
-        other.values = {**self.values, **values}
-        return other
+        return Document({**self.values, **values}, self.where)
 
     def find(self, *keys: str) -> str | None:
         """Returns the first of `keys` that has a value."""

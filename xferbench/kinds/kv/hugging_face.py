@@ -62,7 +62,7 @@ def read_model(model: str, has_given_dtype: bool = False) -> PagedCache:
         defaults=defaults,
         follows=vllm_layout.NAME,
         served_page_size=functools.partial(vllm_layout.page_size, config),
-        packed=vllm_layout.packed_rows if vllm_layout.packs_rows(config) else None,
+        packed=vllm_layout.packed_rows if config.family in families.COMPRESSED else None,
         warnings=(f"{name} {note}; see --kv-dtype",) if note else (),
     )
 

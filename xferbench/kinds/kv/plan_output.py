@@ -10,7 +10,7 @@ from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.plan import KvPlan, LoadPlan
 from xferbench.kinds.kv.planner import plan_kv
 from xferbench.present.spreadsheet import format_rows
-from xferbench.present.text import counted, format_number
+from xferbench.present.text import TextTable, counted, format_number
 from xferbench.results import store
 from xferbench.units import format_size
 
@@ -35,13 +35,12 @@ def describe_plans(options: KvOptions, data_format: str, warn: Callable[[str], N
 def _describe_model(plans: list[KvPlan], link_gbit_s: float | None) -> str:
     first, rows = plans[0], [_cells(plan) for plan in plans]
     titles = list(dict.fromkeys(title for row in sorted(rows, key=len, reverse=True) for title in row))
-    widths = {title: max(len(title), *(len(row.get(title, "")) for row in rows)) for title in titles}
+    heading, *row_lines = TextTable(titles, [[row.get(title, "") for title in titles] for row in rows]).lines()
     scope = "All ranks' cache" if first.access_pattern else "What the fullest decode rank gets"
     scope += f", following {first.follows}"
-    lines = [f"{first.model}: {counted(first.layers, 'layer')}, {first.attention}", scope, ""]
-    lines.append("  ".join(title.rjust(width) for title, width in widths.items()))
-    for plan, row in zip(plans, rows, strict=True):
-        lines.append("  ".join(row.get(title, "").rjust(width) for title, width in widths.items()))
+    lines = [f"{first.model}: {counted(first.layers, 'layer')}, {first.attention}", scope, "", heading]
+    for plan, row_line in zip(plans, row_lines, strict=True):
+        lines.append(row_line)
         for group in plan.groups:
             holder, piece = ("layer group", "row") if group.is_packed else ("layer", "page")
             lines.append(

@@ -60,16 +60,6 @@ class KvTransfer:
             **structs.asdict(self.deployment),
         )
 
-    @property
-    def over_limit_reason(self) -> str | None:
-        """Says why the transfer has too many blocks to be measured, or returns None if it has not."""
-        groups = [group for pair in self.rank_transfers.pairs for group in pair.block_groups]
-        largest = max(groups, key=lambda group: group.batch)
-        if largest.batch <= MAX_BATCH:
-            return None
-        remedy = "use --kv-layout hnd" if largest.cuts and largest.cuts[0].pieces > 1 else "raise --page-size"
-        return f"a transfer of {largest.batch} blocks is over the limit of {MAX_BATCH}; {remedy}, or lower --tokens"
-
 
 def plan_kv(options: KvOptions, *, warn: Callable[[str], None] = warnings.warn) -> list[KvPlan]:
     """Returns what `xferbench kv --plan` prints: a plan for each model and each combination of the options' lists."""
@@ -113,7 +103,13 @@ def _loads(transfer: KvTransfer, lengths: tuple[int, ...], rates: tuple[float, .
 
 
 def first_over_limit_reason(kv_transfers: list[KvTransfer]) -> str | None:
-    return next(filter(None, (transfer.over_limit_reason for transfer in kv_transfers)), None)
+    """Says why a transfer has too many blocks to be measured, or returns None if none has."""
+    for transfer in kv_transfers:
+        groups = [group for pair in transfer.rank_transfers.pairs for group in pair.block_groups]
+        if (largest := max(groups, key=lambda group: group.batch)).batch > MAX_BATCH:
+            remedy = "use --kv-layout hnd" if largest.cuts and largest.cuts[0].pieces > 1 else "raise --page-size"
+            return f"a transfer of {largest.batch} blocks is over the limit of {MAX_BATCH}; {remedy}, or lower --tokens"
+    return None
 
 
 def read_kv_transfers(options: KvOptions, warn: Callable[[str], None]) -> list[KvTransfer]:

@@ -47,10 +47,6 @@ def _hybrid_page_size(config: Document, groups: Groups, asked: int, tp: int) -> 
     return round_up(round_up(math.ceil(state_bytes / token_bytes), max(asked, least)), _HYBRID_MULTIPLE)
 
 
-def packs_rows(config: Document) -> bool:
-    return config.family in families.COMPRESSED
-
-
 def packed_rows(layer_counts: LayerCounts, page_tokens: int) -> LayerCounts:
     """Returns the cache as rows, each holding one page of a group of layers, with the number of such groups.
 
