@@ -75,7 +75,7 @@ def sweep_gb_s(near: Prefix, far: Prefix, options: str) -> tuple[float, float]:
         sweep = f"initiator --target {FAR_IP}:5555 --backend tcp --op-type write {options} -o".split()
         subprocess.run([*near, *XFERBENCH, *sweep, output], check=True, stdout=subprocess.DEVNULL)
         points = [point for point in store.load(output).points if point.status == "ok"]
-    return plateau_of(points).point.bandwidth_gb_s or 0.0, max(point.bandwidth_gb_s for point in points)
+    return plateau_of(points)[0].bandwidth_gb_s or 0.0, max(point.bandwidth_gb_s for point in points)
 
 
 @click.command(help=__doc__)

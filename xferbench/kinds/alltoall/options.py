@@ -7,12 +7,8 @@ from xferbench.errors import UsageError
 from xferbench.ranks.options import RankOptions
 from xferbench.settings import choice, integer, many, setting
 
-MAX_TOKENS = 1 << 18
-MAX_HIDDEN = 1 << 17
 MAX_EXPERTS = 4096
-MAX_TOP_K = 64
 METHODS = ("torch", "eager", "graph", "step")
-DTYPES = ("bf16", "fp8")
 
 
 def experts_per_rank(experts: int, ranks: int) -> int:
@@ -29,14 +25,14 @@ class AllToAll(RankOptions):
     kind: ClassVar[str] = "alltoall"
 
     tokens: tuple[int, ...] = setting(
-        (), many(integer(1, MAX_TOKENS)), "N,...", "Tokens on each rank. Default: 128,4096 on GPUs; 16,256 on CPUs."
+        (), many(integer(1, 1 << 18)), "N,...", "Tokens on each rank. Default: 128,4096 on GPUs; 16,256 on CPUs."
     )
-    hidden: int = setting(7168, integer(1, MAX_HIDDEN), "N", "Elements in a token. Default: 7168.")
+    hidden: int = setting(7168, integer(1, 1 << 17), "N", "Elements in a token. Default: 7168.")
     experts: int = setting(256, integer(1, MAX_EXPERTS), "N", "Experts on all ranks together. Default: 256.")
-    top_k: int = setting(8, integer(1, MAX_TOP_K), "N", "Experts that each token chooses. Default: 8.")
+    top_k: int = setting(8, integer(1, 64), "N", "Experts that each token chooses. Default: 8.")
     dtype: tuple[str, ...] = setting(
         ("bf16",),
-        many(choice("dtype", *DTYPES)),
+        many(choice("dtype", "bf16", "fp8")),
         "TYPE,...",
         "What is dispatched: bf16 (default), or fp8 with a scale for each 128 elements. Combine is in bf16.",
     )

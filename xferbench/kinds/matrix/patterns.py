@@ -20,14 +20,12 @@ class PatternCase(Case):
 
 def options_for(pattern: str, options: MatrixOptions) -> MatrixOptions:
     """Returns the options with the memory types and operation of `pattern`. The GPUs are always the initiators."""
-    if pattern in HOST_PATTERNS:
-        op = HOST_PATTERNS[pattern]
-        return replace(
-            options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("dram",), op_type=(op,)
-        )
     if pattern == "pairs":
         return options
-    return replace(options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("vram",))
+    options = replace(options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("vram",))
+    if pattern in HOST_PATTERNS:
+        return replace(options, target_seg_type=("dram",), op_type=(HOST_PATTERNS[pattern],))
+    return options
 
 
 def gpu_numbers(host: Host, devices: int | None) -> range:

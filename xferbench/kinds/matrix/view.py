@@ -30,6 +30,7 @@ def _device(title: str, field: str, pattern_with_one_device: str) -> Option[Matr
 
 _INITIATOR = _device("initiator", "initiator_device", "one-to-all")
 _TARGET = _device("target", "target_device", "all-to-one")
+_DEVICE_AXES: dict[str, Any] = {"row_title": "initiator's device", "column_title": "target's device"}
 
 
 def _block(point: MatrixPoint) -> str:
@@ -44,8 +45,7 @@ def _percent_of_limit(point: MatrixPoint) -> float | None:
 
 
 def _pair_grid(points: Sequence[MatrixPoint], figure: Figure[MatrixPoint], title: str) -> Grid:
-    grid = Grid.of(points, _INITIATOR, _TARGET, figure, title)
-    return replace(grid, row_title="initiator's device", column_title="target's device")
+    return replace(Grid.of(points, _INITIATOR, _TARGET, figure, title), **_DEVICE_AXES)
 
 
 def _traffic_grid(point: MatrixPoint, title: str, field: str) -> Grid:
@@ -64,15 +64,7 @@ def _pattern_grid(points: Sequence[MatrixPoint], title: str) -> Grid:
             place = str(part.initiator_device), str(part.target_device) if point.target_seg == "vram" else "host"
             cells[place] = cells.get(place, 0) + (getattr(part, "active_gb_s", None) or part.bandwidth_gb_s or 0)
     rows, columns = (sorted({place[side] for place in cells}, key=lambda name: name.zfill(4)) for side in (0, 1))
-    return Grid(
-        title=title,
-        unit="GB/s",
-        row_title="initiator's device",
-        column_title="target's device",
-        rows=rows,
-        columns=columns,
-        cells=cells,
-    )
+    return Grid(title=title, unit="GB/s", rows=rows, columns=columns, cells=cells, **_DEVICE_AXES)
 
 
 def _grids(points: Sequence[MatrixPoint]) -> list[Grid]:

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xferbench.judge.result_index import ResultIndex, rate_gb_s, transfer_bytes
 from xferbench.present.text import MISSING, format_limit_share, format_number, format_share
@@ -17,30 +16,25 @@ _RISING_RATIO = 1.1
 _LEVEL_SHARE = 0.9
 
 
-@dataclass(frozen=True)
-class Plateau:
-    point: SweepPoint  # the measured point that represents the plateau, with its own limit and reference copy
-    is_rising: bool  # the rate still rises at the largest size, so the true plateau is higher
-    smallest: SweepPoint
-    half: SweepPoint  # the smallest transfer that reaches half the plateau
-    is_half_a_bound: bool  # the next smaller size was not measured, so the size of `half` is only an upper bound
-
-
 def plateau_rows(latency: Figure[SweepPoint], index: ResultIndex) -> Rows:
     title = "plateau" if len(index.transfers) > len(index.series) else "rate"
     rows = []
     for name, points in index.series.items():
-        plateau = plateau_of(points)
-        best, latency_us = plateau.point, latency.value(plateau.smallest)
-        at_least, at_most = ">= " if plateau.is_rising else "", "<= " if plateau.is_half_a_bound else ""
+        best, is_rising = plateau_of(points)
+        ordered = _by_size(points)
+        half = next(point for point in ordered if rate_gb_s(point) >= rate_gb_s(best) / 2)
+        # If the next smaller size was not measured, the size that reaches half the plateau is only an upper bound.
+        is_exact = any(transfer_bytes(point) < transfer_bytes(half) <= 2 * transfer_bytes(point) for point in ordered)
+        at_least, at_most = ">= " if is_rising else "", "" if is_exact else "<= "
+        latency_us = latency.value(ordered[0])
         rows.append({
             "case": name,
             title: f"{at_least}{format_number(best.bandwidth_gb_s)} GB/s",
             "of limit": format_limit_share(best.bandwidth_gb_s, best.limit_gb_s),
             "limit": limit_path(best) if best.limit_gb_s else "unknown",
             "of reference": format_share(best.bandwidth_gb_s, reference_gb_s(best)),
-            "latency": f"{format_number(latency_us)} us at {_size(plateau.smallest)}" if latency_us else MISSING,
-            "half the plateau": f"{at_most}{_size(plateau.half)}" if points[1:] else MISSING,
+            "latency": f"{format_number(latency_us)} us at {_size(ordered[0])}" if latency_us else MISSING,
+            "half the plateau": f"{at_most}{_size(half)}" if points[1:] else MISSING,
         })  # fmt: skip
     return rows
 
@@ -49,17 +43,18 @@ def _size(point: SweepPoint) -> str:
     return format_size(point.block_bytes) + (f" x {point.batch}" if point.batch > 1 else "")
 
 
-def plateau_of(points: Sequence[SweepPoint]) -> Plateau:
-    """Finds the plateau of a series, whose points differ only in size."""
-    ordered = sorted(points, key=lambda point: (transfer_bytes(point), point.batch))
+def _by_size(points: Sequence[SweepPoint]) -> list[SweepPoint]:
+    return sorted(points, key=lambda point: (transfer_bytes(point), point.batch))
+
+
+def plateau_of(points: Sequence[SweepPoint]) -> tuple[SweepPoint, bool]:
+    """Returns the point that represents a series' plateau, and whether the rate still rises at the largest size."""
+    ordered = _by_size(points)
     by_batch: dict[int, list[SweepPoint]] = {}
     for point in ordered:
         by_batch.setdefault(point.batch, []).append(point)
     lines = list(by_batch.values()) if any(line[1:] for line in by_batch.values()) else [ordered]
-    best, is_rising = max(map(_top_of, lines), key=lambda top: rate_gb_s(top[0]))
-    half = next(point for point in ordered if rate_gb_s(point) >= rate_gb_s(best) / 2)
-    is_bound = not any(transfer_bytes(point) < transfer_bytes(half) <= 2 * transfer_bytes(point) for point in ordered)
-    return Plateau(best, is_rising, ordered[0], half, is_bound)
+    return max(map(_top_of, lines), key=lambda top: rate_gb_s(top[0]))
 
 
 def _top_of(line: Sequence[SweepPoint]) -> tuple[SweepPoint, bool]:
