@@ -5,13 +5,15 @@ import pytest
 
 import xferbench
 from benchmarks.all_reduce_simulation import FAULTS, run_trial
+from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
 from tests.fixtures.judged import healthy_result
 from tests.fixtures.rank_harness import torchrun_variables
 from xferbench.judge.collectives import check_fleet_speed
 from xferbench.kinds.cluster.exports import format_prometheus
 from xferbench.kinds.cluster.group_search import GroupSearch
+from xferbench.kinds.cluster.messages import GroupReply, JoinGroup
 from xferbench.present.spreadsheet import format_csv
-from xferbench.results.model import GroupRun
+from xferbench.results.model import CollectivePoint, GroupRun
 
 HOSTS = [f"node{number}" for number in range(9)]
 
@@ -42,6 +44,25 @@ def test_a_host_that_freezes_leaves_its_partners_unblamed():
     search = GroupSearch(HOSTS, measure, tolerance=0.1, lost=lost)
     search.run()
     assert (search.culprits, search.fleet_gb_s) == ([], 10)
+
+
+def test_a_host_with_another_name_for_its_nic_joins_on_that_nic():
+    stocks, fleet = stocks_of(6, 1), SimulatedFleet(lambda point: None, 1)
+    for number, stock in enumerate(stocks.values()):
+        stock.host.ports[0].name, stock.host.ports[0].kind = (name := "ens5" if number == 2 else "eth0"), "ethernet"
+        stock.addresses = {name: f"10.0.0.{number + 1}"}
+    shape = {"op": "all-reduce", "datatype": "float", "size_bytes": 4, "count": 1, "ranks": 2}
+    point = CollectivePoint(method="gloo", device="cpu", bus_gb_s=10, **shape)
+
+    def ask(requests, _within_s=None):
+        joins = {host: order for host, order in requests.items() if isinstance(order, JoinGroup)}
+        broken = {order.ip for host, order in joins.items() if order.nics != (*stocks[host].addresses,)}
+        errors = {host: "no such interface" for host, order in joins.items() if order.ip in broken}
+        return {host: GroupReply((host, 1), point, errors.get(host)) for host in requests}
+
+    fleet.ask = ask
+    result, _ = simulate(stocks, fleet, pattern="allreduce", backend="tcp", device_list="eth0")
+    assert (result.suspects, {run.bus_gb_s for run in result.groups}) == ([], {10})
 
 
 def run_on_four_hosts(cli, options):

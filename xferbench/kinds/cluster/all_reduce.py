@@ -12,6 +12,7 @@ from xferbench.judge.collectives import fleet_runs
 from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.blame import list_hosts
 from xferbench.kinds.cluster.group_search import GroupSearch, Hosts
+from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.tasks import Fleet
 from xferbench.present.headlines import of_limit
@@ -29,7 +30,7 @@ class FleetAllReduce:
         result: Result[Any],
         options: ClusterOptions,
         pairs: m.Order,
-        rails: Sequence[str | None],
+        inventory: Inventory,
         switches: Mapping[str, str],
     ) -> None:
         """It takes the memory and size from the order of the `pairs`. `switches` has the hosts' leaves, if known."""
@@ -38,8 +39,11 @@ class FleetAllReduce:
         self._template = m.JoinGroup(
             size_bytes=max(pairs.sizes) * (_GPU_SIZE_FACTOR if on_gpus and not options.has_sizes else 1),
             device="cuda" if on_gpus else "cpu",
-            nics=tuple(filter(None, rails)),
         )
+        self._nics = {
+            host: tuple(nic for rail in inventory.rails if (nic := inventory.nic(host, rail)))
+            for host in inventory.hosts
+        }
         self._ranks = {host.hostname: max(1, len(host.gpus)) if on_gpus else 1 for host in result.hosts}
         hosts, most_hosts = [*self._ranks], (MAX_RANKS if on_gpus else MAX_GLOO_RANKS) // max(self._ranks.values())
         hosts.sort(key=lambda host: switches.get(host, ""))
@@ -78,7 +82,7 @@ class FleetAllReduce:
                 (ip, port), first_rank = opened.address, 0
                 for host in group:
                     ranks = {"ranks": sizes[group[0]], "first_rank": first_rank, "local_ranks": self._ranks[host]}
-                    orders[host] = structs.replace(self._template, ip=ip, port=port, **ranks)
+                    orders[host] = structs.replace(self._template, ip=ip, port=port, nics=self._nics[host], **ranks)
                     first_rank += self._ranks[host]
         replies = fleet.ask(orders)
         number = self._runs[-1].round + 1 if self._runs else 1

@@ -12,7 +12,7 @@ from xferbench.control.group_client import Stop
 from xferbench.control.group_server import GroupServer
 from xferbench.control.launchers import RankInfo
 from xferbench.control.messages import MAX_CAUSE_CHARACTERS
-from xferbench.errors import RunError, XferbenchError
+from xferbench.errors import XferbenchError
 from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.collective.options import Collective
@@ -44,8 +44,6 @@ class GroupRanks:
 
     def join(self, order: m.JoinGroup, keep_alive: Callable[[], None]) -> m.GroupReply:
         """Sends this host's ranks to the group. Only its first host waits for the end, and returns the point."""
-        if order.nics and not ({"all"} & {*self._options.device_list} or {*order.nics} <= {*self._options.device_list}):
-            raise RunError("the coordinator asked for a NIC that this host's --device-list does not name")
         if not all(map(_has_ended_well, self._children)):
             self._end_children()
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **_nic_variables(order.nics)}

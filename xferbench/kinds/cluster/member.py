@@ -130,6 +130,7 @@ class _Workers:
             case m.OpenGroup():
                 return self._group_ranks.open(self._ip, command)
             case m.JoinGroup():
+                self._require_named(*command.nics)
                 return self._group_ranks.join(command, coordinator.keep_alive)
             case m.RollCall():
                 return m.GroupReply()
@@ -223,10 +224,14 @@ class _Workers:
         child.pipe.send((self._options, self._token))
         return child
 
+    def _require_named(self, *nics: str | None) -> None:
+        for nic in nics:
+            if nic and not ({nic, "all"} & {*self._options.device_list} or self._may_rename):
+                raise RunError(f"the coordinator asked for {nic}, which this host's --device-list does not name")
+
     def _change_rail(self, nic: str | None) -> None:
         """Switches to `nic`. Under NCCL this restarts the processes, as it chooses its interface once per process."""
-        if nic and not ({nic, "all"} & {*self._options.device_list} or self._may_rename):
-            raise RunError(f"the coordinator asked for {nic}, which this host's --device-list does not name")
+        self._require_named(nic)
         if nic and self._nic not in (None, nic) and self._may_use_nccl:
             self.close()
             self._initiator = self._start_initiator()

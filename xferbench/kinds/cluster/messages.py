@@ -183,7 +183,7 @@ class OpenGroup(Message):
 class JoinGroup(Message, kw_only=True):
     size_bytes: int
     device: Literal["cpu", "cuda"]
-    nics: tuple[Name, ...]
+    nics: tuple[Name, ...] = ()  # by this host's own names
     ip: Name = ""
     port: int = 0
     ranks: _RankCount = 1

@@ -86,8 +86,8 @@ class ClusterScheduler:
         self._narrow_down()
         self._load_uplinks()
         if options.pattern == "allreduce":
-            fleet, rails, leaves = self._fleet, self.inventory.rails, self._topology.leaf_of
-            self._all_reduce = FleetAllReduce(fleet, recorder.result, options, self._maker.order, rails, leaves)
+            order, leaves = self._maker.order, self._topology.leaf_of
+            self._all_reduce = FleetAllReduce(self._fleet, recorder.result, options, order, self.inventory, leaves)
             self._all_reduce.run(self._warn)
         elif options.pattern != "pairs":
             self._load(is_quick)
