@@ -150,6 +150,22 @@ def test_missing_parts():
     ]
 
 
+def test_a_second_check_for_speed_does_not_erase_wrong_bytes_in_the_first():
+    fleet = SimulatedFleet(lambda point: None, 1)
+    healthy, is_first = fleet.check_hosts, iter([True])
+
+    def check_hosts(names):
+        checks = healthy(names)
+        if next(is_first, False):
+            slowed, *_, wrong = checks["node2"].points
+            slowed.bandwidth_gb_s, wrong.fault = 0.8 * slowed.bandwidth_gb_s, "wrong bytes"
+        return checks
+
+    fleet.check_hosts = check_hosts
+    result = simulate(stocks_of(4, 1, gpus=2), fleet)[0]
+    assert ([suspect[:3] for suspect in named(result)], result.verdict.outcome) == ([("host", "node2", None)], "fail")
+
+
 def with_gpus_at(share_of, spoil=lambda point: None, gpus=1):
     fleet = SimulatedFleet(spoil, 1)
     fleet.gpu_share = share_of

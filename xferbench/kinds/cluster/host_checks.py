@@ -9,7 +9,7 @@ from msgspec import structs
 
 from xferbench.judge.fleet_checks import slower_than_the_fleet
 from xferbench.kinds.cluster.tasks import Fleet
-from xferbench.results.model import Result
+from xferbench.results.model import CheckPoint, Result
 
 
 def run_checks(fleet: Fleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
@@ -30,9 +30,15 @@ def _check_once(fleet: Fleet, result: Result[Any], names: Collection[str], warn:
     described = {}
     for turn in zip_longest(*by_machine.values()):  # containers on one machine may share its GPUs, so they take turns
         for name, done in fleet.check_hosts(list(filter(None, turn))).items():
-            result.checks[name] = done.points
+            result.checks[name] = [*filter(_shows_a_fault, result.checks.get(name, ())), *done.points]
             if done.host:
                 described[name] = structs.replace(done.host, hostname=name, role="member")
             if done.error:
                 warn(f"the check of {name} failed: {done.error}")
     result.hosts = [described.get(host.hostname, host) for host in result.hosts]
+
+
+def _shows_a_fault(point: CheckPoint) -> bool:
+    """Returns whether the point must outlast a second check, which can clear only a low speed."""
+    has_errors = point.test == "counters" and any(side.counters for side in point.placement.values())
+    return bool(point.fault or point.wrong_elements or has_errors)
