@@ -20,6 +20,7 @@ def read(tmp_path, text, encoding="utf-8"):
         "BlockName=s1 Nodes=n[01-02]\nBlockName=s2 Nodes=n[03-09]\nBlockSizes=2,4\n",
         "n01 s1\r\nn02\ts1 # a note\r\n\r\nn[03-04]  s2 spine\r\n",
         '"Host name";"Leaf switch"\n"N01.example.org";"s1"\nn02;s1\n;\nn03;s2\nn04;s2;\n',
+        "Our fleet\nHostname,Switch,Spine\nnamenode,s3,core\nn[01-02],s1,core\nn[03-04],s2,core\n",
         "| host | switch |\n|---|---|\n| n01 | s1 |\n| n02 | s1 |\n| n03 | s2 |\n| n04 | s2 |\n",
     ],
 )
@@ -33,6 +34,8 @@ def test_topologies_as_people_save_them(tmp_path, text, encoding):
         ("", "names no host"),
         ("n[01-03] s1", "does not list 1 of the hosts, such as n04"),
         ("switch,host\ns1,n01", "hosts must be in the first column"),
+        ("host,ip,switch\nn01,10.0.0.1,s1", "line 1: the column 'ip' would be read as switches"),
+        ("Our fleet\nhost,switch,switch_port\nn01,s1,7", "line 2: the column 'switch_port'"),
         ("n01 s1\nn02\n", "line 2: expected HOST SWITCH"),
         ("n01 s1\nn01 s2", "line 2: n01 is already under s1"),
         ("SwitchName=a Nodes=n[01-04] Switches=b\nSwitchName=b Switches=a", "has a loop"),

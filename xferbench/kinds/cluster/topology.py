@@ -14,6 +14,8 @@ _MAX_SWITCHES = 2 * hosts.MAX_HOSTS
 _MAX_TIERS = 8
 _SETTING = re.compile(r"""(\w+)\s*=\s*"?([^\s"]*)""")
 _SLURM_LINE = re.compile(r"(switch|block)name\s*=", re.IGNORECASE)
+_HOST_TITLE = re.compile(r"(host|node|server)s?([_-]?name)?|name", re.IGNORECASE)
+_SWITCH_TITLE = re.compile(r"(leaf|switch|tor|rack|spine|core|pod|block)(e?s|[_-]?(name|id|switch))?", re.IGNORECASE)
 
 Switches = Mapping[str, Sequence[str]]
 """Each host's switches. Its leaf comes first, and those above the leaf follow in any order."""
@@ -80,7 +82,7 @@ def read_topology(path: str) -> Switches:
     parents: dict[str, set[str]] = defaultdict(set)
     for number, line in lines:
         try:
-            for is_host, child, switch in _slurm_links(line) if is_slurm else _table_links(line, not leaf_of):
+            for is_host, child, switch in _slurm_links(line) if is_slurm else _table_links(line):
                 if not is_host:
                     parents[child].add(switch)
                 elif leaf_of.setdefault(child, switch) != switch and not is_slurm:  # Slurm allows a leaf for each NIC
@@ -114,15 +116,16 @@ def _slurm_links(line: str) -> Iterator[tuple[bool, str, str]]:
         raise UsageError(f"expected SwitchName=, not {line[:40]!r}")
 
 
-def _table_links(line: str, may_be_heading: bool) -> Iterator[tuple[bool, str, str]]:
+def _table_links(line: str) -> Iterator[tuple[bool, str, str]]:
     cells = [cell.removesuffix(":") for cell in hosts.split_list(re.sub("[\"'|]", " ", line))]
-    is_heading = may_be_heading and re.match(
-        r"\W*(host|node|server|name)[a-z_ ]*\W+(leaf|switch|tor|rack)[^0-9]*$", line.lower()
-    )
-    if not cells or is_heading or re.fullmatch(r"sep=.|[-|: ]+", line):
+    if not cells or re.fullmatch(r"sep=.|[-|: ]+", line):
         return
-    if may_be_heading and re.match(r"\W*(leaf|switch|tor|rack)[a-z_ ]*\W+(host|node|server)[^0-9]*$", line.lower()):
-        raise UsageError("the hosts must be in the first column, and their switch in the second")
+    if any(map(_HOST_TITLE.fullmatch, cells)) and any(map(_SWITCH_TITLE.fullmatch, cells)):
+        if not _HOST_TITLE.fullmatch(cells[0]):
+            raise UsageError("the hosts must be in the first column, and their switch in the second")
+        if others := [cell for cell in cells if not (_HOST_TITLE.fullmatch(cell) or _SWITCH_TITLE.fullmatch(cell))]:
+            raise UsageError(f"the column {others[0][:40]!r} would be read as switches; remove it, or title it switch")
+        return
     if not 2 <= len(cells) <= _MAX_TIERS or line.startswith("-"):
         raise UsageError(f"expected HOST SWITCH or Slurm's SwitchName=, not {line[:40]!r}")
     yield from ((True, host, cells[1]) for host in hosts.expand(cells[0]))
