@@ -21,8 +21,8 @@ from xferbench.core import pattern
 from xferbench.core.transfer import Blocks
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.memory.dram import DramRegion
-from xferbench.memory.region import StagedRegion
-from xferbench.units import MIB, format_size
+from xferbench.memory.region import GUARD_BYTES, StagedRegion
+from xferbench.units import MIB, format_size, round_up
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ROOM_REMEDY = "make room, choose another --filepath, or lower --total-buffer-size and the block and batch sizes"
@@ -36,6 +36,8 @@ _IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}
 _DIRECT_ON_DISK = {0xEF53: "ext4", 0x58465342: "XFS", 0xF2F52010: "F2FS"}
 _DIRECT_TO_SERVER = {0x6969: "NFS", 0x0BD00BD0: "Lustre", 0x00C36400: "CephFS"}
 _SAFE_ALIGNMENT = 4096
+# Each lane's blocks start at a multiple of this, since RAID and parallel file systems slow down across their stripes.
+STRIPE_BYTES = 4 * MIB
 
 _libc = ctypes.CDLL(None)
 
@@ -103,7 +105,9 @@ class FileRegion(StagedRegion):
             paths: list[Path | None] = [*options.named_paths()] or [None] * count
             self.files = [self._open(path) for path in paths[:count]]
             for index, file in enumerate(self.files):
-                self._prefill(file, size_bytes if count == 1 else len(range(index, lanes, count)) * self._share_bytes)
+                own_lanes = len(range(index, lanes, count))
+                data_bytes = size_bytes if count == 1 else own_lanes * self._share_bytes
+                self._prefill(file, data_bytes + own_lanes * STRIPE_BYTES)
         except BaseException:
             self.close()
             raise
@@ -189,10 +193,11 @@ class FileRegion(StagedRegion):
         count = len(self.files)
         if count > 1 and max(map(len, spans.values())) > self._share_bytes:
             raise Unavailable("threads of unequal size cannot be spread over several files", "use --num-files 1")
-        self._places = {
-            lane: (self.files[lane % count], 0 if count == 1 else lane // count * self._share_bytes - span.start)
-            for lane, span in spans.items()
-        }
+        self._places, file_ends = {}, [0] * count
+        for lane, span in sorted(spans.items()):
+            start = round_up(file_ends[lane % count] + GUARD_BYTES, STRIPE_BYTES) - GUARD_BYTES
+            self._places[lane] = self.files[lane % count], start - span.start
+            file_ends[lane % count] = start + len(span)
         self._lane_starts = sorted((span.start, lane) for lane, span in spans.items())
 
     def place_of(self, lane: int) -> tuple[OpenFile, int]:

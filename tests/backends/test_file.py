@@ -119,7 +119,21 @@ def test_the_flags_reach_the_kernel(disk):
         flags = int(Path(f"/proc/self/fdinfo/{file.timed}").read_text().split("flags:")[1].split()[0], 8)
         assert flags & os.O_DIRECT
         assert flags & os.O_DSYNC
-        assert os.lseek(file.plain, 0, os.SEEK_HOLE) == MIB
+        assert os.lseek(file.plain, 0, os.SEEK_HOLE) == os.fstat(file.plain).st_size >= MIB
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_blocks_are_aligned_in_the_file_as_fio_aligns_them(folder, monkeypatch, files):
+    offsets, prepare = [], file_region.require_alignment
+
+    def note_offsets(blocks, file, shift):
+        offsets.extend((file.plain, int(offset) + shift) for offset in blocks.remote.flat)
+        prepare(blocks, file, shift)
+
+    monkeypatch.setattr(file_region, "require_alignment", note_offsets)
+    verified(folder, block_size="4M", total_buffer_size="24M", num_threads=3, num_files=files, op_type="write")
+    assert len(set(offsets)) == 6
+    assert {offset % (4 * MIB) for _, offset in offsets} == {0}
 
 
 @pytest.mark.parametrize("op", ["write", "read"])
@@ -170,9 +184,11 @@ def test_threads_are_spread_over_the_files(folder):
         for lane in range(3):
             memory.poison(0, 4096, lane + 1)
             move(link, "write", lane * 8192, lane=lane)
-        first, second = (os.pread(file.plain, 1 << 16, 0) for file in files.files)
-        assert (len(first), first[:2], first[8192:8194]) == (16384, b"\1\1", b"\3\3")
-        assert (len(second), second[:2]) == (8192, b"\2\2")
+        places = [files.place_of(lane) for lane in range(3)]
+        first, second = files.files
+        assert [file for file, _ in places] == [first, second, first]
+        written = [os.pread(file.plain, 2, lane * 8192 + shift) for lane, (file, shift) in enumerate(places)]
+        assert written == [b"\1\1", b"\2\2", b"\3\3"]
     points = verified(folder, num_files=3, num_threads="1,4", block_size="4K,9001", layout="scattered,strided")
     assert {point.path for point in points if point.threads == 4} == {
         f"p{op}, cached, 3 files" for op in ("write", "read")
@@ -185,14 +201,14 @@ def test_offsets_past_4_gib_and_a_file_cut_short(folder, engine, monkeypatch):
     monkeypatch.setattr(FileRegion, "_prefill", lambda _, file, size_bytes: os.ftruncate(file.plain, size_bytes))
     far = (1 << 32) + 8192
     with linked(folder, 5 << 30, [range(5 << 30)]) as (memory, files, link):
-        descriptor = files.files[0].plain
+        descriptor, shift = files.files[0].plain, files.place_of(0)[1]
         memory.poison(0, 4096, 7)
         move(link, "write", far, engine=engine)
-        assert (os.pread(descriptor, 4096, far), os.pread(descriptor, 4096, 8192)) == (b"\7" * 4096, bytes(4096))
+        assert [os.pread(descriptor, 4096, offset + shift) for offset in (far, 8192)] == [b"\7" * 4096, bytes(4096)]
         files.poison(far, 4096, 9)
         move(link, "read", far, engine=engine)
         assert bytes(memory.view()[:4096]) == b"\x09" * 4096
-        os.ftruncate(descriptor, far + 100)
+        os.ftruncate(descriptor, shift + far + 100)
         with pytest.raises(RunError, match=r"cannot read a file in .*: something has shortened it"):
             move(link, "read", far, engine=engine)
 
@@ -253,7 +269,7 @@ def test_no_room_is_an_error_before_measuring(folder, monkeypatch):
         result = run(folder, total_buffer_size="4M")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "cannot make room for 4" in result.error
+    assert "cannot make room for 8 MiB" in result.error
     assert "File too large; make room" in result.error
     assert not any(point.status == "ok" for point in result.points)
 

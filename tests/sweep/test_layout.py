@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from xferbench.measure.side import Side
 from xferbench.memory.dram import DramRegion
+from xferbench.memory.region import GUARD_BYTES
 from xferbench.results.host import describe_host
 from xferbench.sweep import layout
-from xferbench.sweep.area import GUARD_BYTES, Area, Lane, Window
+from xferbench.sweep.area import Area, Lane, Window
 from xferbench.sweep.bounds import LAYOUTS
 from xferbench.sweep.options import Sweep
 from xferbench.sweep.study import SweepStudy

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from xferbench.core import pattern
 
+GUARD_BYTES = 4096  # this much is poisoned before and after a lane's blocks, to catch stray writes
+
 
 class Region(abc.ABC):
     """Holds one side's memory. `seg` is "dram", "vram" or "file", and `device` is the GPU's index for VRAM."""

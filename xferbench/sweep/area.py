@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from xferbench.memory.region import GUARD_BYTES
 from xferbench.sweep.bounds import MAX_BATCH, MAX_CONNECTIONS, MAX_LANES
 from xferbench.units import MAX_SIZE_BYTES, round_up
 
-GUARD_BYTES = 4096  # this much is poisoned before and after an area, to catch stray writes
 LINE_BYTES = 64
 MAX_DESCRIPTORS = 1 << 21  # the most blocks in a pool, unless a single transfer has more
 TABLE_BYTES_PER_DESCRIPTOR = 64  # memory per block for both sides' offsets and the check's sorted copies

@@ -4,7 +4,8 @@ import numpy as np
 
 from xferbench.core import pattern
 from xferbench.core.transfer import Blocks, Offsets
-from xferbench.sweep.area import GUARD_BYTES, Area, Cut, Window
+from xferbench.memory.region import GUARD_BYTES
+from xferbench.sweep.area import Area, Cut, Window
 
 
 def blocks_of(area: Area, role: str) -> Blocks:

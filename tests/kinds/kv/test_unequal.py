@@ -8,9 +8,10 @@ from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.planner import read_kv_transfers
 from xferbench.kinds.kv.study import KvStudy
 from xferbench.measure.initiator import run_study
+from xferbench.memory.region import GUARD_BYTES
 from xferbench.results.host import describe_host
 from xferbench.results.kinds import Invocation
-from xferbench.sweep.area import GUARD_BYTES, Area
+from xferbench.sweep.area import Area
 from xferbench.sweep.layout import blocks_of
 
 LAYERS, PAGES, PAGE_SIZE = 2, 3, 4
