@@ -96,6 +96,20 @@ def test_a_slow_nic_is_found_behind_oversubscribed_uplinks(is_given):
     assert (named(result), excluded(result)) == ([("nic", "node5")], ["node5"])
 
 
+@each_way
+@pytest.mark.parametrize("fault", ["mtu", "slow"])
+def test_a_host_that_shares_uplinks_with_a_faulty_one_is_not_blamed(fault, is_given):
+    stocks = stocks_of(9, 1)
+    for name, stock in stocks.items():
+        stock.host.ports[0].mtu_bytes = 1024 if (name, fault) == ("node1", "mtu") else 4096
+
+    def spoil(point):
+        if fault == "slow" and point.sender != point.receiver and touches(point, "node1"):
+            point.bandwidth_gb_s = min(point.bandwidth_gb_s, 37)
+
+    assert excluded(run(LeafSpine(3, 2, 1), is_given, spoil, stocks=stocks)) == ["node1"]
+
+
 def test_a_slow_link_is_found_among_pairs_that_share_uplinks():
     result = run(LeafSpine(4, 1, 1), spoil=slow(lambda p: {p.sender, p.receiver} == {"node1", "node6"}, 0.8))
     assert [(s.kind, s.host, s.peer) for s in result.suspects] == [("link", "node1", "node6")]

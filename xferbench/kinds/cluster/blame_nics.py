@@ -94,7 +94,7 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
     """Names each NIC that has more bad runs than chance allows, on flows that also pass. It is watched first."""
     trials = Counter(host for run in blame.runs if not run.fault and run.stage != "control" for host in run.test[:2])
     nics, watched = len(blame.hosts) * len(blame.inventory.rails), set[str]()
-    continued = _steps_in_one_disturbance(blame.runs)
+    continued, crowded = _steps_in_one_disturbance(blame.runs), blame.crowded_steps()
     while True:
         # Latencies are left out, as other programs disturb them. Wrong data that no host shares is left to the paths.
         unshared = [run for run in blame.unshared() if not is_late(run)]
@@ -128,7 +128,9 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         is_mostly_bad = all(4 * sum(not r.fault for r in blame.by_end[end]) <= len(blame.by_end[end]) for end in ends)
         has_several_partners = len(flaky) - max(repeats.values(), default=0) > 1
         # The first events drew the suspicion, so unless they are many, the watch must confirm them.
-        stages = Counter(run.stage for run in own if is_mostly_bad or not blame.baseline.is_near_miss(run))
+        # Beside a faulty host's pair, a slow run may only have shared an uplink with it.
+        telling = [run for run in own if run.step not in crowded or is_wrong(run)]
+        stages = Counter(run.stage for run in telling if is_mostly_bad or not blame.baseline.is_near_miss(run))
         is_confirmed = stages["watch"] >= _CONFIRMING_RUNS or stages["survey"] >= 2 * _RUNS
         recurs = is_confirmed and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
         corrupts = in_all_wrong == {host} and (len(wrong) >= _RUNS or not watches)

@@ -155,6 +155,11 @@ class RailBlame:
         bad_in_step = Counter(run.step for run in self.unexplained)
         return [run for run in self.unexplained if run.alone or bad_in_step[run.step] == 1 or is_wrong(run)]
 
+    def crowded_steps(self) -> set[int]:
+        """Returns the steps in which several pairs were slow, counting those that already have a cause."""
+        slow = (run for run in self.baseline.runs(self.rail) if run.fault and run.fault.status == "ok")
+        return {step for step, count in Counter(run.step for run in slow if not run.alone).items() if count > 1}
+
     def has_passed(self, test: PairTest) -> bool:
         return any(not run.fault for run in self.by_test[test])
 
