@@ -6,7 +6,7 @@ import pytest
 
 from xferbench import load
 from xferbench.results.kinds import Invocation
-from xferbench.results.model import Mismatch, Suspect, SweepPoint, TimelineWindow
+from xferbench.results.model import CheckPoint, Mismatch, Suspect, SweepPoint, TimelineWindow
 from xferbench.results.recorder import Recorder
 
 SHAPE = {"backend": "shm", "op": "write", "initiator_seg": "dram", "target_seg": "dram", "block_bytes": 1, "batch": 1}
@@ -83,3 +83,13 @@ def test_the_cause_of_a_skip_is_stored_without_its_secrets(tmp_path):
     recorder.record(SweepPoint(**SHAPE, status="skipped", reason=f"{cause}; start it", cause=cause, remedy="start it"))
     recorder.conclude()
     assert "hunter2" not in (tmp_path / "result.json").read_text()
+
+
+def test_a_fleets_checks_are_stored_without_their_secrets(tmp_path):
+    recorder = start(tmp_path / "result.json")
+    point = CheckPoint(**SHAPE, test="H2D", status="failed", reason="http://me:hunter2@store does not answer")
+    recorder.result.checks["node0"] = [point]
+    recorder.conclude()
+    stored = (tmp_path / "result.json").read_text()
+    assert "store does not answer" in stored
+    assert "hunter2" not in stored

@@ -1,5 +1,6 @@
 """Reading and writing result files."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ def redact(result: Result[Any]) -> None:
     _redact_fields(result, "error", "label", "ci_url", "warnings")
     for suspect in result.suspects:
         _redact_fields(suspect, "evidence")
-    for point in result.points:
+    for point in itertools.chain(result.points, result.groups, *result.checks.values()):
         _redact_fields(point, "reason", "cause", "remedy", "warnings", "path")
 
 
