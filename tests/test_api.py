@@ -128,3 +128,8 @@ def test_results_are_plotted_and_reported(sweep, tmp_path):
     assert "<svg" in (tmp_path / "plot.svg").read_text()
     text = xferbench.report([sweep, structs.replace(sweep, label="again")], tmp_path / "report.txt")
     assert text.count("== sweep: ") == 2 and text == (tmp_path / "report.txt").read_text()
+
+
+def test_a_plugins_boolean_is_spelled_as_nixl_reads_it():
+    sweep = xferbench.Sweep(backend_param={"use_uring": True, "bucket": "True"})
+    assert sweep.backend_param == ("use_uring=true", "bucket=True")

@@ -272,7 +272,8 @@ def many(parse: Parser[T]) -> Parser[tuple[T, ...]]:
 def key_values(value: Any) -> tuple[str, ...]:
     """Parses one KEY=VALUE text, a list of them or a dict. The values may hold commas."""
     if isinstance(value, dict):
-        return tuple(f"{key}={item}" for key, item in value.items())
+        # NIXL's plugins spell a boolean as TOML does, and some take "True" for false.
+        return tuple(f"{key}={str(item).lower() if isinstance(item, bool) else item}" for key, item in value.items())
     pairs = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
     if not all(re.match(r"[^=]+=", pair) for pair in pairs):
         raise UsageError("expected KEY=VALUE")
