@@ -21,7 +21,6 @@ from xferbench.units import MIB
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build/benchmarks"
 SHARED_FILE = BUILD / "shared-file"
-FILE_SECONDS = 0.2
 IPERF3_SECONDS = 1  # it takes whole seconds
 _LIMIT_S = 300
 
@@ -212,14 +211,16 @@ def ucx_perftest(test: str, iterations: int, **variables: str) -> Contender:
 
 
 @functools.cache
-def fio(engine: str, depth: int, operation: str, direct: bool, file_bytes: int, *flags: str) -> Contender:
+def fio(
+    engine: str, depth: int, operation: str, direct: bool, file_bytes: int, seconds: float, *flags: str
+) -> Contender:
     """Uses the start of `SHARED_FILE`. Its buffers take `depth` blocks of memory, whatever `file_bytes` is."""
 
     def measure(shape: Shape) -> Figures:
         options = {
             "name": "peer", "filename": SHARED_FILE, "size": file_bytes, "bs": shape.block_bytes, "rw": operation,
             "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
-            "time_based": 1, "runtime": f"{FILE_SECONDS * 1000:.0f}ms", "ramp_time": "50ms",
+            "time_based": 1, "runtime": f"{seconds * 1000:.0f}ms", "ramp_time": "50ms",
             "pre_read": int(not direct), "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
             "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
         }  # fmt: skip

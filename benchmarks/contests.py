@@ -128,11 +128,13 @@ def _file_contests() -> Iterator[Contest]:
                 ("file-unequal", MIB, COLD_FILE_BYTES),
             ),
         ):
+            # fio counts the requests that are in flight when its warm-up ends, so those must be a small share.
+            seconds = 2.0 if group == "file-large" and depth > 1 else 0.2
             file = ours(
                 "file", engine=engine, pipeline_depth=depth, op_type=op, storage_enable_direct=direct,
-                total_buffer_size=file_bytes, duration=contenders.FILE_SECONDS, **common,
+                total_buffer_size=file_bytes, duration=seconds, **common,
             )  # fmt: skip
-            peers = tuple(fio(fio_engine, depth, op, direct, file_bytes, *flags) for flags in fio_flags)
+            peers = tuple(fio(fio_engine, depth, op, direct, file_bytes, seconds, *flags) for flags in fio_flags)
             how = f"depth {depth}, {'direct' if direct else 'cached'}, file of {format_size(file_bytes)}"
             target = 0.97 if file_bytes == depth * block_bytes else None
             shape = Shape(block_bytes, cache="cold")
