@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.shapes import SECONDS_PER_TURN, Contender, Figures, Shape, Turns
 from xferbench.backends.support import nixl_library
+from xferbench.backends.support.file_region import STRIPE_BYTES
 from xferbench.system.limits import read_counters
 from xferbench.units import MIB
 
@@ -214,7 +215,7 @@ def ucx_perftest(test: str, iterations: int, **variables: str) -> Contender:
 def fio(
     engine: str, depth: int, operation: str, direct: bool, file_bytes: int, seconds: float, *flags: str
 ) -> Contender:
-    """Uses the start of `SHARED_FILE`. Its buffers take `depth` blocks of memory, whatever `file_bytes` is."""
+    """Uses the same part of `SHARED_FILE` as ours. Its buffers take `depth` blocks, whatever `file_bytes` is."""
 
     def measure(shape: Shape) -> Figures:
         options = {
@@ -222,7 +223,7 @@ def fio(
             "ioengine": engine, "iodepth": depth, "direct": int(direct), "overwrite": 1, "invalidate": int(direct),
             "time_based": 1, "runtime": f"{seconds * 1000:.0f}ms", "ramp_time": "50ms",
             "pre_read": int(not direct), "gtod_reduce": 1, "scramble_buffers": 0, "cpus_allowed": timing_cpu(),
-            "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
+            "offset": STRIPE_BYTES, "mem": "malloc", "iomem_align": 2 * MIB, "output-format": "json",
         }  # fmt: skip
         # Huge pages, as ours has: with small ones a direct request splits into many segments.
         words = (f"--{name}={value}" for name, value in options.items())
@@ -237,7 +238,7 @@ def shared_file(size_bytes: int) -> Iterator[None]:
     """Provides the one file that fio and xferbench both use, as the place of a file on its device affects its speed."""
     try:
         with SHARED_FILE.open("wb", buffering=0) as file:
-            file.writelines([os.urandom(2 * MIB)] * (size_bytes // (2 * MIB)))
+            file.writelines([os.urandom(2 * MIB)] * ((size_bytes + 2 * STRIPE_BYTES) // (2 * MIB)))
             os.fdatasync(file.fileno())
         yield
     finally:
