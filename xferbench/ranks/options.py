@@ -67,7 +67,7 @@ class RankOptions(GroupOptions):
         0.2,
         seconds(0.001, 3600),
         "SECONDS",
-        "About how long to time a step. Default: 0.2.",
+        "About how long to time a step, but 2,000 runs at most. Default: 0.2.",
         changes="nothing",
         group=TIMING,
     )
