@@ -12,6 +12,7 @@ from xferbench.kinds.sweep import view as sweep
 from xferbench.present.metrics import Metrics
 from xferbench.present.verdict import word_verdict
 from xferbench.present.view import Column, Figure, Option, Rows, View
+from xferbench.results.grouping import grouped
 from xferbench.results.model import CheckPoint, Result
 from xferbench.wording import MISSING, format_number, format_share, printable
 
@@ -20,8 +21,7 @@ _GEMM: Figure[CheckPoint] = Figure("GEMM", "TFLOPS", lambda p: p.tflop_s, is_plo
 
 def _headlines(index: ResultIndex) -> Rows:
     rows = []
-    for test in dict.fromkeys(point.test for point in index.measured):
-        points = [point for point in index.measured if point.test == test]
+    for test, points in grouped(index.measured, lambda point: point.test).items():
         slowest, unit = min(points, key=lambda point: point.speed), "TFLOPS" if test == "GEMM" else "GB/s"
         median = f"{format_number(statistics.median(point.speed for point in points))} {unit}"
         share = f"{format_share(slowest.speed, slowest.limit_gb_s)} of {slowest.limit_path}"

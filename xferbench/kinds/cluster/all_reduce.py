@@ -17,6 +17,7 @@ from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.tasks import Fleet
 from xferbench.present.headlines import of_limit
 from xferbench.present.view import Rows
+from xferbench.results.grouping import grouped
 from xferbench.results.model import CollectivePoint, GroupRun, Result, Suspect
 from xferbench.wording import counted, format_number
 
@@ -110,10 +111,8 @@ def suspects_of(search: GroupSearch, switches: Mapping[str, str]) -> list[Suspec
     culprits = {culprit.host: culprit for culprit in search.culprits}
     whose = "without it" if len(culprits) == 1 else f"without {counted(len(culprits), 'suspect host')}"
     fleet = f"{whose} the fleet's all-reduce goes from {_rate(search.fleet_gb_s)} to {_rate(search.without_gb_s)}"
-    behind: dict[str, list[str]] = {}
-    for host in search.hosts:
-        if host in switches and host not in search.lost:
-            behind.setdefault(switches[host], []).append(host)
+    placed = [host for host in search.hosts if host in switches and host not in search.lost]
+    behind = grouped(placed, lambda host: switches[host])
     blocks: dict[str | None, list[str]] = {
         name: hosts for name, hosts in behind.items() if len(hosts) > 1 and culprits.keys() >= {*hosts}
     }

@@ -1,6 +1,5 @@
 """Runs `xferbench check` on the hosts that have GPUs, before any of their GPUs is used for a pair."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from itertools import zip_longest
 from typing import Any
@@ -9,6 +8,7 @@ from msgspec import structs
 
 from xferbench.judge.fleet_checks import slower_than_the_fleet
 from xferbench.kinds.cluster.tasks import Fleet
+from xferbench.results.grouping import grouped
 from xferbench.results.model import CheckPoint, Result
 
 
@@ -23,13 +23,11 @@ def run_checks(fleet: Fleet, result: Result[Any], names: Collection[str], warn: 
 
 
 def _check_once(fleet: Fleet, result: Result[Any], names: Collection[str], warn: Callable[[str], None]) -> None:
-    by_machine: dict[str, list[str]] = defaultdict(list)
-    for host in result.hosts:
-        if host.gpus and host.hostname in names:
-            by_machine[host.machine].append(host.hostname)
+    wanted = [host for host in result.hosts if host.gpus and host.hostname in names]
+    by_machine = grouped(wanted, lambda host: host.machine)
     described = {}
     for turn in zip_longest(*by_machine.values()):  # containers on one machine may share its GPUs, so they take turns
-        for name, done in fleet.check_hosts(list(filter(None, turn))).items():
+        for name, done in fleet.check_hosts([host.hostname for host in turn if host]).items():
             result.checks[name] = [*filter(_shows_a_fault, result.checks.get(name, ())), *done.points]
             if done.host:
                 described[name] = structs.replace(done.host, hostname=name, role="member")

@@ -9,6 +9,7 @@ from msgspec import field
 from xferbench.control.messages import Message
 from xferbench.errors import UsageError
 from xferbench.judge.fleet_pairs import host_model
+from xferbench.results.grouping import grouped
 from xferbench.results.link_limits import find_port
 from xferbench.results.rails import nearest_gpus, rails_of
 from xferbench.system.facts import Host, Port
@@ -32,10 +33,7 @@ class Inventory:
         self._own_rails = {name: self._rails_and_gpus(name) for name in inventories}
         self._aliases: dict[tuple[str, str], str] = {}  # a host's own name for a rail's NIC, where it differs
         self.expected: dict[str, Sequence[str]] = {}  # the rails that each host should have
-        groups = defaultdict(list)
-        for name, host in self.hosts.items():
-            groups[host_model(host)].append(name)
-        for names in groups.values():
+        for names in grouped(self.hosts, lambda name: host_model(self.hosts[name])).values():
             self.expected |= dict.fromkeys(names, self._find_rails(names) if "all" in device_list else device_list)
         nics = sorted(set().union(*self.expected.values()), key=lambda nic: (len(nic), nic))
         if absent := [nic for nic in device_list if nic != "all" and not self._is_known(nic)]:

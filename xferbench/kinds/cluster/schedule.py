@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from xferbench.kinds.cluster.topology import Topology
 from xferbench.results.cluster_point import PairTest
+from xferbench.results.grouping import grouped
 
 MAX_HOSTS_FOR_ALL = 32
 MAX_FAN_IN = 32  # the receiver runs a process for each sender
@@ -81,9 +82,7 @@ def retest_rounds(tests: Iterable[PairTest], topology: Topology | None) -> list[
     """Gives each pair of hosts a round, which only pairs with no link in common share. Without a `topology`, pairs
     with no host in common do. Tests within hosts run one at a time while they are few, as hosts may share a CPU.
     """
-    queues: dict[HostPair, list[PairTest]] = {}
-    for test in tests:
-        queues.setdefault((min(test[:2]), max(test[:2])), []).append(test)
+    queues = grouped(tests, lambda test: (min(test[:2]), max(test[:2])))
     are_few = sum(near == far for near, far in queues) <= MAX_HOSTS_FOR_ALL // 2
 
     def links_of(pair: HostPair) -> set[Hashable]:

@@ -1,7 +1,7 @@
 """Schedules a whole cluster run. It reaches the hosts through a `Fleet`, so it can also drive a simulated one."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
@@ -24,6 +24,7 @@ from xferbench.kinds.cluster.tasks import Fleet, Task, TaskMaker
 from xferbench.kinds.cluster.topology import Switches, Topology, match_hosts
 from xferbench.kinds.cluster.transport import choose_transport
 from xferbench.results.cluster_point import ClusterPoint, PairTest, Stage
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Suspect
 from xferbench.results.recorder import Recorder
 
@@ -279,10 +280,9 @@ class ClusterScheduler:
         for task in tasks:
             task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
         self.rounds, self.steps, self._pattern, self._is_alone = self.rounds + 1, self.steps + 1, pattern, False
-        points, loads = self._measure(tasks, "load"), defaultdict(list)
-        for p in points:
-            if p.status == "ok":
-                loads[p.backend, p.case, p.pattern == "incast" and p.receiver].append(p)
+        points = self._measure(tasks, "load")
+        measured = [p for p in points if p.status == "ok"]
+        loads = grouped(measured, lambda p: (p.backend, p.case, p.pattern == "incast" and p.receiver))
         for flows in loads.values():
             rates = [point.bandwidth_gb_s or 0 for point in flows]
             total_gb_s = sum(point.bytes for point in flows) / max(point.seconds for point in flows) / 1e9

@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from xferbench import files
 from xferbench.control import hosts
 from xferbench.errors import UsageError
+from xferbench.results.grouping import grouped
 from xferbench.units import MIB
 
 _MAX_SWITCHES = 2 * hosts.MAX_HOSTS
@@ -28,9 +29,8 @@ class Topology:
         is_known = all(switches.values()) and len({above[0] for above in switches.values()}) > 1
         self._switches = {host: frozenset(above) for host, above in switches.items()}
         self.leaf_of = {host: above[0] for host, above in switches.items()} if is_known else {}
-        self.leaves: dict[str, list[str]] = {}  # those under the same switches are next to each other
-        for host in sorted(self.leaf_of, key=lambda host: sorted(switches[host][1:])):
-            self.leaves.setdefault(self.leaf_of[host], []).append(host)
+        order = sorted(self.leaf_of, key=lambda host: sorted(switches[host][1:]))
+        self.leaves = grouped(order, self.leaf_of.__getitem__)  # those under the same switches are next to each other
 
     def links_of(self, sender: str, receiver: str) -> set[Hashable]:
         """Returns what a flow may share with others. Without leaves, that is everything outside a host."""

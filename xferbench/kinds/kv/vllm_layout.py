@@ -1,13 +1,14 @@
 """Follows how vLLM lays a cache out: the page sizes that it forces, and the layers that it packs into one block."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 
 from xferbench.kinds.kv import families
 from xferbench.kinds.kv.document import Document
 from xferbench.kinds.kv.layers import has_indexed_latent
-from xferbench.kinds.kv.paged_cache import AttentionSpan, CachePart, Groups, LayerCounts
+from xferbench.kinds.kv.paged_cache import CachePart, Groups, LayerCounts
 from xferbench.kinds.kv.plan import Deployment
+from xferbench.results.grouping import grouped
 from xferbench.units import round_up
 
 NAME = "vLLM 0.35"
@@ -53,9 +54,7 @@ def packed_rows(layer_counts: LayerCounts, page_tokens: int) -> LayerCounts:
     Layers with the same span and page size share a block table, and are split into groups of about equal numbers of
     layers. Every row is as long as the longest group needs, and moves whole.
     """
-    tables: dict[tuple[AttentionSpan, int], list[CachePart]] = defaultdict(list)
-    for part in layer_counts:
-        tables[part.span, part.page_tokens or page_tokens].append(part)
+    tables = grouped(layer_counts, lambda part: (part.span, part.page_tokens or page_tokens))
     layers_by_size = {table: Counter[int]() for table in tables}
     for table, parts in tables.items():
         for part in parts:

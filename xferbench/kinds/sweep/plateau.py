@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xferbench.judge.result_index import ResultIndex, rate_gb_s, transfer_bytes
 from xferbench.present.text import MISSING, format_limit_share, format_number, format_share
 from xferbench.present.view import Figure, Rows
+from xferbench.results.grouping import grouped
 from xferbench.results.model import SweepPoint
 from xferbench.results.yardsticks import limit_path, reference_gb_s
 from xferbench.units import format_size
@@ -50,9 +51,7 @@ def _by_size(points: Sequence[SweepPoint]) -> list[SweepPoint]:
 def plateau_of(points: Sequence[SweepPoint]) -> tuple[SweepPoint, bool]:
     """Returns the point that represents a series' plateau, and whether the rate still rises at the largest size."""
     ordered = _by_size(points)
-    by_batch: dict[int, list[SweepPoint]] = {}
-    for point in ordered:
-        by_batch.setdefault(point.batch, []).append(point)
+    by_batch = grouped(ordered, lambda point: point.batch)
     lines = list(by_batch.values()) if any(line[1:] for line in by_batch.values()) else [ordered]
     return max(map(_top_of, lines), key=lambda top: rate_gb_s(top[0]))
 

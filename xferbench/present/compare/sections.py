@@ -16,6 +16,7 @@ from xferbench.judge.parts import name_in_fleet
 from xferbench.present.hardware import describe_setup
 from xferbench.present.text import MISSING, TextTable, counted, format_number
 from xferbench.present.view import Option, view_of
+from xferbench.results.grouping import grouped
 
 _CHECK_VERDICTS = ("below", "above", "unmeasured", "skipped", "met")
 _NAMED_FILES = 3
@@ -87,8 +88,7 @@ def outcome(comparison: GateResult) -> str:
 def sections(comparison: GateResult) -> Iterator[Section]:
     if changed := [change for change in comparison.parts if change.verdict != "same"]:
         yield _part_section(changed)
-    for kind in dict.fromkeys(change.case.kind for change in comparison.changes):
-        changes = [change for change in comparison.changes if change.case.kind == kind]
+    for kind, changes in grouped(comparison.changes, lambda change: change.case.kind).items():
         if comparison.parts and view_of(kind).fleet:
             changes = _pairs_to_show(comparison, changes, changed)
         if changes:
@@ -249,8 +249,7 @@ class CaseNames:
     def __init__(self, cases: Sequence[PooledCase]) -> None:
         self._varying: dict[str, list[Option[Any]]] = {}
         self._conditions: dict[tuple[str, object], str] = {}
-        for kind in {case.kind for case in cases}:
-            alike = [case for case in cases if case.kind == kind]
+        for kind, alike in grouped(cases, lambda case: case.kind).items():
             self._varying[kind] = view_of(kind).varying([case.points[0] for case in alike])
             distinct = list({case.conditions.key: case.conditions for case in alike}.values())
             self._conditions |= {(kind, own.key): ", ".join(own.apart_from(distinct)) for own in distinct}
