@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from xferbench import files, settings
-from xferbench.errors import UsageError, suggestion
+from xferbench.errors import UsageError, prefixed, suggestion
 from xferbench.judge.compare import selectors
 from xferbench.judge.compare.matching import field_name
 from xferbench.judge.compare.pools import PooledCase
@@ -104,10 +104,8 @@ class FloorCheck:
 
 
 def check_floor(floor: Floor, cases: Sequence[PooledCase]) -> Iterator[FloorCheck]:
-    try:
+    with prefixed(f"{floor.origin}: "):
         selected = selectors.select(floor.selectors, cases, floor.optional)
-    except UsageError as error:
-        raise UsageError(f"{floor.origin}: {error}") from None
     for quantity in floor.bounds:
         made = [_check(floor, quantity, case) for case in selected if quantity.read(case.view, case.points[0])]
         yield from made or [FloorCheck(floor, quantity, None, None, f"it selects no point that has {quantity.unit}")]
@@ -138,10 +136,8 @@ def read_floors(path: Path) -> list[Floor]:
     floors = []
     for number, entry in enumerate(entries, 1):
         origin = f"floors file {path}, floor {number}"
-        try:
+        with prefixed(f"{origin}: "):
             floors.append(_floor(entry, f"floor {number}", origin))
-        except UsageError as error:
-            raise UsageError(f"{origin}: {error}") from None
     return floors
 
 
@@ -154,7 +150,7 @@ def _floor(entry: dict[str, Any], name: str, origin: str) -> Floor:
         if field in seen:
             raise UsageError(f"{field} is set twice")
         seen.add(field)
-        try:
+        with prefixed(f"{key}: "):
             if field == "name":
                 name = settings.text(value)
             elif field == "optional":
@@ -163,8 +159,6 @@ def _floor(entry: dict[str, Any], name: str, origin: str) -> Floor:
                 bounds[_QUANTITIES[field]] = _bound(value, _QUANTITIES[field])
             else:
                 chosen.append(selectors.parse(field, value))
-        except UsageError as error:
-            raise UsageError(f"{key}: {error}") from None
     if not bounds:
         raise UsageError(f"it needs one of {', '.join(_QUANTITIES)}")
     return Floor(name, origin, chosen, bounds, optional)

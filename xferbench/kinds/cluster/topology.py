@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from xferbench import files
 from xferbench.control import hosts
-from xferbench.errors import UsageError
+from xferbench.errors import UsageError, prefixed
 from xferbench.results.grouping import grouped
 from xferbench.units import MIB
 
@@ -81,7 +81,7 @@ def read_topology(path: str) -> Switches:
     leaf_of: dict[str, str] = {}
     parents: dict[str, set[str]] = defaultdict(set)
     for number, line in lines:
-        try:
+        with prefixed(f"topology {path}, line {number}: "):
             for is_host, child, switch in _slurm_links(line) if is_slurm else _table_links(line):
                 if not is_host:
                     parents[child].add(switch)
@@ -89,8 +89,6 @@ def read_topology(path: str) -> Switches:
                     raise UsageError(f"{child} is already under {leaf_of[child]}")
             if len(parents) > _MAX_SWITCHES or len(leaf_of) > 16 * hosts.MAX_HOSTS:
                 raise UsageError(f"over the limit of {_MAX_SWITCHES} switches or {16 * hosts.MAX_HOSTS} hosts")
-        except UsageError as error:
-            raise UsageError(f"topology {path}, line {number}: {error}") from None
     if not leaf_of:
         raise UsageError(f"topology {path} names no host; give Slurm's topology.conf, or lines of HOST SWITCH")
     above = {leaf: _switches_above(leaf, parents, path) for leaf in set(leaf_of.values())}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xferbench import files
-from xferbench.errors import UsageError
+from xferbench.errors import UsageError, prefixed
 from xferbench.settings import Parser, T, flag, integer
 from xferbench.units import MIB
 
@@ -47,10 +47,8 @@ class Document:
         value = self.values[key]
         if isinstance(value, list | dict):
             raise self.error(f"{key} must be a single value, not {reprlib.repr(value)}")
-        try:
+        with prefixed(f"{self.where}: {key}: "):
             return parse(value)
-        except UsageError as error:
-            raise self.error(f"{key}: {error}") from None
 
     def need(self, parse: Parser[T], *keys: str) -> T:
         if (value := self.get(parse, *keys)) is None:
@@ -62,10 +60,8 @@ class Document:
         values = self.values.get(key)
         if not isinstance(values, list | str):
             raise self.error(f"{key} is missing" if values is None else f"{key} must be a list")
-        try:
+        with prefixed(f"{self.where}: {key}: "):
             return list(map(parse, values))
-        except UsageError as error:
-            raise self.error(f"{key}: {error}") from None
 
     def item(self, key: str, index: int) -> "Document":
         values = self.values.get(key)
