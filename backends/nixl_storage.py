@@ -70,11 +70,9 @@ class _StorageLink(Link):
         self._storage, self._setup, self._plugin = storage, setup, _plugin(setup.options)
         self._merges = setup.options.part(NixlOptions).prepared_xfer
         self._file_options_given = setup.options.part(FileOptions).changed()
-        with contextlib.ExitStack() as undo:
-            self._agents = [
-                undo.enter_context(contextlib.closing(Agent(region, setup, self._plugin))) for _ in range(setup.lanes)
-            ]
-            self.cleanup = undo.pop_all()
+        with self.closing_on_error():
+            agents = (Agent(region, setup, self._plugin) for _ in range(setup.lanes))
+            self._agents = [self.cleanup.enter_context(contextlib.closing(agent)) for agent in agents]
 
     def prepare(self, job: Job) -> Transfer:
         agent = self._agents[job.lane]

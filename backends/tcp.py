@@ -166,11 +166,8 @@ class _TcpExposure(Exposure):
             self.offer["address"] = address
         self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
         self.cleanup.callback(self._listener.close)
-        try:
+        with self.closing_on_error():
             self._lanes = _Lanes(region, setup, self.cleanup)
-        except BaseException:
-            self.close()
-            raise
 
     def answer(self, job: Job) -> Transfer:
         if job.lane not in self._lanes:

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 from ctypes import c_uint64, c_void_p
 
+from xferbench.backends.contract import Resource
 from xferbench.gpu import driver
 from xferbench.gpu.transfer_builder import handle_array
 from xferbench.memory.dram import DramRegion
@@ -25,10 +26,11 @@ class Cells(ctypes.Structure):
     )
 
 
-class Staging:
+class Staging(Resource):
     """Gives each lane a GPU stream and a share of a pinned buffer. For a DRAM region it allocates nothing."""
 
     def __init__(self, region: Region, lanes: int, lane_bytes: int, max_cells: int) -> None:
+        super().__init__()
         self._gpu = gpu = region.gpu if isinstance(region, VramRegion) else None
         self._lane_bytes = round_up(min(lane_bytes, _MAX_BYTES // lanes), mmap.PAGESIZE)
         self._max_cells = max_cells
@@ -43,7 +45,7 @@ class Staging:
                 for _ in range(lanes):
                     stream = gpu.create_stream(cleanup)
                     self._queues.append((stream, handle_array([gpu.create_event(cleanup) for _ in range(max_cells)])))
-            self._cleanup = cleanup.pop_all()
+            self.cleanup = cleanup.pop_all()
 
     def cells(self, lane: int, wanted_bytes: int) -> Cells:
         """Returns the lane's buffer as page-aligned cells of `wanted_bytes`, or smaller ones so that four fit."""
@@ -57,6 +59,3 @@ class Staging:
     def enter_thread(self) -> None:
         if self._gpu is not None:
             self._gpu.activate()
-
-    def close(self) -> None:
-        self._cleanup.close()
