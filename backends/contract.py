@@ -30,7 +30,7 @@ from xferbench.results.end import End as End
 from xferbench.settings import Settings
 
 Offer = dict[str, Any]
-"""What the target sends to the initiator so that it can connect. It must be JSON-safe."""
+"""What the target sends to the initiator so that it can connect. It must be JSON-safe if it leaves the process."""
 
 
 @dataclass(frozen=True)

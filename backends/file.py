@@ -124,9 +124,6 @@ class File(Backend):
     engines = tuple(_ENGINES)
     own_target_seg = "file"
 
-    def __init__(self) -> None:
-        self._exposed: dict[int, FileRegion] = {}  # both ends live in this process
-
     def probe(self, route: Route) -> None:
         file_region.check_places(route.options.part(FileOptions))
 
@@ -136,11 +133,7 @@ class File(Backend):
         return super().allocate(setup, size_bytes)
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        assert isinstance(region, FileRegion)
-        self._exposed[id(region)] = region
-        exposure = Exposure({"region": id(region)})
-        exposure.cleanup.callback(self._exposed.pop, id(region))
-        return exposure
+        return Exposure({"files": region})
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
-        return _FileLink(region, self._exposed[offer["region"]], setup.lanes)
+        return _FileLink(region, offer["files"], setup.lanes)

@@ -56,7 +56,7 @@ class _ObjectTransfer(NixlTransfer):
 
 class _StorageExposure(Exposure):
     def __init__(self, region: Region) -> None:
-        super().__init__({"region": id(region)})
+        super().__init__({"storage": region})
         self._region = region
 
     def answer(self, job: Job) -> None:
@@ -125,7 +125,6 @@ class NixlStorage(Backend):
     tidying_s = 10.0
 
     def __init__(self) -> None:
-        self._exposed: dict[int, Region] = {}  # both ends live in this process
         self._leftovers: set[str] = set()
 
     def probe(self, route: Route) -> None:
@@ -156,10 +155,7 @@ class NixlStorage(Backend):
         return sorted(leftovers)
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        self._exposed[id(region)] = region
-        exposure = _StorageExposure(region)
-        exposure.cleanup.callback(self._exposed.pop, id(region))
-        return exposure
+        return _StorageExposure(region)
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:
-        return _StorageLink(region, self._exposed[offer["region"]], setup)
+        return _StorageLink(region, offer["storage"], setup)
