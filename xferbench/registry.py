@@ -2,19 +2,14 @@
 
 import contextlib
 import functools
-import pkgutil
 from collections.abc import Callable, Iterator, Mapping
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from xferbench.errors import UsageError, describe
 from xferbench.settings import word
 
 T = TypeVar("T")
-
-
-def locate(dotted_name: str) -> Any:
-    """Imports and returns the object that "package.module:name" refers to."""
-    return pkgutil.resolve_name(dotted_name)
 
 
 class Registry(Mapping[str, T]):
@@ -35,7 +30,7 @@ class Registry(Mapping[str, T]):
         if name not in self._loaded:
             dotted_name = self._built_in.get(name) or self._plugins[name]
             try:
-                self._loaded[name] = self._make(name, locate(dotted_name))
+                self._loaded[name] = self._make(name, resolve_name(dotted_name))
             except Exception as error:
                 raise UsageError(f"{self._what} {name!r} is installed but does not load: {describe(error)}") from error
         return self._loaded[name]

@@ -1,12 +1,12 @@
 import contextlib
 import os
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from xferbench import files, interrupts
 from xferbench.control.secret import find_token
 from xferbench.errors import RunError, UsageError
-from xferbench.registry import locate
 from xferbench.results.kinds import KINDS, Invocation, Kind
 from xferbench.results.model import Result, SweepPoint
 from xferbench.results.observer import Observer
@@ -61,7 +61,7 @@ def run(
         target=target, token=token or find_token(), output=path, label=label, observer=observer or Observer()
     )
     with interrupts.held():
-        outcome: Result[Any] | int = locate(kind.run)(options, invocation)
+        outcome: Result[Any] | int = resolve_name(kind.run)(options, invocation)
     if outcome == interrupts.EXIT_STATUS or (isinstance(outcome, Result) and outcome.status == "interrupted"):
         raise KeyboardInterrupt
     if isinstance(outcome, Result):

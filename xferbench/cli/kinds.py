@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import click
@@ -14,7 +15,6 @@ from xferbench.cli.output import Output, output_options, print_text
 from xferbench.control.secret import find_token
 from xferbench.errors import UsageError
 from xferbench.present.console import Console
-from xferbench.registry import locate
 from xferbench.results.kinds import KINDS, Invocation, Kind
 from xferbench.settings import Settings, option_name
 from xferbench.system.address import DEFAULT_ADDRESS
@@ -57,13 +57,13 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
             options = dataclasses.replace(options, **{kind.argument: argument})
         check_outputs(options, token_file, {"-o": output_path, "--plot": plot_path})
         if kind.plan and plan:
-            return _show_plan(locate(kind.plan), options, output_path, plot_path, data_format)
+            return _show_plan(resolve_name(kind.plan), options, output_path, plot_path, data_format)
         token = None if kind.takes_target and target is None else find_token(token_file)
         with contextlib.closing(Output(output_path, plot_path, data_format, label)) as output:
             invocation = Invocation(
                 target=target, token=token, output=output.path, label=output.label, observer=output, may_fork=True
             )
-            outcome = locate(kind.run)(options, invocation)
+            outcome = resolve_name(kind.run)(options, invocation)
             return outcome if isinstance(outcome, int) else output.conclude(outcome)
 
     def normalize(token: str) -> str:
@@ -77,7 +77,7 @@ def _command(name: str, kind: Kind, peer_options: list[Decorator]) -> click.Comm
         kind_options.append(click.argument("argument", metavar=f"[{_metavar(kind)}]", required=False))
     if kind.plan:
         kind_options.append(click.option("--plan", is_flag=True, help="Only compute what would be measured."))
-    for add_option in reversed([*kind_options, *peer_options, *output_options(locate(kind.view).exports)]):
+    for add_option in reversed([*kind_options, *peer_options, *output_options(resolve_name(kind.view).exports)]):
         add_option(measure)
     command = click.command(
         name,

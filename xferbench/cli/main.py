@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NoReturn
 
 import click
@@ -12,7 +13,6 @@ import click
 from xferbench import interrupts, tracebacks
 from xferbench.cli.help import epilog
 from xferbench.errors import XferbenchError, unknown_choice
-from xferbench.registry import locate
 from xferbench.system import descriptors
 
 _MIN_FREE_DESCRIPTORS = 24
@@ -37,7 +37,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _OTHER_COMMANDS:
-            command: click.Command = locate(f"xferbench.cli.{cmd_name}:{cmd_name}")
+            command: click.Command = resolve_name(f"xferbench.cli.{cmd_name}:{cmd_name}")
             if cmd_name not in ("target", "nixlbench"):  # those two and the kinds deal with held signals themselves
                 interrupts.release()
         else:

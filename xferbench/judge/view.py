@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
 from xferbench.judge.identity import HOSTS, Conditions, point_fields
-from xferbench.registry import locate
 from xferbench.results.grouping import grouped
 from xferbench.results.kinds import KINDS
-from xferbench.results.model import Latency, Point, RanksPoint, Result, SweepPoint
+from xferbench.results.model import Latency, Point, Result
 from xferbench.settings import Settings
 from xferbench.wording import MISSING, format_number, format_share, printable
 
@@ -125,13 +125,6 @@ class FleetView(Generic[P]):
     grids: Callable[[Result[P]], Sequence[Grid]] | None = None  # heat maps that need more than the measured points
 
 
-def _is_host_bound(point: Point) -> bool:
-    """Whether one host's CPUs and DRAM set the rate, with no GPU or network on the way."""
-    if isinstance(point, SweepPoint):
-        return not (point.crosses_network or point.limit_gb_s or "vram" in (point.initiator_seg, point.target_seg))
-    return not isinstance(point, RanksPoint) or point.device == "cpu"
-
-
 @dataclass(frozen=True, kw_only=True)
 class View(Generic[P]):
     """How one kind of result is shown, judged and compared."""
@@ -161,7 +154,6 @@ class View(Generic[P]):
     # For comparisons and floors.
     derived_fields: tuple[str, ...] = ()  # a point's fields that identify its case, though no option sets them
     route_fields: tuple[str, ...] = ("backend", "initiator_seg", "target_seg")  # points equal in these are also pooled
-    is_host_bound: Callable[[P], bool] = _is_host_bound
     is_compared: Callable[[P], bool] = lambda _: True  # false for points that never have the headline figure
     also_compared: tuple[Figure[P], ...] = ()  # besides the headline and a sweep's latency
     latencies: Callable[[P], Mapping[str, Latency | None]] = lambda point: {"": getattr(point, "latency_us", None)}
@@ -221,5 +213,5 @@ class View(Generic[P]):
 
 
 def view_of(kind: str) -> View[Any]:
-    view: View[Any] = locate(KINDS[kind].view)
+    view: View[Any] = resolve_name(KINDS[kind].view)
     return view

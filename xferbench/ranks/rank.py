@@ -5,6 +5,7 @@ import dataclasses
 import os
 import threading
 import time
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from xferbench import interrupts, tracebacks
@@ -16,7 +17,6 @@ from xferbench.control.messages import Failure
 from xferbench.errors import RunError
 from xferbench.ranks import messages
 from xferbench.ranks.options import GroupOptions
-from xferbench.registry import locate
 from xferbench.results.kinds import KINDS
 from xferbench.version import __version__
 
@@ -87,7 +87,7 @@ def _work(group_client: GroupClient, rank_info: RankInfo, options: GroupOptions)
             group = Group(group_client, rank_info.local_rank, options)
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, min(torch.get_num_threads(), int(group.cores_per_rank))))
-            cases = locate(str(KINDS[options.kind].rank_cases))(group, options)
+            cases = resolve_name(str(KINDS[options.kind].rank_cases))(group, options)
             group.host.libraries = loaded_libraries()
             group_client.send(messages.Described(group.host))
             group.barrier()

@@ -8,9 +8,8 @@ from xferbench.gpu import vendor_info
 from xferbench.results.end import End
 from xferbench.results.model import Placement, SweepPoint
 from xferbench.system.facts import NVSWITCH, Gpu, Host, Port
-from xferbench.system.pcie import LANE_GB_S, as_it_runs, link_gb_s
+from xferbench.system.pcie import as_it_runs, link_gb_s
 
-PCIE_LANE_GB_S = LANE_GB_S
 GPU_KINDS = ("pcie", "nvlink", "c2c", "vram")
 
 _TIMING_SLACK = 1.02  # timing error alone can put a measured rate this far above its limit

@@ -1,10 +1,10 @@
 """The result file's types. Field names are a contract: add to them, with a default, but never rename one."""
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from xferbench.registry import locate
 from xferbench.system.facts import Build, GpuState, Host
 from xferbench.traits import Traits
 
@@ -19,7 +19,7 @@ PointStatus = Literal["ok", "skipped", "failed"]
 
 def _shown_by(function: str, value: object) -> Any:
     """Calls a function of `present.notebook`, which is imported late because it is slow and in a higher layer."""
-    return locate(f"xferbench.present.notebook:{function}")(value)
+    return resolve_name(f"xferbench.present.notebook:{function}")(value)
 
 
 class Latency(Struct, kw_only=True):
@@ -318,7 +318,7 @@ class Result(Struct, Generic[P], kw_only=True):
     @property
     def verdict(self) -> Any:
         """The judge's verdict, with its `outcome`, `parts` and `findings`. It is worked out anew each time."""
-        return locate("xferbench.judge.assess:judge_result")(self)
+        return resolve_name("xferbench.judge.assess:judge_result")(self)
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """Returns one row for each point, with the columns of the CSV. It needs pandas."""

@@ -10,6 +10,7 @@ from xferbench.judge.compare.matching import Pair
 from xferbench.judge.compare.pools import PooledCase
 from xferbench.judge.compare.statistics import Estimate, Interval
 from xferbench.results.grouping import grouped
+from xferbench.results.model import Point, RanksPoint, SweepPoint
 
 VERDICTS = ("failed", "slower", "missing", "unclear", "faster", "same", "new")  # The worst comes first.
 
@@ -182,8 +183,14 @@ def _estimates_among_alike(pairs: _Pairs) -> dict[_Pair, Estimate]:
 
 
 def _drift(pairs: _Pairs) -> statistics.Drift:
-    is_host_bound = all(case.view.is_host_bound(case.points[0]) for case in pairs[0])
-    return statistics.HOST_DRIFT if is_host_bound else statistics.LINK_DRIFT
+    return statistics.HOST_DRIFT if all(_is_host_bound(case.points[0]) for case in pairs[0]) else statistics.LINK_DRIFT
+
+
+def _is_host_bound(point: Point) -> bool:
+    """Whether one host's CPUs and DRAM set the rate, with no GPU or network on the way."""
+    if isinstance(point, SweepPoint):
+        return not (point.crosses_network or point.limit_gb_s or "vram" in (point.initiator_seg, point.target_seg))
+    return not isinstance(point, RanksPoint) or point.device == "cpu"
 
 
 def _is_repeated(pairs: _Pairs) -> bool:

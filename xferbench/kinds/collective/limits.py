@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from xferbench.results.link_limits import PCIE_LANE_GB_S, find_port, hardware_under
+from xferbench.results.link_limits import find_port, hardware_under
 from xferbench.system.facts import NVSWITCH, Gpu, Host
+from xferbench.system.pcie import link_gb_s
 
 
 class BusLimit(NamedTuple):
@@ -25,10 +26,10 @@ def gpu_limit(gpu: Gpu, peers: Collection[str], transports: Collection[str]) -> 
         count = len(gpu.nvlinks) if NVSWITCH in ends else len(links)  # a link that is down names no peer
         gb_s = count * max(link.gb_s or 0 for link in links)
         return BusLimit(gb_s, f"{'xGMI' if gpu.vendor == 'amd' else 'NVLink'} x{count}", "nvlink") if gb_s else None
-    if gpu.c2c_links or not (gpu.pcie_max_generation in PCIE_LANE_GB_S and gpu.pcie_max_width):
-        return None
     generation, width = gpu.pcie_max_generation, gpu.pcie_max_width
-    return BusLimit(PCIE_LANE_GB_S[generation] * width, f"PCIe {generation}.0 x{width}", "pcie")
+    if gpu.c2c_links or not (gb_s := link_gb_s(generation, width)):
+        return None
+    return BusLimit(gb_s, f"PCIe {generation}.0 x{width}", "pcie")
 
 
 def network_limit(
