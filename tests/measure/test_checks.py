@@ -10,8 +10,7 @@ import pytest
 
 from tests.fixtures.harness import SMALL
 from xferbench.core.pattern import Expectation
-from xferbench.memory.dram import DramRegion
-from xferbench.memory.parts import in_parts
+from xferbench.memory.dram import DramRegion, in_parts
 
 FAULTY = "run --backend faulty --block-size 4K,8K --batch-size 4 --num-iter 20 --warmup-iter 5 --no-ceiling"
 

@@ -21,8 +21,7 @@ from xferbench.measure.pair import Pair
 from xferbench.measure.reference_copy import ReferenceCopies, ReferenceCopy
 from xferbench.measure.samples import PointSamples
 from xferbench.measure.statistics import unless_beaten
-from xferbench.results.model import SweepPoint
-from xferbench.results.stream import Stream
+from xferbench.results.model import Stream, SweepPoint
 from xferbench.sweep.case import Case
 from xferbench.system.facts import GpuState
 from xferbench.traits import SmUse

@@ -12,7 +12,7 @@ from xferbench.core.loop import Timing, wall_seconds
 from xferbench.measure import passes
 from xferbench.measure.pair import Pair
 from xferbench.measure.statistics import latency_of
-from xferbench.results.stream import Stream
+from xferbench.results.model import Stream
 from xferbench.sweep.area import Lane, Window
 from xferbench.sweep.arrivals import Arrivals, Counts, by_lane
 

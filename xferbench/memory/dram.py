@@ -6,16 +6,22 @@ import fcntl
 import mmap
 import os
 import platform
+from collections.abc import Callable
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from typing import TypeVar
 
 from xferbench.core import pattern
 from xferbench.errors import RunError
-from xferbench.memory.parts import in_parts
 from xferbench.memory.region import Region
+from xferbench.threads import run_concurrently
 from xferbench.units import MIB, format_size, round_up
 
+T = TypeVar("T")
 HUGE_PAGE_BYTES = 2 * MIB
 _ALIGNMENT_TRIES = 8
+_MIN_PART_BYTES = 8 * MIB  # smaller ranges stay on the calling core, whose cache a hot point relies on
+_MAX_THREADS = 8
+_PAGE_BYTES = 4096
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
 # A Python built for an older glibc, such as conda's, has neither memfd_create nor these names.
@@ -122,6 +128,17 @@ class DramRegion(Region):
         if call is not None:
             _libc.syscall(c_long(call), c_long(0), c_long(1), ctypes.byref(page), None, ctypes.byref(node), c_long(0))
         return node.value if node.value >= 0 else None
+
+
+def in_parts(work: Callable[[int, int], T], offset: int, size_bytes: int) -> list[T]:
+    """Returns `work(offset, size_bytes)` of each part in order. A few threads run it, as one cannot saturate DRAM."""
+    count = min(size_bytes // _MIN_PART_BYTES, _MAX_THREADS, len(os.sched_getaffinity(0)))
+    if count < 2:
+        return [work(offset, size_bytes)]
+    starts = range(offset, offset + size_bytes, round_up(-(-size_bytes // count), _PAGE_BYTES))
+    return run_concurrently(
+        lambda index: work(starts[index], min(starts.step, starts.stop - starts[index])), len(starts)
+    )
 
 
 def _sealed_file(size_bytes: int, flags: int) -> int:

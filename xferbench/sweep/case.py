@@ -7,8 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from xferbench.errors import UsageError
-from xferbench.results.model import SweepPoint
-from xferbench.results.stream import Stream
+from xferbench.results.model import Stream, SweepPoint
 from xferbench.sweep.area import LINE_BYTES, MAX_DESCRIPTORS, Area, Lane
 from xferbench.sweep.arrivals import Arrivals
 from xferbench.sweep.bounds import MAX_CONNECTIONS, MAX_LANES

@@ -4,8 +4,7 @@ from tests.fixtures.findings import retyped
 from tests.fixtures.samples import make_point, make_result
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.present.table import format_table
-from xferbench.results.model import Latency
-from xferbench.results.stream import Stream
+from xferbench.results.model import Latency, Stream
 
 
 def point(backend, page_size, per_s, p99_ms=9, **fields):

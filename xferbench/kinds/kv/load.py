@@ -19,8 +19,7 @@ from xferbench.kinds.kv.trace import Trace
 from xferbench.measure.initiator import run_study
 from xferbench.measure.serving import RateSearch
 from xferbench.results.kinds import Invocation
-from xferbench.results.model import Result, SweepPoint
-from xferbench.results.stream import Stream
+from xferbench.results.model import Result, Stream, SweepPoint
 from xferbench.sweep.arrivals import MAX_REQUESTS, Arrivals, most_requests
 from xferbench.sweep.bounds import MAX_POINTS
 from xferbench.sweep.case import Case, Schedule

@@ -1,7 +1,6 @@
 """The point of `xferbench kv`."""
 
-from xferbench.results.model import SweepPoint
-from xferbench.results.stream import Stream
+from xferbench.results.model import Stream, SweepPoint
 
 
 class KvPoint(SweepPoint, kw_only=True):

@@ -16,8 +16,7 @@ from xferbench.kinds.sweep import view as sweep
 from xferbench.present.headlines import best_choice
 from xferbench.present.text import MISSING, format_number, format_share
 from xferbench.present.view import Column, Figure, Option, Rows, View
-from xferbench.results.model import Latency
-from xferbench.results.stream import Stream
+from xferbench.results.model import Latency, Stream
 
 # Block and batch follow from the other options, so they must not tell a plot's lines apart.
 _SWEEP_OPTIONS = [option for option in sweep.OPTIONS if option not in (sweep.BLOCK, sweep.BATCH)]
