@@ -50,7 +50,7 @@ def _explain_series(index: ResultIndex, points: Sequence[SweepPoint]) -> Iterato
         return
     if judged.traffic == "ping-pong" and transfer_bytes(judged) < t.LARGE_BLOCK_BYTES.value:
         return  # a small ping-pong measures latency, not bandwidth
-    if share < t.GAP_SHARE.value and (role := _saturated_role(index, judged)):
+    if share < t.GAP_SHARE.value and (role := _saturated_role(judged)):
         yield judged, _saturated_core(index, judged, role)
     elif share < t.FAR_BELOW_SHARE.value and (judged.engine or not tests_its_link(judged)):  # else slow-link reports it
         yield judged, _far_below(index, judged)
@@ -148,7 +148,7 @@ def _descriptor_cost(index: ResultIndex, point: SweepPoint, cost_s: float) -> Fi
     return Finding("descriptor-cost", "the cost per descriptor dominates", evidence, remedy)
 
 
-def _saturated_role(index: ResultIndex, point: SweepPoint) -> str | None:
+def _saturated_role(point: SweepPoint) -> str | None:
     """Returns the side that spends a full core on moving the bytes, if any. Spinning in a wait does not count."""
     traits = point.traits
     is_dma = traits.over_rdma or (uses_vram(point) and not traits.over_sockets)
