@@ -259,6 +259,8 @@ def many(parse: Parser[T]) -> Parser[tuple[T, ...]]:
         if isinstance(value, str):
             if grouped := re.search(r"(?<![\w.])[0-9]{1,3},0[0-9]{2}(?![\w.])", value):
                 raise UsageError(f"{grouped[0]!r} may be one number or two; drop the comma, or the zero after it")
+            if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", value) and int(value.replace(",", "")).bit_count() == 1:
+                raise UsageError(f"{value!r} may be one number or two; drop the comma, or put a space after it")
             items: Iterable[Any] = [item.strip() for item in value.split(",") if item.strip()]
         else:
             items = value if isinstance(value, Iterable) and not isinstance(value, dict) else [value]

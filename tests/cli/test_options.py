@@ -29,10 +29,12 @@ def test_a_printed_size_reads_back_exactly(size_bytes):
     assert parse_size(format_size(size_bytes)) == size_bytes
 
 
-@pytest.mark.parametrize("options", [{"block_size": "4,096"}, {"block_size": "4K,1,048,576"}, {"batch_size": "1,024"}])
-def test_a_thousands_separator_does_not_make_a_list(options):
+@pytest.mark.parametrize("text", ["4,096", "4K,1,048,576", "65,536", "16,777,216"])
+def test_a_thousands_separator_does_not_make_a_list(text):
     with pytest.raises(UsageError, match="may be one number or two"):
-        Sweep(**options)
+        Sweep(block_size=text)
+    assert Sweep(block_size="64,128,256").block_size == (64, 128, 256)
+    assert Sweep(block_size="65, 536").block_size == (65, 536)
     assert Sweep(batch_size="1,128,1024").batch_size == (1, 128, 1024)
 
 
