@@ -12,7 +12,7 @@ KIND = Kind(
     """,
     examples={
         "Start on 32 hosts through ssh": "--hosts 'node[01-32]'",
-        "Test every NIC, with three partners for each host": "--hosts hosts.txt --device-list all --pairs quick",
+        "Test every NIC, with a few partners for each host": "--hosts hosts.txt --device-list all --pairs quick",
         "After a repair, see whether the suspects are mended": "--hosts hosts.txt --retest fleet.json",
     },
     options=ClusterOptions,

@@ -31,7 +31,7 @@ class ClusterOptions(HostLauncherOptions, Sweep):
         "auto",
         choice("pairing", "auto", "all", "quick"),
         "WHICH",
-        "all; quick, which gives each host three partners; auto (default), which is all up to 32 hosts "
+        "all; quick, which gives each host a few partners; auto (default), which is all up to 32 hosts "
         "unless --pattern is given.",
         changes="nothing",
     )
