@@ -150,6 +150,13 @@ def test_counters_are_judged_as_rates(counters, seconds, status):
     assert flagged == [status] * bool(status)
 
 
+def test_a_counter_is_held_against_the_gpu_that_its_own_process_gives_that_number():
+    hosts, sides = one_server(), {"initiator": Placement(), "target": Placement(counters={"GPU 0 PCIe replays": 200})}
+    hosts[1].gpus = [hosts[1].gpus[2]]  # as under CUDA_VISIBLE_DEVICES=2
+    hosts[1].gpus[0].index = 0
+    assert failed(make_result([copy(hosts, "vram vram", 370, placement=sides)], hosts=hosts)) == ["GPU 2"]
+
+
 def test_wrong_bytes_fail_their_path():
     wrong = Mismatch(block=0, offset=0, expected=1, found=0, slot=0, stray=False)
     assert failed(make_result([make_point(status="failed", mismatch=wrong)], status="failed")) == ["shm dram/dram"]

@@ -8,33 +8,41 @@ from xferbench.judge.parts import gpu_part, host_name, host_part, nic_part
 from xferbench.judge.result_index import ROLES, ResultIndex
 from xferbench.judge.verdict import Evidence, Part
 from xferbench.results.link_limits import find_port
+from xferbench.results.model import Placement
 from xferbench.system.facts import NVLINK_COUNTER, PCIE_REPLAYS, Host
 from xferbench.wording import format_number
 
 
 def check_run(index: ResultIndex) -> Iterator[Evidence]:
-    """Judges each host's counters over the whole run."""
-    sides = dict(zip(ROLES, index.result.hosts, strict=False))
-    for name, host in {host_name(host): host for host in reversed(sides.values())}.items():
-        totals: Counter[str] = Counter()
-        for point in index.transfers:
-            rises: Counter[str] = Counter()
-            for role, side in point.placement.items():
-                if role in sides and host_name(sides[role]) == name:
-                    rises |= Counter(side.counters)  # two sides on one host read the same counters
-            totals += rises
-        yield from check_counters(host, totals, sum(point.seconds for point in index.transfers))
+    """Judges each part's counters over the whole run. Each side labels them with its own numbers for the GPUs."""
+    parts: dict[object, Part] = {}
+    totals: Counter[tuple[Part, str]] = Counter()
+    for point in index.transfers:
+        rises: Counter[tuple[Part, str]] = Counter()
+        for role, host in zip(ROLES, index.result.hosts, strict=False):
+            for label, count in point.placement.get(role, Placement()).counters.items():
+                part, name = _owner(host, label)
+                key = parts.setdefault(part.key, part), name
+                rises[key] = max(rises[key], count)  # two sides on one host read the same counters
+        totals += rises
+    seconds = sum(point.seconds for point in index.transfers)
+    for (part, name), count in totals.items():
+        yield from _check_counter(part, name, count, seconds)
 
 
 def check_counters(host: Host, counters: Mapping[str, int], seconds: float) -> Iterator[Evidence]:
-    """Judges the counters that rose on `host` within `seconds`. A shorter time than a limit's period counts as that."""
+    """Judges the counters that rose on `host` within `seconds`."""
     for label, count in counters.items():
-        part, name = _owner(host, label)
-        limit = t.COUNTER_LIMITS.get(name, t.CONGESTION)
-        allowed = limit.allowed * max(1, seconds / limit.period_s)
-        if count > allowed:
-            seen = f"{name} rose by {count:,} in {format_number(seconds)} s, where {allowed:,.0f} are allowed"
-            yield Evidence(part, limit.status, seen, _remedy(name), "link-errors", "error counters rose during the run")
+        yield from _check_counter(*_owner(host, label), count, seconds)
+
+
+def _check_counter(part: Part, name: str, count: int, seconds: float) -> Iterator[Evidence]:
+    """A shorter time than the limit's period counts as that period."""
+    limit = t.COUNTER_LIMITS.get(name, t.CONGESTION)
+    allowed = limit.allowed * max(1, seconds / limit.period_s)
+    if count > allowed:
+        seen = f"{name} rose by {count:,} in {format_number(seconds)} s, where {allowed:,.0f} are allowed"
+        yield Evidence(part, limit.status, seen, _remedy(name), "link-errors", "error counters rose during the run")
 
 
 def _owner(host: Host, label: str) -> tuple[Part, str]:
