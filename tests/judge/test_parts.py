@@ -10,6 +10,7 @@ from tests.fixtures.judged import GPUS, copy, failed, healthy_result, one_server
 from tests.fixtures.samples import make_point, make_result
 from xferbench.judge.assess import judge_hosts, judge_result
 from xferbench.judge.verdict import Evidence, Finding, Part, decide
+from xferbench.kinds.check.steps import counters_point
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.present.hardware import SHARED_GPU
 from xferbench.present.table import format_table
@@ -155,6 +156,14 @@ def test_a_counter_is_held_against_the_gpu_that_its_own_process_gives_that_numbe
     hosts[1].gpus = [hosts[1].gpus[2]]  # as under CUDA_VISIBLE_DEVICES=2
     hosts[1].gpus[0].index = 0
     assert failed(make_result([copy(hosts, "vram vram", 370, placement=sides)], hosts=hosts)) == ["GPU 2"]
+
+
+def test_a_fleet_does_not_pass_if_only_the_counters_of_a_check_are_left():
+    result, counters = healthy_result("cluster"), counters_point(5)
+    assert result.verdict.outcome == "pass"
+    counters.placement = {"initiator": Placement(counters={"GPU 0 PCIe replays": 1})}
+    result.checks = {"node1": [counters]}  # the host was slow, and its second check broke
+    assert result.verdict.outcome == "inconclusive"
 
 
 def test_wrong_bytes_fail_their_path():

@@ -56,8 +56,9 @@ def check_fleet(index: ResultIndex) -> Iterator[Evidence]:
             yield _as_evidence(suspect, hosts)
     for name in result.fabric.unresolved_hosts if result.fabric else ():
         yield Evidence(Part(name, "host", name), "untested", "the cause of its bad pairs", blocks_pass=True)
-    for name in (name for name, points in result.checks.items() if not points):
-        yield Evidence(Part(name, "host", name), "untested", "its GPUs, as its check did not run", blocks_pass=True)
+    for name, check in result.checks.items():
+        if all(point.test == "counters" for point in check):  # those of a first check outlast a second one that broke
+            yield Evidence(Part(name, "host", name), "untested", "its GPUs, as its check did not run", blocks_pass=True)
     yield from _check_counters(index.measured, hosts)
     yield from _check_gpus([point for point in points if point.is_own], hosts, least_share_of(result))
     between = [point for point in result.points if not point.is_own and point.stage != "load"]
