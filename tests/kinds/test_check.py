@@ -12,6 +12,7 @@ import xferbench
 from tests.fixtures.harness import ROOT
 from tests.fixtures.judged import checked, server
 from xferbench.errors import UsageError
+from xferbench.judge.fleet_checks import slower_than_the_fleet
 from xferbench.kinds.check import runner, worker
 from xferbench.kinds.check.options import CheckOptions
 from xferbench.kinds.check.steps import steps_for
@@ -40,21 +41,21 @@ def test_the_work_grows_linearly_beyond_eight_gpus():
     assert sum(map(len, rounds_of(16))) == 2 * sum(map(len, rounds_of(8)))
 
 
-def faults_named(alter, quick=False, last_description=None):
+def faults_named(alter, quick=False, last_description=None, make_result=lambda: checked(server()), like=None):
     """Runs a check whose worker answers with a healthy server's points, after `alter` has changed each step."""
-    result = checked(server())
+    result = make_result()
     healthy, result.points = {(point.test, point.subject): point for point in result.points}, []
 
     def ask(request, *_):
         if isinstance(request, worker.Describe):
-            return (result.points and last_description) or server(), {}
+            return (result.points and last_description) or make_result().hosts[0], {}
         return alter([structs.replace(healthy[p.test, p.subject], attempts=p.attempts) for p in request])
 
     def record(point, index=None, **_):
         result.points[slice(len(result.points), None) if index is None else slice(index, index + 1)] = [point]
 
     recorder, process = Mock(result=result, record=record), Mock(ask=ask, has_driver_hung=False)
-    runner._ServerCheck(CheckOptions(quick=quick), recorder, process, None).run()
+    runner._ServerCheck(CheckOptions(quick=quick), recorder, process, like).run()
     return {part.name: part.reason for part in result.verdict.parts if part.status in ("fail", "warn")}
 
 
@@ -81,6 +82,24 @@ def test_a_part_that_is_gone_at_the_end_fails():
     last = server()
     del last.gpus[1], last.ports[2]
     assert list(faults_named(list, last_description=last)) == ["GPU 1", "mlx5_2"]
+
+
+def with_a_lesser_gpu(name="node1"):
+    result = checked(server(name))
+    result.hosts[0].gpus[3].name = "H20"
+    next(point for point in result.points if (point.test, point.subject) == ("GEMM", "GPU 3")).tflop_s = 140
+    return result
+
+
+def test_a_gpu_is_held_only_to_those_of_its_model_in_the_good_server():
+    assert faults_named(list, make_result=with_a_lesser_gpu, like=with_a_lesser_gpu()) == {}
+
+
+def test_a_gpu_is_held_only_to_those_of_its_model_in_the_fleet():
+    checks = {name: with_a_lesser_gpu(name) for name in ("node1", "node2", "node3")}
+    fleet = Mock(hosts=[check.hosts[0] for check in checks.values()], options={})
+    fleet.checks = {name: check.points for name, check in checks.items()}
+    assert list(slower_than_the_fleet(fleet)) == []
 
 
 def test_only_a_server_that_passed_can_be_the_good_one(tmp_path):

@@ -36,7 +36,8 @@ def slower_than_the_fleet(result: Result[Any]) -> Iterator[tuple[str, CheckPoint
     for host in result.hosts:
         for point in result.checks.get(host.hostname, ()):
             if point.speed and point.gpus and server.are_alike(point, point):
-                alike[host_model(host), point.test, point.limit_path].append((host.hostname, point))
+                key = host_model(host), server.gpu_models(host, point), point.test, point.limit_path
+                alike[key].append((host.hostname, point))
     least_share = min(t.LIKE_PARTS.value, least_share_of(result))
     for points in alike.values():
         if len({host for host, _ in points}) >= t.FEWEST_LIKE_PARTS.value:

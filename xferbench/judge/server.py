@@ -49,6 +49,10 @@ def are_alike(one: CheckPoint, other: CheckPoint) -> bool:
     return is_comparable and (one.test, one.limit_path, one.threads) == (other.test, other.limit_path, other.threads)
 
 
+def gpu_models(host: Host, point: CheckPoint) -> tuple[str, ...]:
+    return tuple(gpu.name for index in point.gpus for gpu in host.gpus if gpu.index == index)
+
+
 def broken_devices(points: Sequence[CheckPoint]) -> set[int | str]:
     """Returns the GPUs and NICs that failed a test of their own, or with two partners. They are tested no further."""
     partners: dict[int | str, set[int | str]] = defaultdict(set)

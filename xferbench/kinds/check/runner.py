@@ -177,9 +177,15 @@ class _ServerCheck:
             self._process.end()
         for point in points:
             point.is_alone = len(step) == 1
-            alike = [p for p in (self._like.points if self._like else ()) if server.are_alike(p, point) and p.speed]
-            point.like_speed = statistics.median(p.speed for p in alike) if alike else None
+            point.like_speed = self._like_speed(point, self._like) if self._like else None
         return list(points)
+
+    def _like_speed(self, point: CheckPoint, like: Result[CheckPoint]) -> float | None:
+        """Returns the good server's median speed in the same test, on GPUs of the same model."""
+        models = server.gpu_models(self._host, point)
+        alike = [p for p in like.points if p.speed and server.are_alike(p, point)]
+        speeds = [p.speed for p in alike if server.gpu_models(like.hosts[0], p) == models]
+        return statistics.median(speeds) if speeds else None
 
     def _describe(self, request: worker.Describe) -> tuple[Host, dict[str, int]]:
         try:
