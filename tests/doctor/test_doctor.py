@@ -7,6 +7,7 @@ import pytest
 
 from tests.fixtures.findings import AILING, on_server
 from tests.fixtures.harness import SMALL, wait_until
+from tests.fixtures.samples import make_point, make_result
 from xferbench import backends
 from xferbench.backends.options import BackendOptions
 from xferbench.cli.doctor import doctor
@@ -70,6 +71,16 @@ def test_a_backend_that_hangs_is_ended_and_the_other_pairs_are_still_tried(cli, 
     assert not checkup.is_healthy and len(checkup.probes) == 4
     assert checkup.probes[0].cause == "it hung: no end within 2 s"
     wait_until(lambda: not cli.survivors(), "the probes to end")
+
+
+def test_a_backend_that_breaks_between_its_write_and_its_read_has_failed(monkeypatch):
+    def run(_doctor, sweep):
+        write = make_point(initiator_seg=sweep["initiator_seg_type"][0], target_seg=sweep["target_seg_type"][0])
+        return make_result([write], status="failed", error="the target was lost"), None
+
+    monkeypatch.setattr(Doctor, "_run", run)
+    checkup = Doctor(BackendOptions(), timeout_s=1, target=None, token=None).examine(["shm"])
+    assert not checkup.is_healthy and [probe.cause for probe in checkup.probes] == ["the target was lost"] * 4
 
 
 def test_ctrl_c_ends_the_probes(cli):

@@ -139,7 +139,8 @@ class Doctor:
             for pair, points in by_pair.items()
             if len(points) > 1 or points[0].status == "failed"  # A lone point is the write, and the read never ran.
         ]
-        is_explained = any(p.status == "failed" for p in probes) or all(p.status == "unavailable" for p in probes)
+        states = {point.status for point in result.points}
+        is_explained = "failed" in states or states == {"skipped"}
         if cause := abnormal_end or (None if is_explained else result.error):
             # The first pair without an outcome was under way. If there is none, the last broke while closing.
             pair = next((pair for pair in pairs if not any(_covers(probe, pair) for probe in probes)), None)
