@@ -88,14 +88,11 @@ def restore(entries: Entries, root: Path, source: Path) -> None:
             path, target = links[name]
             path.symlink_to(root / target.removeprefix("/sys/") if target.startswith("/sys/") else target)
         for name in links:
-            _check_link(links[name][0], root)
+            path, _ = links[name]
+            with contextlib.suppress(FileNotFoundError):  # a recording may leave a link's target out
+                path.stat()
+            if not path.resolve().is_relative_to(root):
+                raise ValueError("it links to a place outside /sys")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"{source} has the unusable entry {name[:200]!r}: {cause}") from None
-
-
-def _check_link(link: Path, root: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # a recording may leave a link's target out
-        link.stat()
-    if not link.resolve().is_relative_to(root):
-        raise ValueError("it links to a place outside /sys")

@@ -11,7 +11,7 @@ from xferbench.judge.gpus import used_gpus
 from xferbench.judge.result_index import ResultIndex, more_cases, rate_gb_s, transfer_bytes
 from xferbench.judge.verdict import Finding
 from xferbench.results.end import End
-from xferbench.results.link_limits import find_port
+from xferbench.results.link_limits import find_port, interfaces_of
 from xferbench.results.model import Share, SweepPoint
 from xferbench.wording import format_number
 
@@ -118,12 +118,9 @@ def _are_comparable(write: SweepPoint, read: SweepPoint) -> bool:
     return is_telling and not one_is_emulated and (write.batch == 1 or write.block_bytes >= t.LARGE_BLOCK_BYTES.value)
 
 
-def _interface(point: SweepPoint, side: End) -> str | None:
-    return point.placement[side.role].interface if side.role in point.placement else None
-
-
 def _name(point: SweepPoint, side: End) -> str:
-    device = _interface(point, side) if point.crosses_network else f"GPU {side.gpu.index}" if side.gpu else "DRAM"
+    memory = f"GPU {side.gpu.index}" if side.gpu else "DRAM"
+    device = ",".join(interfaces_of(point.placement.get(side.role))) if point.crosses_network else memory
     details = ", ".join(filter(None, [side.host.hostname, device]))
     return f"the {side.role} ({details})" if details else f"the {side.role}"
 
@@ -134,7 +131,7 @@ def _remedy(point: SweepPoint, source: End, destination: End) -> str:
         is_pcie = point.limit_kind == "pcie"
         view = f"{vendor.show_pcie_traffic} shows each direction" if is_pcie else f"see {vendor.show_fabric}"
         return f"look for another process that loads that direction of the link ({view}), and check the IOMMU settings"
-    interface = (_interface(point, source) or "").partition(",")[0]
+    interface = next(iter(interfaces_of(point.placement.get(source.role))), "")
     port = find_port(source.host, interface)
     if port and port.kind == "rdma":
         look = f"check the rate limits and the PFC or QoS settings of {interface} on the {source.role}"

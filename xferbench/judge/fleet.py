@@ -11,7 +11,7 @@ from xferbench.judge.fleet_pairs import carried_by, is_cpu_bound, is_under_its_l
 from xferbench.judge.nics import missed_rdma
 from xferbench.judge.parts import gpu_part, host_part, name_in_fleet, nic_part
 from xferbench.judge.result_index import ResultIndex, rate_gb_s
-from xferbench.judge.speed import marginal_link_finding
+from xferbench.judge.speed import MARGINAL, REMEDIES
 from xferbench.judge.verdict import Evidence, Finding, Part, Status, Verdict
 from xferbench.results.cluster_point import ClusterPoint
 from xferbench.results.grouping import grouped
@@ -131,7 +131,8 @@ def _find_marginal_links(index: ResultIndex) -> Iterator[Finding]:
         extent = f"{len(marginal)} of {counted(len(own), 'link')} within hosts, on {hosts}"
         link = " to ".join("DRAM" if gpu is None else f"GPU {gpu}" for gpu in worst.gpus)
         evidence = f"{extent}; {rates.describe_shortfall(f'{worst.sender} {link}', worst)}"
-        yield marginal_link_finding(index, worst.limit_kind or "", evidence)
+        remedy = REMEDIES[worst.limit_kind or ""].format(index.vendor)
+        yield Finding(*MARGINAL, evidence, f"measure again; if it stays so, {remedy}")
 
 
 def fleet_nic(hosts: _Hosts, name: str, nic: str | None) -> Part:

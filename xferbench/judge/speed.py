@@ -26,7 +26,7 @@ from xferbench.system.facts import Port
 from xferbench.wording import format_number
 
 SLOW = "slow-link", "a link carries less than a healthy one"
-_MARGINAL = "marginal-link", "a link is a little slow"
+MARGINAL = "marginal-link", "a link is a little slow"
 _NARROWED_BY = {"pcie": "pcie-link", "nvlink": "nvlink-down"}  # the warnings that such a link is narrow by design
 REMEDIES = {
     "pcie": "look for other users of the link and of the host's memory ({0.show_pcie_traffic}), "
@@ -189,7 +189,7 @@ def _blame(
     part = _narrowed(index, slow, healthy, all_slow)
     if part.kind == "host" and point.limit_kind == "vram":
         status = "warn"  # some models have too few SMs to fill their memory bus
-    code, title = SLOW if status == "fail" else _MARGINAL
+    code, title = SLOW if status == "fail" else MARGINAL
     if slow.seen:
         code, title = "slow-pair", "a device pair is much slower than the others"
         remedy = f"see how that pair is connected with {index.vendor.show_topology} and {index.vendor.show_fabric}"
@@ -205,7 +205,7 @@ def _blame(
         if _crosses_sockets(slow):
             status, remedy = "warn", "a NIC is on another socket than the GPU; name a near one in --device-list"
             part, code, title = _gpudirect_path(slow), "gpudirect", "the NIC is far from the GPU"
-    if code == _MARGINAL[0]:
+    if code == MARGINAL[0]:
         remedy = f"measure again; if it stays so, {remedy}"
     return Evidence(part, status, seen, remedy, code, title, blocks_pass=True)
 
@@ -269,7 +269,3 @@ def find_other_process(index: ResultIndex) -> Iterator[Finding]:
         show = index.vendor.show_processes
         remedy = f"find it with {show} (on the host, if this is a container), and measure again when it has ended"
         yield Finding("other-process", "another process is using the GPU or its link", "; ".join(evidence), remedy)
-
-
-def marginal_link_finding(index: ResultIndex, limit_kind: str, evidence: str) -> Finding:
-    return Finding(*_MARGINAL, evidence, f"measure again; if it stays so, {REMEDIES[limit_kind].format(index.vendor)}")

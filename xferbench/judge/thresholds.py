@@ -1,6 +1,5 @@
 """Every threshold that decides a part's status, each with its source."""
 
-from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from xferbench.units import GIB, KIB, MIB
@@ -8,8 +7,7 @@ from xferbench.units import GIB, KIB, MIB
 Number = TypeVar("Number", int, float)
 
 
-@dataclass(frozen=True)
-class Threshold(Generic[Number]):
+class Threshold(NamedTuple, Generic[Number]):
     value: Number
     meaning: str  # what the value is, with its unit
     source: str
