@@ -6,6 +6,7 @@ import pytest
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.load import traced_demand
 from xferbench.kinds.kv.options import KvOptions
+from xferbench.kinds.kv.planner import plan_kv
 from xferbench.kinds.kv.trace import read_trace
 
 MOONCAKE = (
@@ -111,3 +112,11 @@ def test_a_million_requests_take_memory_in_proportion_to_the_file(tmp_path, monk
     tracemalloc.stop()
     assert (len(trace.tokens), trace.per_s) == (1_000_000, pytest.approx(1000))
     assert peak_bytes < 5 * len(content)
+
+
+def test_a_plan_counts_every_request_of_a_trace_alike(tmp_path):
+    lengths = [160] * 1000 + [16000] * 500
+    rows = "".join(f"{second},{tokens}\n" for second, tokens in enumerate(lengths))
+    (path := tmp_path / "trace.csv").write_text(f"arrived_at,num_prefill_tokens\n{rows}")
+    (plan,) = plan_kv(KvOptions(bytes_per_token=1000, trace=str(path)))
+    assert plan.loads[0].rank_gb_s == pytest.approx(1000 * sum(lengths) / len(lengths) / 1e9)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,18 +67,21 @@ def plan_kv(options: KvOptions, *, warn: Callable[[str], None] = warnings.warn) 
     if not isinstance(options, KvOptions):
         raise UsageError(f"expected KvOptions, not a {type(options).__name__}")
     trace, lengths, rates = read_load_trace(options, warn), options.tokens or options.isl, options.rate
+    counts = Counter(lengths)
     if trace is not None:
         # To keep a long trace quick, each run of similar lengths is planned once, at its mean.
         tokens = np.sort(trace.tokens.clip(max=max(lengths, default=trace.tokens.max())))
-        count, longest = min(len(tokens), _SAMPLED_LENGTHS), int(tokens[-1])
-        lengths = tuple(int(part.mean()) for part in np.array_split(tokens, count))
-        options, rates = for_longest_request(options, (longest,)), rates or (trace.per_s,)
+        parts = np.array_split(tokens, min(len(tokens), _SAMPLED_LENGTHS))
+        counts = Counter()
+        for part in parts:
+            counts[int(part.mean())] += len(part)
+        options, rates = for_longest_request(options, (int(tokens[-1]),)), rates or (trace.per_s,)
     elif rates:
         options = for_longest_request(options, lengths)
     kv_transfers = read_kv_transfers(options, warn)
     if reason := first_over_limit_reason(kv_transfers):
         warn(f"this could not be measured: {reason}")
-    return [structs.replace(transfer.plan, loads=_loads(transfer, lengths, rates)) for transfer in kv_transfers]
+    return [structs.replace(transfer.plan, loads=_loads(transfer, counts, rates)) for transfer in kv_transfers]
 
 
 def read_load_trace(options: KvOptions, warn: Callable[[str], None]) -> Trace | None:
@@ -91,12 +95,14 @@ def for_longest_request(options: KvOptions, lengths: tuple[int, ...]) -> KvOptio
     return replace(options, tokens=(max(lengths),) if lengths else (), isl=(), requests=(1,), num_requests=())
 
 
-def _loads(transfer: KvTransfer, lengths: tuple[int, ...], rates: tuple[float, ...]) -> tuple[LoadPlan, ...]:
-    """Returns what each rate needs, if prompts of these lengths come in equal shares."""
+def _loads(transfer: KvTransfer, counts: Counter[int], rates: tuple[float, ...]) -> tuple[LoadPlan, ...]:
+    """Returns what each rate needs, given how many of the prompts have each length."""
     if not rates:
         return ()
-    plans = [transfer.changed(tokens=tokens).plan for tokens in lengths] or [transfer.plan]
-    rank_gb, all_ranks_gb = fmean(p.total_bytes for p in plans) / 1e9, fmean(p.request_bytes for p in plans) / 1e9
+    plans = [transfer.changed(tokens=tokens).plan for tokens in counts] or [transfer.plan]
+    weights = list(counts.values()) or [1]
+    rank_gb = fmean([plan.total_bytes for plan in plans], weights) / 1e9
+    all_ranks_gb = fmean([plan.request_bytes for plan in plans], weights) / 1e9
     return tuple(
         LoadPlan(requests_per_s=rate, rank_gb_s=rate * rank_gb, all_ranks_gb_s=rate * all_ranks_gb) for rate in rates
     )
