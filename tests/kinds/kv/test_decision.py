@@ -4,6 +4,7 @@ from tests.fixtures.findings import retyped
 from tests.fixtures.samples import make_point, make_result
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.present.table import format_table
+from xferbench.present.verdict import word_verdict
 from xferbench.results.model import Latency, Stream
 
 
@@ -29,6 +30,14 @@ def test_the_smallest_page_that_is_as_good_as_the_best_is_taken():
 def test_a_choice_that_misses_the_bound_is_never_taken():
     assert "Take tcp, page size 16" in table(point("tcp", 16, 40), point("nixl", 16, 70, p99_ms=11))
     assert "No choice kept p99 within 10 ms" in table(point("nixl", 16, 70, p99_ms=11))
+
+
+def test_a_rate_with_too_few_requests_has_not_missed_the_bound():
+    points = [point("tcp", 16, 5, p99_ms=None, rate=5), point("tcp", 16, 900, p99_ms=11, rate=900)]
+    text = table(*points)
+    assert "Too few requests to tell" in text
+    assert text.count(" NO ") == 1
+    assert word_verdict(make_result(points, kind="kv")).headlines.rows == [["too few requests to tell"]]
 
 
 def test_each_model_gets_its_own_decision():

@@ -18,6 +18,11 @@ def rate_within_bound(point: KvPoint) -> float:
     return stream.offered_per_s if stream and point.max_p99_ms and meets_bound(stream, point.max_p99_ms) else 0
 
 
+def is_untold(point: KvPoint) -> bool:
+    """Whether the point served too few requests to have a p99, and so neither met its bound nor missed it."""
+    return bool(point.stream and point.stream.latency_ms.p99 is None and not point.stream.saturated)
+
+
 def choose(points: Sequence[KvPoint]) -> KvPoint:
     """Returns the point with the smallest page among those about as good as the best, or the fastest if none passed."""
     if not (best_per_s := max(map(rate_within_bound, points))):
@@ -47,7 +52,7 @@ def describe(points: Sequence[KvPoint], name_of: Callable[[KvPoint], str]) -> li
     stream, bound = point.stream, f"p99 within {point.max_p99_ms:g} ms"
     assert stream is not None
     if not (per_s := rate_within_bound(point)):
-        if point.rate and stream.latency_ms.p99 is None:
+        if any(map(is_untold, points)):
             return [f"Too few requests to tell whether any choice keeps {bound}."]
         alone = f"its longest request alone takes {format_number(point.request_latency_ms)} ms"
         lines = [f"No choice kept {bound} at any rate tried.", f"The fastest is {name_of(point)}; {alone}."]

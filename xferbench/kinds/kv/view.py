@@ -66,6 +66,12 @@ def _figure(title: str, unit: str, value: Callable[[Stream], float | None], is_r
     return Figure(title, unit, lambda p: value(p.stream) if p.stream else None, higher_is_better=is_rate)
 
 
+def _in_bound(point: KvPoint) -> str:
+    if decision.is_untold(point):
+        return MISSING
+    return "yes" if decision.rate_within_bound(point) else "NO"
+
+
 _LOAD_COLUMNS: tuple[Column[KvPoint], ...] = (
     replace(_column("offered/s", lambda s: format_number(s.offered_per_s)), when=lambda p: _has_load(p) and not p.rate),
     _column("done/s", lambda s: format_number(s.completed_per_s)),
@@ -75,7 +81,7 @@ _LOAD_COLUMNS: tuple[Column[KvPoint], ...] = (
     _column("max ms", lambda s: format_number(s.latency_ms.max)),
     _column("load", lambda s: f"{s.load_percent:.0f}%", 5),
     _column("queue", lambda s: "GROWS" if s.saturated else "steady", 6),
-    Column("in bound", lambda p: "yes" if decision.rate_within_bound(p) else "NO", when=lambda p: bool(p.max_p99_ms)),
+    Column("in bound", _in_bound, when=lambda p: bool(p.max_p99_ms)),
 )
 _LOAD_FIGURES = (
     _figure("Added to time to first token, p50", "ms", lambda s: s.latency_ms.p50),
@@ -166,7 +172,8 @@ def _headlines(index: ResultIndex) -> Rows:
     decisions = []
     for name, group in _alternatives(index.measured).items():
         per_s = decision.rate_within_bound(point := decision.choose(group))
-        choice = _name_of(group, point) if per_s else "nothing met the bound"
+        why_none = "too few requests to tell" if any(map(decision.is_untold, group)) else "nothing met the bound"
+        choice = _name_of(group, point) if per_s else why_none
         decisions.append({"case": name, "take": choice, "for": f"{per_s:g} requests/s" if per_s else MISSING})
     rates = _capacities(index.measured)
     rows = [{"case": name, "queue grows from": f"{format_number(rate)} requests/s"} for name, rate in rates.items()]
