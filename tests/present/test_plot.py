@@ -1,10 +1,12 @@
 import matplotlib.figure
 import pytest
 
+from tests.fixtures.findings import retyped
 from tests.fixtures.fleets import make_fleet, nodes
 from tests.fixtures.plotting import run_plot
 from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
 from xferbench.errors import UsageError
+from xferbench.kinds.kv.point import KvPoint
 from xferbench.present.plot.draw import render_plot
 from xferbench.present.plot.series import arrange
 from xferbench.results import store
@@ -52,6 +54,12 @@ def test_one_point_is_a_labelled_bar(canvas_of):
     (bandwidth,) = canvas_of(make_result([make_point(latency_us=None, limit_gb_s=20)])).axes
     assert [bar.get_width() for bar in bandwidth.patches] == [10.0]
     assert [text.get_text() for text in bandwidth.texts] == ["10.0 of 20.0 (50%)"]
+
+
+def test_values_with_the_same_number_are_not_drawn_as_one():
+    shape = {"model": "m", "tokens": 1, "page_size": 16, "kv_dtype": "bf16", "decode_tp": 8}
+    points = [retyped(make_point(), KvPoint, prefill_tp=ranks, **shape) for ranks in (2, 4)]
+    assert [line.name for line in arrange([make_result(points, kind="kv")]).series] == ["tp 2 to 8", "tp 4 to 8"]
 
 
 def test_the_limit_is_drawn_and_the_points_own_ceiling_is_not(canvas_of):

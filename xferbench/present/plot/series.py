@@ -66,7 +66,7 @@ def arrange(
     points = [point for _, point in drawn or soaks]
     naming = view.varying([point for _, point in drawn + soaks])
     varying = view.varying(points)
-    axis = next((option for option in varying if option.number), None)
+    axis = next((option for option in varying if _is_scale(option, points)), None)
     parts = [option for option in varying if option is not axis]
     several = len(results) > 1
 
@@ -101,6 +101,11 @@ def arrange(
         ],
         soaks=[(", ".join(name_parts(run, point, naming)) or "each window", point) for run, point in soaks],
     )
+
+
+def _is_scale(option: Option[Any], points: Sequence[Point]) -> bool:
+    """Whether each value has a number of its own. "2 to 8" and "4 to 8" ranks would share a place on an axis."""
+    return option.number is not None and len(set(map(option.number, points))) >= len(option.values(points))
 
 
 def has_timeline(point: Point) -> bool:
