@@ -145,3 +145,8 @@ def test_a_terminal_gets_a_bar_that_is_erased_and_keeps_its_cursor():
     assert b" 2/2 " in shown and b"\x1b[?25l" not in shown
     assert shown.rsplit(b"\r\x1b[K", 1)[1].startswith(b"result: ")
     assert "\x1b" not in child.stdout
+
+
+def test_an_error_spells_out_the_control_characters_of_a_file(cli, tmp_path):
+    (tmp_path / "config.json").write_text(r'{"model_type": "mamba\u001b]0;title\u0007"}')
+    assert r"mamba\x1b]0;title\x07 is not supported" in cli("kv --plan --model config.json").error

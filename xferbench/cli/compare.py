@@ -11,7 +11,6 @@ from xferbench.cli.output import print_text
 from xferbench.errors import Inconclusive, RunError, UsageError
 from xferbench.present.compare.formats import FORMATS
 from xferbench.present.console import Console
-from xferbench.present.text import printable
 
 _EXAMPLES = {
     "Find what has become slower": "base.json new.json",
@@ -52,6 +51,6 @@ def compare(paths: tuple[Path, ...], data_format: str, **options: Any) -> None:
         Console().warn(warning)
     print_text(FORMATS[data_format](comparison))
     if comparison.failures:
-        raise RunError(printable("; ".join(comparison.failures)))
+        raise RunError("; ".join(comparison.failures))
     if reason := comparison.why_inconclusive:
         raise Inconclusive(f"inconclusive: {reason}")

@@ -14,6 +14,7 @@ from xferbench import interrupts, tracebacks
 from xferbench.cli.help import epilog
 from xferbench.errors import XferbenchError, unknown_choice
 from xferbench.system import descriptors
+from xferbench.wording import printable
 
 _MIN_FREE_DESCRIPTORS = 24
 
@@ -89,7 +90,7 @@ def run_command(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except XferbenchError as error:
         tracebacks.show(tracebacks.of(error))
-        click.echo(f"error: {descriptors.explain(str(error))}", err=True)
+        click.echo(f"error: {printable(descriptors.explain(str(error)))}", err=True)
         return error.exit_status
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
