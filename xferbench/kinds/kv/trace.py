@@ -34,9 +34,8 @@ _FORMATS = (
     "TIMESTAMP and ContextTokens, Timestamp and Request tokens, or arrived_at and num_prefill_tokens"
 )
 
-Clock = Callable[[int, float], float]  # takes a line's number and its time, and returns seconds
-Lines = Iterator[tuple[int, str]]
-Rows = Iterator[tuple[int, float, float]]  # each request's line number, time in seconds and prompt tokens
+Clock = Callable[[float], float]  # turns a line's time into seconds
+Rows = Iterator[tuple[float, float]]  # each request's time in seconds and prompt tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,26 +53,29 @@ class _JsonRequest(msgspec.Struct):
     input_length: float
 
 
-class _BadLine(Exception):
-    def __init__(self, number: int, cause: object) -> None:
-        super().__init__(f"line {number}: {str(cause)[:200]}")
-
-
 def read_trace(path: str, time_unit: str | None = None, warn: Callable[[str], None] = warnings.warn) -> Trace:
     text = files.read_text(path, "trace", MAX_TRACE_BYTES)
-    lines = enumerate((match[0] for match in re.finditer(r".*\n|.+", text)), 1)
+    number = 0  # of the line that was read last, which is the one that an error is about
+
+    def lines() -> Iterator[str]:
+        nonlocal number
+        for match in re.finditer(r".*\n|.+", text):
+            number += 1
+            if match[0].strip():
+                yield match[0]
+
     all_seconds, all_tokens = array.array("d"), array.array("q")
     try:
-        for number, seconds, tokens in _rows(((n, line) for n, line in lines if line.strip()), time_unit, warn):
+        for seconds, tokens in _rows(lines(), time_unit, warn):
             if not (0 <= tokens <= MAX_PROMPT_TOKENS and tokens % 1 == 0):
-                raise _BadLine(number, f"a prompt has from 0 to {MAX_PROMPT_TOKENS} whole tokens, not {tokens:g}")
+                raise UsageError(f"a prompt has from 0 to {MAX_PROMPT_TOKENS} whole tokens, not {tokens:g}")
             if not abs(seconds) <= _MAX_TIME_S:
-                raise _BadLine(number, f"{seconds:g} is no time; times lie within {_MAX_TIME_S:g} seconds of 0")
+                raise UsageError(f"{seconds:g} is no time; times lie within {_MAX_TIME_S:g} seconds of 0")
             if tokens:  # an empty prompt has no cache to move
                 all_seconds.append(seconds)
                 all_tokens.append(int(tokens))
-    except _BadLine as error:
-        raise UsageError(f"trace {path}, {error}") from None
+    except UsageError as error:
+        raise UsageError(f"trace {path}, line {number}: {str(error)[:200]}") from None
     if not all_seconds:
         raise UsageError(f"trace {path} holds no requests; {_FORMATS}")
     order = np.argsort(all_seconds, kind="stable")
@@ -84,14 +86,14 @@ def read_trace(path: str, time_unit: str | None = None, warn: Callable[[str], No
     return Trace(ascending, np.asarray(all_tokens)[order])
 
 
-def _rows(lines: Lines, given_unit: str | None, warn: Callable[[str], None]) -> Rows:
+def _rows(lines: Iterator[str], given_unit: str | None, warn: Callable[[str], None]) -> Rows:
     """Detects the trace's format and returns its requests. Lines above the first request or the header are skipped."""
-    for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
+    for line in itertools.islice(lines, _MAX_TITLE_LINES):
         if line.lstrip().startswith(("{", "[{")):
             names = [_letters(key) for key in re.findall(r'"(\w+)"\s*:', line)]
-            return _json_rows(itertools.chain([(number, line)], lines), _clock(names, given_unit, warn))
+            return _json_rows(itertools.chain([line], lines), _clock(names, given_unit, warn))
         for separator in files.separators_in(line):
-            names = [_letters(cell) for cell in _cells(number, line, separator)]
+            names = [_letters(cell) for cell in files.split_cells(line, separator)]
             for time_name, length_name in _COLUMNS:
                 if time_name in names and length_name in names:
                     columns = names.index(time_name), names.index(length_name)
@@ -106,55 +108,49 @@ def _letters(name: str) -> str:
 def _clock(names: list[str], given_unit: str | None, warn: Callable[[str], None]) -> Clock:
     """Returns the function that turns a time into seconds, by the given unit or else by the trace's field names."""
     if unit := given_unit or ("s" if _NAMES_OF_TRACES_IN_SECONDS & {*names} else None):
-        return lambda _, time: time / UNITS_PER_S[unit]
+        return lambda time: time / UNITS_PER_S[unit]
     is_mooncake = "inputlength" in names
     if is_mooncake and "hashids" not in names:
         warn("the trace's times, unless dates, are read as milliseconds, like Mooncake's; see --trace-time-unit")
 
-    def from_mooncake(number: int, time: float) -> float:
+    def from_mooncake(time: float) -> float:
         # Mooncake counts whole milliseconds. Other traces borrow its names, with seconds or a Unix clock.
         if not is_mooncake or time % 1 > 0 or 1e9 <= time < 1e10 or time >= 1e14:
-            raise _BadLine(number, f"the time {time:g} has no known unit; give --trace-time-unit s, ms, us or ns")
+            raise UsageError(f"the time {time:g} has no known unit; give --trace-time-unit s, ms, us or ns")
         return time / UNITS_PER_S["ms"]
 
     return from_mooncake
 
 
-def _json_rows(lines: Lines, clock: Clock) -> Rows:
+def _json_rows(lines: Iterator[str], clock: Clock) -> Rows:
     decode = msgspec.json.Decoder(_JsonRequest, strict=False).decode
-    for number, line in lines:
+    for line in lines:
         try:
             request = decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise _BadLine(number, f"each line must be one object with timestamp and input_length ({error})") from None
-        yield number, clock(number, request.timestamp), request.input_length
+            raise UsageError(f"each line must be one object with timestamp and input_length ({error})") from None
+        yield clock(request.timestamp), request.input_length
 
 
-def _table_rows(lines: Lines, separator: str, width: int, columns: tuple[int, int], clock: Clock) -> Rows:
-    for number, line in lines:
-        cells = _cells(number, line, separator)
+def _table_rows(lines: Iterator[str], separator: str, width: int, columns: tuple[int, int], clock: Clock) -> Rows:
+    for line in lines:
+        cells = files.split_cells(line, separator)
         if not any(cells):
             continue
         if len(cells) <= max(columns) or any(cells[width:]):
-            raise _BadLine(number, f"it has {len(cells)} cells, and the header has {width}")
+            raise UsageError(f"it has {len(cells)} cells, and the header has {width}")
         time, length = (cells[column] for column in columns)
         if not re.fullmatch(r"\d{1,18}([.,]0{1,2})?", length):  # 1.000 might be a thousand
-            raise _BadLine(number, f"{length!r} is no count of tokens; write plain digits")
+            raise UsageError(f"{length!r} is no count of tokens; write plain digits")
         if separator == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", time):
-            raise _BadLine(number, f"the point in {time!r} may separate thousands; write plain digits")
+            raise UsageError(f"the point in {time!r} may separate thousands; write plain digits")
+        is_date = re.match(r"\d{4}-", time)
         try:
-            seconds = _date_seconds(time) if re.match(r"\d{4}-", time) else clock(number, float(time))
+            value = _date_seconds(time) if is_date else float(time)
         except ValueError:
             examples = "27482.5 or 2023-11-16 18:15:46.68; a spreadsheet may have changed it"
-            raise _BadLine(number, f"{time!r} is no time like {examples}") from None
-        yield number, seconds, float(length.replace(",", "."))
-
-
-def _cells(number: int, line: str, separator: str) -> list[str]:
-    try:
-        return files.split_cells(line, separator)
-    except UsageError as error:
-        raise _BadLine(number, error) from None
+            raise UsageError(f"{time!r} is no time like {examples}") from None
+        yield value if is_date else clock(value), float(length.replace(",", "."))
 
 
 def _date_seconds(text: str) -> float:
