@@ -39,27 +39,22 @@ class Comparison(GateResult):
 
 
 def format_table(comparison: GateResult) -> str:
-    return render_text(_blocks(comparison, worst_first=False))
+    """Returns the tables and then the outcome, since a terminal shows the end."""
+    blocks: list[Block] = [Lines([line for side in sections.describe_sides(comparison) for line in wrapped(side)])]
+    for section in sections.sections(comparison):
+        blocks += [Heading(section.title), TableBlock(section.table)]
+    return render_text([*blocks, Lines([*sections.summary_lines(comparison), sections.outcome(comparison)])])
 
 
 def format_markdown(comparison: GateResult) -> str:
-    return render_markdown(_blocks(comparison, worst_first=True))
-
-
-def _blocks(comparison: GateResult, worst_first: bool) -> Iterator[Block]:
-    """Yields the blocks. A CI summary is read from the top, so the worst leads; a terminal ends with the outcome."""
-    sides, summary = sections.describe_sides(comparison), sections.summary_lines(comparison)
-    if worst_first:
-        yield Heading(f"xferbench compare: {sections.outcome(comparison)}", 2)
-        failures = [f"Failure: {failure}" for failure in comparison.failures]
-        yield Lines([*failures, *summary, *sides, *(f"Warning: {warning}" for warning in comparison.warnings)])
-    else:
-        yield Lines([line for side in sides for line in wrapped(side)])
+    """Returns the outcome and then the worst rows, since a CI summary is read from the top."""
+    lines = [f"Failure: {failure}" for failure in comparison.failures]
+    lines += sections.summary_lines(comparison) + sections.describe_sides(comparison)
+    lines += [f"Warning: {warning}" for warning in comparison.warnings]
+    blocks: list[Block] = [Heading(f"xferbench compare: {sections.outcome(comparison)}", 2), Lines(lines)]
     for section in sections.sections(comparison):
-        yield Heading(section.title)
-        yield _worst_rows(section) if worst_first else TableBlock(section.table)
-    if not worst_first:
-        yield Lines([*summary, sections.outcome(comparison)])
+        blocks += [Heading(section.title), _worst_rows(section)]
+    return render_markdown(blocks)
 
 
 def _worst_rows(section: sections.Section) -> TableBlock:
