@@ -56,25 +56,21 @@ def describe_machines(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     is_ambiguous = len(set(map(_roles, groups))) < len(groups)
     for alike in groups:
         libraries = dict.fromkeys(f"{name} {version}" for host in alike for name, version in host.libraries.items())
-        facts = _facts(alike[0]) | {"libraries": [", ".join(libraries)]}
-        machines[f"{_roles(alike)} {alike[0].hostname}" if is_ambiguous else _roles(alike)] = _printable(facts)
+        facts = _facts(alike[0]) | ({"libraries": [", ".join(libraries)]} if libraries else {})
+        machines[f"{_roles(alike)} {alike[0].hostname}" if is_ambiguous else _roles(alike)] = facts
     return machines
 
 
 def _describe_models(hosts: Sequence[Host]) -> dict[str, dict[str, list[str]]]:
     """Groups the hosts by their CPUs and GPUs, and describes the first host of each of the largest groups."""
     commonest = sorted(grouped(hosts, _model).values(), key=len, reverse=True)[:_MAX_MODELS]
-    return {f"{alike[0].hostname}, one of {len(alike)} alike": _printable(_facts(alike[0])) for alike in commonest}
-
-
-def _printable(facts: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {topic: list(map(printable, texts)) for topic, texts in facts.items() if any(texts)}
+    return {f"{alike[0].hostname}, one of {len(alike)} alike": _facts(alike[0]) for alike in commonest}
 
 
 def _facts(host: Host) -> dict[str, list[str]]:
     caches = (f"{level} {format_size(size_bytes, exact=False)}" for level, size_bytes in host.cache_bytes.items())
     allowed = f"may use {format_cpu_list(host.cpus)}" if 0 < len(host.cpus) < host.cpu_count else ""
-    return {
+    facts = {
         "host": [_listed(host.hostname, host.kernel and f"Linux {host.kernel}", host.architecture)],
         "CPU": [_listed(_parts(structs.replace(host, gpus=[], memory_bytes=0)), allowed, *caches)],
         "memory": [format_size(host.memory_bytes, exact=False) if host.memory_bytes else ""],
@@ -88,6 +84,7 @@ def _facts(host: Host) -> dict[str, list[str]]:
         "variables": [f"{name}={value}" for name, value in host.environment.items()],
         "build": [_listed(_build(host.build), host.build.compiler) if host.build else ""],
     }
+    return {topic: texts for topic, texts in facts.items() if any(texts)}
 
 
 def describe_nic(port: Port) -> str:

@@ -85,7 +85,7 @@ class Table:
                 notes = [f"FAILED: {point.reason or _NO_REASON}"]
             else:
                 continue
-            rows.append([*map(printable, cells), printable("; ".join([*notes, *dict.fromkeys(point.warnings)]))])
+            rows.append([*cells, "; ".join([*notes, *dict.fromkeys(point.warnings)])])
         titles = [column.title for column in self.columns]
         if any(row[-1] for row in rows):
             titles.append("notes")

@@ -1,7 +1,7 @@
 """Writes a plot's caption: where its figures come from, and what puts them in doubt."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xferbench.judge.assess import find_doubts
@@ -18,13 +18,13 @@ Runs = Sequence[tuple[str, Result[Any]]]
 
 def describe_runs(view: View[Any], runs: Runs) -> list[str]:
     points = [point for _, result in runs for point in result.points if view.has_figures(point)]
-    lines = _at_most(_by_run(runs, lambda result: [_describe_run(view, result)]), "set-up")
+    lines = _by_run(runs, lambda result: [_describe_run(view, result)], "set-up")
     lines += map(printable, view.notes(points))
     return [*lines, SHARED_GPU] if view.lacking_own_gpu(points) else lines
 
 
 def describe_doubts(runs: Runs) -> list[str]:
-    return _at_most(_by_run(runs, _suspects), "suspect") + _at_most(_by_run(runs, _findings), "finding")
+    return _by_run(runs, _suspects, "suspect") + _by_run(runs, _findings, "finding")
 
 
 def _describe_run(view: View[Any], result: Result[Any]) -> str:
@@ -46,19 +46,16 @@ def _findings(result: Result[Any]) -> list[str]:
     return [f"In doubt, as {finding.title}: {finding.evidence}" for finding in find_doubts(result)]
 
 
-def _by_run(runs: Runs, describe: Callable[[Result[Any]], list[str]]) -> Iterator[str]:
-    """Yields each distinct sentence of `describe` once. With several runs, it is prefixed with those it is true of."""
+def _by_run(runs: Runs, describe: Callable[[Result[Any]], list[str]], noun: str) -> list[str]:
+    """Returns the first distinct sentences of `describe`. With several runs, each names those it is true of."""
     names_by_sentence: dict[str, list[str]] = {}
     for name, result in runs:
         for sentence in describe(result):
             names_by_sentence.setdefault(printable(sentence), []).append(name)
+    lines = []
     for sentence, names in names_by_sentence.items():
         more = f" and {len(names) - _MAX_RUNS_NAMED} more" if names[_MAX_RUNS_NAMED:] else ""
-        yield f"{', '.join(names[:_MAX_RUNS_NAMED])}{more}: {sentence}" if len(runs) > 1 else sentence
-
-
-def _at_most(sentences: Iterator[str], noun: str) -> list[str]:
-    lines = list(sentences)
-    if more := lines[_MAX_SENTENCES:]:
-        lines[_MAX_SENTENCES:] = [f"The report names {counted(len(more), f'more {noun}')}."]
+        lines.append(f"{', '.join(names[:_MAX_RUNS_NAMED])}{more}: {sentence}" if len(runs) > 1 else sentence)
+    if left_out := lines[_MAX_SENTENCES:]:
+        lines[_MAX_SENTENCES:] = [f"The report names {counted(len(left_out), f'more {noun}')}."]
     return lines

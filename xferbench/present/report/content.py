@@ -20,11 +20,6 @@ class Report:
     notes: list[str]
     overlays: Sequence[Overlay] = ()
 
-    @property
-    def title(self) -> str:
-        run = self.runs[0]
-        return f"{run.result.kind}: {run.name}" if len(self.runs) == 1 else counted(len(self.runs), "recorded run")
-
 
 def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     """Returns a report on all runs. It shows in full the `named` files, and the newest of runs that are alike."""

@@ -51,7 +51,8 @@ def _blocks(report: Report, plots: Plots, is_brief: bool = False) -> Iterator[Bl
     """Yields the report's blocks. A brief one has no heat maps or machines, and the points as `run` prints them."""
     has_several = len(report.runs) > 1
     anchors = {run: f"run{number}" for number, run in enumerate(report.in_full)}
-    yield Heading(f"xferbench report: {report.title}", 1)
+    title = counted(len(report.runs), "recorded run") if has_several else report.runs[0].title
+    yield Heading(f"xferbench report: {title}", 1)
     if has_several:
         yield _overview(report.runs, anchors)
     yield from map(Paragraph, report.notes)
@@ -61,7 +62,7 @@ def _blocks(report: Report, plots: Plots, is_brief: bool = False) -> Iterator[Bl
         yield from _differences(overlay, plots)
     for run in report.in_full:
         if has_several or is_brief:
-            yield Heading(f"{run.result.kind}: {run.name}", 2, anchors[run])
+            yield Heading(run.title, 2, anchors[run])
         recorded = f"Recorded on {run.date}, on {run.hardware}; not measured now."
         verdict = blocks.VerdictBlock(run.verdict, list(filter(None, [run.result.error, recorded])))
         if is_brief:

@@ -27,6 +27,7 @@ class RecordedRun:
         self.hardware = describe_hardware(result)
         self.conditions = self.view.conditions(result)
         self.name = printable(result.label or path.name)
+        self.title = f"{result.kind}: {self.name}"
         self.commit = result.build.commit or "unknown"
         modes = {(host.build or result.build).mode for host in result.hosts} or {result.build.mode}
         self.build_mode = " and ".join(sorted(modes))
