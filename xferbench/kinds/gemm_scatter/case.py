@@ -10,7 +10,7 @@ from xferbench.kinds.gemm_scatter.methods import Operands, open_method
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.kinds.gemm_scatter.point import GemmScatterPoint
 from xferbench.kinds.gemm_scatter.reference import CHUNK_ELEMENTS, Reference, wider_type
-from xferbench.kinds.gemm_scatter.tiling import cpu_tile, gpu_tiling
+from xferbench.kinds.gemm_scatter.tiling import gpu_tiling
 from xferbench.measure.statistics import latency_of, unless_beaten
 from xferbench.ranks import timing
 from xferbench.ranks.case_loop import RankCase, kernel_unavailable_reason
@@ -22,6 +22,7 @@ from xferbench.units import round_up
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _DEFAULTS = {"cuda": (8192, 4608, 36864, "fp16"), "cpu": (1024, 1536, 512, "fp32")}
 _TILED = ("bulk", "fused")
+_CPU_TILE = 256
 _CHUNKS_AT_ONCE = 5
 _SLOWEST_FLOPS = {"cuda": 1e11, "cpu": 1e9}  # computing the reference product any slower counts as a stall
 
@@ -50,7 +51,7 @@ def plan(group: Group, options: GemmScatter) -> list["GemmScatterCase"]:
 
 def _tiling(group: Group, options: GemmScatter, dtype: torch.dtype) -> dict[str, int]:
     if not group.on_gpu:
-        return cpu_tile(options)
+        return {"blk_m": options.blk_m or _CPU_TILE, "blk_n": options.blk_n or _CPU_TILE}
     from xferbench.kinds.gemm_scatter.kernels import gpu_resources
 
     return dataclasses.asdict(gpu_tiling(options, dtype.itemsize, *gpu_resources(group.device)))

@@ -6,7 +6,6 @@ from xferbench.errors import UsageError
 from xferbench.kinds.gemm_scatter.options import GemmScatter
 from xferbench.units import KIB, format_size
 
-_CPU_TILE = 256
 _MAX_STAGES = 4
 _EPILOGUE_BYTES = 32 * KIB  # shared memory in which a finished tile is rearranged for wide stores
 _LARGE_SHARED_BYTES = 160 * KIB
@@ -21,10 +20,6 @@ class Tiling:
     gemm_sms: int
     num_stages: int
     num_warps: int
-
-
-def cpu_tile(options: GemmScatter) -> dict[str, int]:
-    return {"blk_m": options.blk_m or _CPU_TILE, "blk_n": options.blk_n or _CPU_TILE}
 
 
 def gpu_tiling(options: GemmScatter, item_bytes: int, multiprocessors: int, shared_bytes: int) -> Tiling:

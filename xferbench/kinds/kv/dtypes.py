@@ -8,6 +8,7 @@ from xferbench.settings import word
 AUTO = "auto"
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "fp8-per-tensor": 1, "int8": 1}
 SCALED_DTYPES = ("nvfp4", "fp8-per-token-head", "int8-per-token-head")
+DTYPES = (*DTYPE_BYTES, *SCALED_DTYPES)
 _OTHER_NAMES = {
     "float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "fp4": "nvfp4",
 }  # fmt: skip
@@ -16,11 +17,10 @@ _NVFP4_VALUES_PER_SCALE = 16
 
 def dtype(value: Any) -> str:
     name = word(value).removeprefix("torch.")
-    if name in (*DTYPE_BYTES, *SCALED_DTYPES):
-        return name
-    name = "fp8" if name.startswith(("float8", "fp8-")) else _OTHER_NAMES.get(name, name)
-    if name not in (*DTYPE_BYTES, *SCALED_DTYPES):
-        raise unknown_choice("data type", name, [*DTYPE_BYTES, *SCALED_DTYPES])
+    if name not in DTYPES:
+        name = "fp8" if name.startswith(("float8", "fp8-")) else _OTHER_NAMES.get(name, name)
+    if name not in DTYPES:
+        raise unknown_choice("data type", name, DTYPES)
     return name
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from xferbench.errors import UsageError, suggestion
 from xferbench.kinds.kv.document import Document, count, read_yaml
@@ -24,29 +24,23 @@ _KEYS = {
 @dataclass(frozen=True, kw_only=True)
 class KvbenchModel:
     name: str
-    is_latent: bool
+    attention: Literal["MLA", "GQA"]
     layers: int
     token_values: int  # the values that one layer caches for one token, summed over all ranks
     defaults: Deployment
     warnings: tuple[str, ...]
     follows: str = "kvbench"
 
-    @property
-    def attention(self) -> str:
-        return "MLA" if self.is_latent else "GQA"
-
     def rank_transfers(self, deployment: Deployment) -> RankTransfers:
         if deployment.decode_tp:
             raise UsageError("kvbench's formulas know no heads; for unequal sides use the model's config.json")
         token_bytes = self.token_values * value_bytes(deployment.kv_dtype, "kvbench's formulas")
-        tp, pp = deployment.tp, deployment.pp
+        tp, pp, page_size = deployment.tp, deployment.pp, deployment.page_size
         by_stage = deployment.access_pattern == "block"
-        if self.is_latent:
-            block_bytes = token_bytes * (math.ceil(self.layers / pp) if by_stage else 1) * deployment.page_size // tp
+        if self.attention == "MLA":
+            block_bytes = token_bytes * (math.ceil(self.layers / pp) if by_stage else 1) * page_size // tp
         else:
-            block_bytes = (
-                token_bytes // tp * self.layers // pp if by_stage else token_bytes // tp
-            ) * deployment.page_size
+            block_bytes = (token_bytes // tp * self.layers // pp if by_stage else token_bytes // tp) * page_size
         if not block_bytes:
             raise UsageError(f"tp {tp} and pp {pp} leave a block of {self.name} no bytes")
         request_bytes = token_bytes * self.layers * deployment.tokens
@@ -73,7 +67,7 @@ def read_model(model_path: Path, config_path: Path | None) -> KvbenchModel:
         warnings.append(f"as in kvbench, the cache has the type of model_quant_mode ({weights}); see --kv-dtype")
     return KvbenchModel(
         name=printable(name),
-        is_latent=is_latent,
+        attention="MLA" if is_latent else "GQA",
         layers=model.need(count, "num_layers"),
         token_values=_token_values(model, family),
         defaults=Deployment(

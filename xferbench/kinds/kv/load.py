@@ -173,11 +173,9 @@ class LoadStudy(KvStudy):
             raise UsageError(f"the {len(drawn.due_s)} requests would take over 30 days to arrive; raise --rate")
         # The pool holds two of the longest requests, so that no request reuses the pages of the one before it.
         two_requests_bytes = 2 * max(pair.total_bytes for pair in case.pairs) * case.pool_shares
-        pool = (
-            case.pool
-            if case.pool.is_limit
-            else replace(case.pool, size_bytes=max(case.pool.size_bytes, two_requests_bytes))
-        )
+        pool = case.pool
+        if not pool.is_limit:
+            pool = replace(pool, size_bytes=max(pool.size_bytes, two_requests_bytes))
         served = replace(
             case, renew="prepare", schedule=Schedule(options.measure_time), pool=pool, wants_reference=False
         )

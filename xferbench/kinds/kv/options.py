@@ -7,7 +7,7 @@ from typing import Any
 
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.document import MAX_COUNT
-from xferbench.kinds.kv.dtypes import DTYPE_BYTES, SCALED_DTYPES, dtype_or_auto
+from xferbench.kinds.kv.dtypes import DTYPES, dtype_or_auto
 from xferbench.kinds.kv.trace import UNITS_PER_S
 from xferbench.settings import choice, integer, many, option_name, positive_number, setting, size, text
 from xferbench.sweep.bounds import LAYOUTS
@@ -120,10 +120,7 @@ class KvOptions(LoadOptions, FlowOptions, ModelOptions, PairOptions):
     )
     pp: tuple[int, ...] = setting((), _counts, "N,...", "Pipeline stages. Default: 1.")
     kv_dtype: tuple[str, ...] = setting(
-        (),
-        many(dtype_or_auto),
-        "TYPE,...",
-        f"auto (default: the model's), {', '.join([*DTYPE_BYTES, *SCALED_DTYPES])}.",
+        (), many(dtype_or_auto), "TYPE,...", f"auto (default: the model's), {', '.join(DTYPES)}."
     )
     bytes_per_token: int | None = setting(
         None, size, "SIZE", "The cache of all layers and ranks, for a model that is not understood."
