@@ -1,4 +1,4 @@
-"""Builds the cases of `xferbench matrix`, for device pairs or for a traffic matrix."""
+"""Builds the cases of `xferbench matrix`, for device pairs, for patterns of all GPUs, or for a traffic matrix."""
 
 import hashlib
 import itertools
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from xferbench.kinds.matrix import patterns
-from xferbench.kinds.matrix.options import MatrixOptions
+from xferbench.errors import Unavailable, UsageError
+from xferbench.kinds.matrix.options import HOST_PATTERNS, MatrixOptions
 from xferbench.kinds.matrix.point import MatrixPoint, PairTraffic
 from xferbench.kinds.matrix.traffic_file import TrafficMatrix, read_traffic
 from xferbench.measure.initiator import run_study
@@ -43,14 +43,14 @@ class PairsStudy(Study):
         return [
             case
             for pattern in self.options.pattern
-            for case in PairsStudy(patterns.options_for(pattern, self.options))._cases_of(pattern, hosts)
+            for case in PairsStudy(_options_for(pattern, self.options))._cases_of(pattern, hosts)
         ]
 
     def _cases_of(self, pattern: str, hosts: Hosts) -> list[Case]:
         options = self.options
         sizes = itertools.product(options.batch_size or (1,), options.block_size or (_PAIR_BLOCK_BYTES,))
         shapes = [{"batch": batch, "block_bytes": block_bytes, "pattern": pattern} for batch, block_bytes in sizes]
-        of_one_pair = self.combine(patterns.PatternCase, shapes, hosts, options.traffic)
+        of_one_pair = self.combine(_PatternCase, shapes, hosts, options.traffic)
         cases: list[Case] = []
         # A pair's cases follow each other, so that they share its regions.
         for _, members in itertools.groupby(of_one_pair, key=lambda case: case.connection_key):
@@ -58,7 +58,7 @@ class PairsStudy(Study):
             if pattern == "pairs":
                 sets = self._pairs(group[0].segs, hosts)
             else:
-                sets = patterns.flow_sets(pattern, hosts, options.devices)
+                sets = _flow_sets(pattern, hosts, options.devices)
             cases += [replace(case, flows=flows) for flows in sets for case in group]
         return cases
 
@@ -68,8 +68,52 @@ class PairsStudy(Study):
 
     def _device_numbers(self, host: Host, seg: str, beside_vram: bool) -> range:
         if seg == "vram":
-            return patterns.gpu_numbers(host, self.options.devices)
+            return _gpu_numbers(host, self.options.devices)
         return range(1 if beside_vram or seg != "dram" else self.options.devices or 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PatternCase(Case):
+    pattern: str = "pairs"
+
+    def blank_point(self) -> MatrixPoint:
+        return MatrixPoint(**self.point_fields(), pattern=self.pattern)
+
+
+def _options_for(pattern: str, options: MatrixOptions) -> MatrixOptions:
+    """Returns the options with the memory types and operation of `pattern`. The GPUs are always the initiators."""
+    if pattern == "pairs":
+        return options
+    options = replace(options, pattern=("pairs",), initiator_seg_type=("vram",), target_seg_type=("vram",))
+    if pattern in HOST_PATTERNS:
+        return replace(options, target_seg_type=("dram",), op_type=(HOST_PATTERNS[pattern],))
+    return options
+
+
+def _gpu_numbers(host: Host, devices: int | None) -> range:
+    if 0 < len(host.gpus) < (devices or 0):
+        raise UsageError(f"--devices {devices}: the {host.role} has {len(host.gpus)} GPU(s)")
+    return range((devices or len(host.gpus)) if host.gpus else 1)
+
+
+def _flow_sets(pattern: str, hosts: Hosts, devices: int | None) -> list[tuple[Flow, ...]]:
+    """Returns the pattern's sets of flows. The flows of a set run at once, and give one point."""
+    for host in hosts[: 1 if pattern in HOST_PATTERNS else 2]:
+        if not host.gpus:
+            raise Unavailable(f"--pattern {pattern} needs GPUs, and the {host.role} has none", "use --pattern pairs")
+    initiator_gpus = _gpu_numbers(hosts[0], devices)
+    if pattern in HOST_PATTERNS:
+        return [tuple(Flow(gpu, gpu) for gpu in initiator_gpus)]
+    target_gpus = _gpu_numbers(hosts[1], devices)
+    is_remote = hosts[0].machine != hosts[1].machine
+    flows = [Flow(first, second) for first in initiator_gpus for second in target_gpus if is_remote or first != second]
+    if not flows:
+        raise Unavailable(f"--pattern {pattern} needs two GPUs or more", "use --pattern pairs")
+    if pattern == "all-to-one":
+        sets = [tuple(flow for flow in flows if flow.target_device == gpu) for gpu in target_gpus]
+    else:
+        sets = [tuple(flow for flow in flows if flow.initiator_device == gpu) for gpu in initiator_gpus]
+    return list(filter(None, sets))
 
 
 class TrafficStudy(Study):
