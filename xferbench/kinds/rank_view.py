@@ -4,12 +4,7 @@ from typing import Any
 
 from xferbench.present.text import MISSING, format_number
 from xferbench.present.view import Column, Option
-from xferbench.results.model import Latency, RanksPoint
-
-
-def _speedup(point: RanksPoint) -> str:
-    return MISSING if point.speedup is None else f"{point.speedup:.2f}x"
-
+from xferbench.results.model import Latency
 
 OWN_GPU_REMEDY = "use no more --ranks than there are GPUs"
 
@@ -18,7 +13,7 @@ DEVICE: Option[Any] = Option("device", lambda p: p.device)
 RANKS: Option[Any] = Option("ranks", lambda p: str(p.ranks), "ranks {}", number=lambda p: p.ranks)
 
 LAST_COLUMNS: tuple[Column[Any], ...] = (
-    Column("vs torch", _speedup),
+    Column("vs torch", lambda p: MISSING if p.speedup is None else f"{p.speedup:.2f}x"),
     Column("barrier us", lambda p: format_number(p.barrier_us)),
     Column("verified", lambda p: "yes" if p.verified else "no", left=True),
     Column("path", lambda p: p.path or MISSING, left=True),

@@ -35,17 +35,13 @@ def _gpu_speeds(index: ResultIndex) -> Iterator[Evidence]:
             yield check_gemm(used.host, used.gpu, tflops, used.others)
 
 
-def _reference_tflops(point: GemmScatterPoint) -> float | None:
-    return unbeaten(point.ceiling_tflops, point.tflops)
-
-
 _RATE: Figure[GemmScatterPoint] = Figure(
     "All ranks together",
     "TFLOPS",
     lambda p: p.tflops,
     repeats=lambda p: p.repeats_tflops,
     spread=lambda p: ranks.spread_of(p.latency_us),
-    reference=_reference_tflops,
+    reference=lambda p: unbeaten(p.ceiling_tflops, p.tflops),
     reference_title="reference GEMM",
     ceiling=lambda p: p.ceiling_tflops,
 )
@@ -64,7 +60,7 @@ VIEW: View[GemmScatterPoint] = View(
     columns=(
         Column("TFLOPS", lambda p: format_number(p.tflops), 7),
         Column("range", _RATE.range_text, needs_repeats=True),
-        Column("reference", lambda p: format_number(_reference_tflops(p))),
+        Column("reference", lambda p: format_number(_RATE.reference(p))),
         Column("total ms", lambda p: format_number(p.total_ms)),
         Column("gemm ms", lambda p: format_number(p.gemm_ms)),
         Column("comm", lambda p: format_share(p.communication_ms, p.total_ms)),
