@@ -2,6 +2,7 @@ import csv
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 import xferbench
 from benchmarks.all_reduce_simulation import FAULTS, run_trial
@@ -46,22 +47,55 @@ def test_a_host_that_freezes_leaves_its_partners_unblamed():
     assert (search.culprits, search.fleet_gb_s) == ([], 10)
 
 
-def test_a_host_with_another_name_for_its_nic_joins_on_that_nic():
-    stocks, fleet = stocks_of(6, 1), SimulatedFleet(lambda point: None, 1)
-    for number, stock in enumerate(stocks.values()):
-        stock.host.ports[0].name, stock.host.ports[0].kind = (name := "ens5" if number == 2 else "eth0"), "ethernet"
-        stock.addresses = {name: f"10.0.0.{number + 1}"}
-    shape = {"op": "all-reduce", "datatype": "float", "size_bytes": 4, "count": 1, "ranks": 2}
-    point = CollectivePoint(method="gloo", device="cpu", bus_gb_s=10, **shape)
+def run_all_reduce(stocks, rate, output=None, **options):
+    """`rate` is given each host's order in a group, and returns the group's GB/s, or None for wrong data."""
+    fleet = SimulatedFleet(lambda point: None, 1)
 
     def ask(requests, _within_s=None):
+        replies = {host: GroupReply((host, 1)) for host in requests}
         joins = {host: order for host, order in requests.items() if isinstance(order, JoinGroup)}
-        broken = {order.ip for host, order in joins.items() if order.nics != (*stocks[host].addresses,)}
-        errors = {host: "no such interface" for host, order in joins.items() if order.ip in broken}
-        return {host: GroupReply((host, 1), point, errors.get(host)) for host in requests}
+        for first in {order.ip for order in joins.values()}:
+            gb_s = rate({host: order for host, order in joins.items() if order.ip == first})
+            shape = {"op": "all-reduce", "datatype": "float", "size_bytes": joins[first].size_bytes, "count": 1}
+            replies[first].point = point = CollectivePoint(method="gloo", device="cpu", ranks=2, bus_gb_s=gb_s, **shape)
+            if gb_s is None:
+                point.status, point.reason = "failed", "wrong result on rank 1"
+        return replies
 
     fleet.ask = ask
-    result, _ = simulate(stocks, fleet, pattern="allreduce", backend="tcp", device_list="eth0")
+    return simulate(stocks, fleet, output, pattern="allreduce", **options)[0]
+
+
+def on_own_nics(stocks):
+    def rate(orders):
+        has_nics = all(order.nics == (*stocks[host].addresses,) for host, order in orders.items())
+        return 10 if has_nics else 0
+
+    return rate
+
+
+def with_ethernet(names):
+    stocks = stocks_of(len(names), 1)
+    for number, (stock, name) in enumerate(zip(stocks.values(), names, strict=True)):
+        stock.host.ports[0].name, stock.host.ports[0].kind = name, "ethernet"
+        stock.addresses = {name: f"10.0.0.{number + 1}"}
+    return stocks
+
+
+def test_a_host_with_another_name_for_its_nic_joins_on_that_nic():
+    stocks = with_ethernet(["eth0", "eth0", "ens5", "eth0", "eth0", "eth0"])
+    result = run_all_reduce(stocks, on_own_nics(stocks), backend="tcp", device_list="eth0")
+    assert (result.suspects, {run.bus_gb_s for run in result.groups}) == ([], {10})
+
+
+def test_a_host_joins_without_the_rails_that_only_another_model_has():
+    stocks = with_ethernet(["eth0"] * 6)
+    for number in (0, 1, 2, 3):
+        stock = stocks[f"node{number}"]
+        stock.host.cpu_model = "another"
+        stock.host.ports.append(structs.replace(stock.host.ports[0], name="eth1"))
+        stock.addresses["eth1"] = f"10.1.0.{number + 1}"
+    result = run_all_reduce(stocks, on_own_nics(stocks), backend="tcp")
     assert (result.suspects, {run.bus_gb_s for run in result.groups}) == ([], {10})
 
 

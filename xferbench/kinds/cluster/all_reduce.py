@@ -41,10 +41,7 @@ class FleetAllReduce:
             size_bytes=max(pairs.sizes) * (_GPU_SIZE_FACTOR if on_gpus and not options.has_sizes else 1),
             device="cuda" if on_gpus else "cpu",
         )
-        self._nics = {
-            host: tuple(nic for rail in inventory.rails if (nic := inventory.nic(host, rail)))
-            for host in inventory.hosts
-        }
+        self._nics = {host: tuple(inventory.nics_of(host).values()) for host in inventory.hosts}
         self._ranks = {host.hostname: max(1, len(host.gpus)) if on_gpus else 1 for host in result.hosts}
         hosts, most_hosts = [*self._ranks], (MAX_RANKS if on_gpus else MAX_GLOO_RANKS) // max(self._ranks.values())
         hosts.sort(key=lambda host: switches.get(host, ""))
