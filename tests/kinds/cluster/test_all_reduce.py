@@ -99,6 +99,13 @@ def test_a_host_joins_without_the_rails_that_only_another_model_has():
     assert (result.suspects, {run.bus_gb_s for run in result.groups}) == ([], {10})
 
 
+def test_a_host_that_was_built_without_gpus_sits_out_an_all_reduce_on_gpus():
+    stocks = stocks_of(6, 1, gpus=1)
+    stocks["node2"].host.gpus, stocks["node2"].host.cpu_model = [], "another"
+    result = run_all_reduce(stocks, lambda orders: 0 if "node2" in orders else 10)
+    assert (result.suspects, len(result.groups[0].hosts)) == ([], 5)
+
+
 def run_on_four_hosts(cli, options):
     command = f"cluster --pattern allreduce --backend tcp --block-size 1M --num-iter 3 --tolerance 99 {options}"
     first, *others = [

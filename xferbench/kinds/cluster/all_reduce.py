@@ -42,7 +42,8 @@ class FleetAllReduce:
             device="cuda" if on_gpus else "cpu",
         )
         self._nics = {host: tuple(inventory.nics_of(host).values()) for host in inventory.hosts}
-        self._ranks = {host.hostname: max(1, len(host.gpus)) if on_gpus else 1 for host in result.hosts}
+        with_gpus = {host.hostname: len(host.gpus) for host in result.hosts if host.gpus}
+        self._ranks = with_gpus if on_gpus and with_gpus else dict.fromkeys(inventory.hosts, 1)
         hosts, most_hosts = [*self._ranks], (MAX_RANKS if on_gpus else MAX_GLOO_RANKS) // max(self._ranks.values())
         hosts.sort(key=lambda host: switches.get(host, ""))
         self._search = GroupSearch(hosts, self._measure, options.tolerance / 100, fleet.lost, most_hosts)
