@@ -9,6 +9,7 @@ from benchmarks.all_reduce_simulation import FAULTS, run_trial
 from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
 from tests.fixtures.judged import healthy_result
 from tests.fixtures.rank_harness import torchrun_variables
+from xferbench.errors import RunError
 from xferbench.judge.collectives import check_fleet_speed
 from xferbench.kinds.cluster.exports import format_prometheus
 from xferbench.kinds.cluster.group_search import GroupSearch
@@ -104,6 +105,17 @@ def test_a_host_that_was_built_without_gpus_sits_out_an_all_reduce_on_gpus():
     stocks["node2"].host.gpus, stocks["node2"].host.cpu_model = [], "another"
     result = run_all_reduce(stocks, lambda orders: 0 if "node2" in orders else 10)
     assert (result.suspects, len(result.groups[0].hosts)) == ([], 5)
+
+
+def test_wrong_data_that_does_not_recur_fails_the_run():
+    rates = iter([10, None])
+    with pytest.raises(RunError, match=r"node.* wrong result on rank 1"):
+        run_all_reduce(stocks_of(6, 1), lambda _: next(rates, 10))
+
+
+def test_a_host_that_always_gives_wrong_data_is_named():
+    result = run_all_reduce(stocks_of(6, 1), lambda orders: None if "node2" in orders else 10)
+    assert [suspect.host for suspect in result.suspects] == ["node2"]
 
 
 def run_on_four_hosts(cli, options):

@@ -45,6 +45,7 @@ class FleetAllReduce:
         with_gpus = {host.hostname: len(host.gpus) for host in result.hosts if host.gpus}
         self._ranks = with_gpus if on_gpus and with_gpus else dict.fromkeys(inventory.hosts, 1)
         hosts, most_hosts = [*self._ranks], (MAX_RANKS if on_gpus else MAX_GLOO_RANKS) // max(self._ranks.values())
+        self._wrong_results: dict[Hosts, str] = {}  # what was wrong, by group
         hosts.sort(key=lambda host: switches.get(host, ""))
         self._search = GroupSearch(hosts, self._measure, options.tolerance / 100, fleet.lost, most_hosts)
 
@@ -56,6 +57,10 @@ class FleetAllReduce:
         if not search.without_gb_s:
             cause = next((run.reason for run in self._runs if run.reason), "fewer than two hosts are left")
             raise RunError(f"the all-reduce failed, and no host was found to be the cause: {cause}")
+        culprits = {culprit.host for culprit in search.culprits}
+        for hosts, reason in self._wrong_results.items():
+            if culprits.isdisjoint(hosts):
+                raise RunError(f"an all-reduce of {list_hosts(hosts)} had a {reason}; no one host was the cause")
 
     def add_suspects(self, suspects: Sequence[Suspect]) -> list[Suspect]:
         """Returns `suspects` with those of the all-reduce. A part that the pairs have named gains only the evidence."""
@@ -94,6 +99,8 @@ class FleetAllReduce:
     def _run_of(self, group: Hosts, number: int, purpose: str, reply: Message | None) -> GroupRun:
         reply = reply if isinstance(reply, m.GroupReply) else m.GroupReply(error=f"{group[0]} was lost")
         point, order = reply.point, self._template
+        if point and point.reason and point.status == "failed":
+            self._wrong_results[group] = point.reason
         if reply.error or point is None:
             point = CollectivePoint(
                 status="failed", reason=reply.error, method="", device=order.device, op="all-reduce", datatype="float",
