@@ -10,6 +10,7 @@ from benchmarks.cluster_simulation import SimulatedFleet, simulate, stocks_of
 from tests.fixtures.judged import healthy_result
 from tests.fixtures.rank_harness import torchrun_variables
 from xferbench.errors import RunError
+from xferbench.judge.assess import judge_result
 from xferbench.judge.collectives import check_fleet_speed
 from xferbench.kinds.cluster.exports import format_prometheus
 from xferbench.kinds.cluster.group_search import GroupSearch
@@ -59,6 +60,7 @@ def run_all_reduce(stocks, rate, output=None, **options):
             gb_s = rate({host: order for host, order in joins.items() if order.ip == first})
             shape = {"op": "all-reduce", "datatype": "float", "size_bytes": joins[first].size_bytes, "count": 1}
             replies[first].point = point = CollectivePoint(method="gloo", device="cpu", ranks=2, bus_gb_s=gb_s, **shape)
+            point.time_us = gb_s and 1 / gb_s
             if gb_s is None:
                 point.status, point.reason = "failed", "wrong result on rank 1"
         return replies
@@ -116,6 +118,30 @@ def test_wrong_data_that_does_not_recur_fails_the_run():
 def test_a_host_that_always_gives_wrong_data_is_named():
     result = run_all_reduce(stocks_of(6, 1), lambda orders: None if "node2" in orders else 10)
     assert [suspect.host for suspect in result.suspects] == ["node2"]
+
+
+def slowed_by(*hosts):
+    return lambda orders: 5 if orders.keys() & hosts else 10
+
+
+@pytest.mark.parametrize("slow", [["node1"], ["node1", "node7"], ["node1", "node4", "node7"]])
+def test_hosts_that_slow_only_the_all_reduce_are_mended_only_once_they_are(tmp_path, slow):
+    run_all_reduce(stocks_of(16, 1), slowed_by(*slow), first := tmp_path / "first.json")
+    again = run_all_reduce(stocks_of(16, 1), slowed_by(*slow), retest=first)
+    assert sorted(suspect.host for suspect in again.suspects) == slow
+    assert judge_result(run_all_reduce(stocks_of(16, 1), slowed_by(), retest=first)).outcome == "pass"
+
+
+def test_a_retest_with_too_few_hosts_to_search_clears_no_slow_host(tmp_path):
+    run_all_reduce(stocks_of(8, 1), slowed_by("node1"), first := tmp_path / "first.json")
+    with pytest.raises(RunError, match="reached 10"):
+        run_all_reduce(stocks_of(3, 1), slowed_by("node1"), retest=first)
+
+
+def test_a_retest_keeps_the_size_of_an_all_reduce_on_gpus(tmp_path):
+    earlier = run_all_reduce(stocks_of(8, 1, gpus=1), slowed_by("node1"), first := tmp_path / "first.json")
+    again = run_all_reduce(stocks_of(8, 1, gpus=1), slowed_by(), retest=first)
+    assert {run.size_bytes for run in (*earlier.groups, *again.groups)} == {1 << 30}
 
 
 def run_on_four_hosts(cli, options):

@@ -7,8 +7,9 @@ from dataclasses import replace
 from statistics import median
 
 from xferbench import redaction
-from xferbench.errors import UsageError
+from xferbench.errors import RunError, UsageError
 from xferbench.judge.assess import judge_result
+from xferbench.judge.collectives import fleet_runs
 from xferbench.judge.fleet_pairs import host_model
 from xferbench.judge.fleet_retest import bears_on, hosts_of, is_within_a_host, judge_retest
 from xferbench.judge.result_index import ResultIndex
@@ -24,6 +25,7 @@ from xferbench.results.cluster_point import ClusterPoint, PairTest, Stage
 from xferbench.results.model import Result, Suspect
 from xferbench.results.recorder import Recorder
 from xferbench.sweep.options import Sweep
+from xferbench.wording import format_number
 
 _PARTNERS = 3
 _BAD_PAIRS = 3  # how many of a switch's or a path's slowest pairs run again
@@ -66,6 +68,7 @@ class RetestScheduler(ClusterScheduler):
     def __init__(
         self, options: ClusterOptions, fleet: Fleet, recorder: Recorder, earlier: Result[ClusterPoint]
     ) -> None:
+        self._given_options = options
         # What the earlier run chose by itself is kept, so that the rates can be compared.
         if surveyed := [point for point in earlier.points if point.stage == "survey" and point.status == "ok"]:
             if not options.has_sizes:
@@ -94,6 +97,8 @@ class RetestScheduler(ClusterScheduler):
         chosen = {host for _, own, partners in self._groups for host in (*own, *partners)}
         # The checks of the set-up go by the majority, so most hosts must be healthy ones.
         chosen.update(candidates[: len(named) if len(chosen & passed) < len(named) else 0])
+        if self._options.pattern == "allreduce":  # its search finds a slow group only beside enough healthy ones
+            chosen.update(candidates[: _PARTNERS * sum(len(own) for _, own, _ in self._groups)])
         rates_gb_s = defaultdict(list)
         for p in self._earlier.points:
             if p.bandwidth_gb_s and p.of_fleet and {p.sender, p.receiver} <= chosen:
@@ -182,6 +187,18 @@ class RetestScheduler(ClusterScheduler):
             for steps in schedule.retest_rounds(dict.fromkeys(tests), self._topology):
                 self._run_round(steps, "retest")
         super()._narrow_down()
+
+    def _run_all_reduce(self, options: ClusterOptions) -> None:
+        """Also holds it to the earlier run's rate without the suspects, as a search of few hosts may find none."""
+        super()._run_all_reduce(self._given_options)  # a size that the user did not give is scaled up, as before
+        now = fleet_runs(self._recorder.result)[-1]
+        confirming = [r for r in fleet_runs(self._earlier) if r.purpose == "confirm" and r.size_bytes == now.size_bytes]
+        gb_s, earlier_gb_s = now.bus_gb_s or 0, max((run.bus_gb_s or 0 for run in confirming), default=0)
+        if gb_s < (1 - options.tolerance / 100) * earlier_gb_s:
+            raise RunError(
+                f"the all-reduce reaches {format_number(gb_s)} GB/s, and reached {format_number(earlier_gb_s)} without "
+                "the suspects; retest with more hosts that passed"
+            )
 
     def _load_uplinks(self) -> None:
         """Does nothing, since a few hosts cannot fill the uplinks."""

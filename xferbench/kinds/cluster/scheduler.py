@@ -87,12 +87,15 @@ class ClusterScheduler:
         self._narrow_down()
         self._load_uplinks()
         if options.pattern == "allreduce":
-            order, leaves = self._maker.order, self._topology.leaf_of
-            self._all_reduce = FleetAllReduce(self._fleet, recorder.result, options, order, self.inventory, leaves)
-            self._all_reduce.run(self._warn)
+            self._run_all_reduce(options)
         elif options.pattern != "pairs":
             self._load(is_quick)
         self._checks.look_for_flaps()
+
+    def _run_all_reduce(self, options: ClusterOptions) -> None:
+        result, order, leaves = self._recorder.result, self._maker.order, self._topology.leaf_of
+        self._all_reduce = FleetAllReduce(self._fleet, result, options, order, self.inventory, leaves)
+        self._all_reduce.run(self._warn)
 
     def _narrow_down(self) -> None:
         """Runs the tests that the blame asks for, with a control before them and after each round that was bad."""
