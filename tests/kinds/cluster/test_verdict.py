@@ -174,6 +174,15 @@ def test_a_rail_that_is_down_on_most_hosts_is_not_dropped(hosts, down):
     assert [*failed(run(stocks=stocks))] == [(name, "mlx5_2") for name in down]
 
 
+@pytest.mark.parametrize(("hosts", "rails"), [(2, 2), (3, 1), (3, 2)])
+@pytest.mark.parametrize("down", ["node0", "node1"])
+def test_a_nic_that_is_down_in_a_small_fleet_does_not_change_the_backend(hosts, rails, down):
+    stocks = stocks_of(hosts, rails)
+    stocks[down].host.ports[0].state = "down"
+    result = run(stocks=stocks, backend="auto")
+    assert ([*failed(result)], {point.backend for point in result.points}) == ([(down, "mlx5_0")], {"verbs"})
+
+
 @pytest.mark.parametrize(("carrier", "passing"), [("mlx5_0:1", {"mlx5_0"}), (None, set())])
 def test_a_rail_passes_only_on_bytes_that_its_nic_carried(carrier, passing):
     def spoil(point):

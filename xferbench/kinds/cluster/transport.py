@@ -1,5 +1,6 @@
 """Chooses the backend, memory and sizes. All hosts use the same, so that one that cannot keep up shows."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from statistics import median
 
@@ -61,9 +62,12 @@ def choose_transport(
 
 def _probe(maker: TaskMaker, fleet: Fleet, op: str) -> tuple[list[float], str | None]:
     """Runs a brief transfer in each pair of one round. Returns the rates in GB/s, and the first error if any."""
-    rails, pairs = maker.inventory.rails, schedule.pair_rounds([*maker.inventory.hosts], is_quick=True)[0]
-    tests = [PairTest(*pair, rails[number % len(rails)]) for number, pair in enumerate(pairs)]
-    tasks = [maker.task(test, op, "survey") for test in tests if maker.can_run(test)]
+    rails, rounds = maker.inventory.rails, schedule.pair_rounds([*maker.inventory.hosts], is_quick=True)
+    # In a small fleet, one NIC that is down can leave a round with no test that can run.
+    for pairs, first_rail in itertools.product(rounds, range(len(rails))):
+        tests = [PairTest(*pair, rails[number % len(rails)]) for number, pair in enumerate(pairs, first_rail)]
+        if tasks := [maker.task(test, op, "survey") for test in tests if maker.can_run(test)]:
+            break
     for task in tasks:
         task.order.sizes, task.order.count = (_LARGE_BYTES[0],), _PROBE_TRANSFERS
     outcomes = list(filter(None, fleet.measure(tasks)))
