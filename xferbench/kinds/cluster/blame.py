@@ -12,6 +12,7 @@ from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.rail_blame import Culprit, Direction, RailBlame, Wanted, is_late
 from xferbench.kinds.cluster.topology import Topology
 from xferbench.results.cluster_point import ClusterPoint, PairTest
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Suspect, SuspectCause
 
 _GPU_SHARE_MARGIN = 0.75  # below 1, as a narrow GPU link may slow a NIC's reads more than it slows a copy engine
@@ -95,9 +96,7 @@ class Blame:
 
     def _name(self, culprits: Sequence[Culprit]) -> Iterator[Suspect]:
         """Yields a suspect for each part. A fault that is on all rails of its hosts is named once, without a NIC."""
-        alike: dict[object, list[Culprit]] = defaultdict(list)
-        for culprit in culprits:
-            alike[culprit.kind, frozenset(culprit.hosts), culprit.end, culprit.is_certain].append(culprit)
+        alike = grouped(culprits, lambda c: (c.kind, frozenset(c.hosts), c.end, c.is_certain))
         parts: dict[object, tuple[str | None, list[Culprit]]] = {}
         for group in alike.values():
             rails = [r for r in self._inventory.rails if all(self._inventory.has(h, r) for h in group[0].hosts)]

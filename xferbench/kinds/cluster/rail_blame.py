@@ -9,6 +9,7 @@ from xferbench.judge.fleet_pairs import FleetBaseline, JudgedRun
 from xferbench.kinds.cluster.inventory import Inventory
 from xferbench.kinds.cluster.topology import Topology
 from xferbench.results.cluster_point import PairTest
+from xferbench.results.grouping import grouped
 
 Direction = Literal["send", "receive"]
 DIRECTIONS: tuple[Direction, ...] = ("send", "receive")
@@ -66,10 +67,7 @@ def islands_of(groups: Mapping[str, str], runs: Iterable[JudgedRun]) -> list[lis
             smaller, larger = sorted((members[near], members[far]), key=len)
             larger |= smaller
             members |= dict.fromkeys(smaller, larger)
-    islands = defaultdict(list)
-    for host, group in groups.items():
-        islands[id(members[group])].append(host)
-    return list(islands.values())
+    return list(grouped(groups, lambda host: id(members[groups[host]])).values())
 
 
 class RailBlame:
@@ -98,14 +96,11 @@ class RailBlame:
             baseline.allow_for_uplinks(rail, self.leaf_of, bool(topology.leaves))
             self.runs = self._runs_without(is_explained) if rail in baseline.crossing_shares else self.runs
         self.by_end: dict[NicEnd, list[JudgedRun]] = defaultdict(list)
-        self.by_test: dict[PairTest, list[JudgedRun]] = defaultdict(list)
         for run in self.runs:
-            self.by_test[run.test].append(run)
             for end in ends_of(run.test):
                 self.by_end[end].append(run)
-        self.flows: dict[tuple[str, str], list[PairTest]] = defaultdict(list)  # the tests, by sender and receiver
-        for test in self.by_test:
-            self.flows[test[:2]].append(test)
+        self.by_test = grouped(self.runs, lambda run: run.test)
+        self.flows = grouped(self.by_test, lambda test: test[:2])  # the tests, by sender and receiver
         self.unexplained = [run for run in self.runs if run.fault]
         self.culprits: list[Culprit] = []
         self.is_dead = bool(self.runs) and all(point.status != "ok" for run in self.runs for point in run.points)

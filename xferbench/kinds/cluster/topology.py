@@ -57,13 +57,11 @@ def slurm_switches(variables: Mapping[str, str]) -> list[str]:
 
 def match_hosts(listed: Switches, names: Collection[str], path: str) -> Switches:
     """Returns the switches of the hosts in `names`. Letter case and domains may differ from the file's."""
-    loose = defaultdict(list)
-    for host, above in listed.items():
-        loose[_short_name(host)].append(above)
-    found = {}
+    by_short_name, found = grouped(listed, _short_name), {}
     for name in names:
-        if name in listed or len(loose[_short_name(name)]) == 1:
-            found[name] = listed.get(name) or loose[_short_name(name)][0]
+        matches = [name] if name in listed else by_short_name.get(_short_name(name), [])
+        if len(matches) == 1:
+            found[name] = listed[matches[0]]
     if absent := [name for name in names if name not in found]:
         raise UsageError(f"topology {path} does not list {len(absent)} of the hosts, such as {absent[0]}")
     return found
