@@ -16,6 +16,7 @@ from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.secret import TOKEN_VARIABLE, derive_keys
 from xferbench.errors import PeerLost, RunError
 from xferbench.system.address import Address, plain_ip, resolve
+from xferbench.system.sockets import receive_exactly
 
 M = TypeVar("M")
 
@@ -144,13 +145,9 @@ class Member(Generic[M]):
 
     def _read_mechanism(self, plain: socket.socket) -> bytes:
         plain.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
-        greeting = b""
-        while len(greeting) < _GREETING_BYTES:
-            if not (part := plain.recv(_GREETING_BYTES - len(greeting))):
-                raise ConnectionResetError("the connection was closed")
-            greeting += part
-            if greeting[0] != 0xFF:
-                raise RunError(f"what listens at {self.address} is not an xferbench {self.hub_role}")
+        if (greeting := receive_exactly(plain, 1)) != b"\xff":
+            raise RunError(f"what listens at {self.address} is not an xferbench {self.hub_role}")
+        greeting += receive_exactly(plain, _GREETING_BYTES - 1)
         return greeting[12:].rstrip(b"\0")
 
     def _connect(self) -> "tuple[zmq.Socket[bytes], zmq.Socket[bytes]]":

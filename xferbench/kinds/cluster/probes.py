@@ -100,11 +100,9 @@ def _hops(source: tuple[str, int], target: tuple[str, int], kind: int, most: int
 
 def link_drops(nic: str) -> dict[str, int]:
     """Returns the NIC's counter of lost links, by the counter's name."""
-    folders = ports.folder_of(nic), ports.folder_of(nic if ":" in nic else f"{nic}:1") / "counters"
-    texts = {
-        name: read_text(at / name) for at, name in zip(folders, ("carrier_down_count", "link_downed"), strict=True)
-    }
-    return {name: int(text) for name, text in texts.items() if text.isdigit()}
+    rdma_port = nic if ":" in nic else f"{nic}:1"
+    paths = ports.folder_of(nic) / "carrier_down_count", ports.folder_of(rdma_port) / "counters/link_downed"
+    return {path.name: int(text) for path in paths if (text := read_text(path)).isdigit()}
 
 
 class CableCheck:

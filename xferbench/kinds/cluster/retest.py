@@ -148,12 +148,11 @@ class RetestScheduler(ClusterScheduler):
         ] or rails
 
     def _hosts_to_check(self, joined: Collection[str]) -> Collection[str]:
-        groups = (
-            own + partners
-            for s, own, partners in self._groups
-            if s.cause == "inspected" or s.kind in ("host", "unreachable") or is_within_a_host(s)
-        )
-        return set(itertools.chain(*groups))
+        hosts: set[str] = set()
+        for suspect, own, partners in self._groups:
+            if suspect.cause == "inspected" or suspect.kind in ("host", "unreachable") or is_within_a_host(suspect):
+                hosts.update(own, partners)
+        return hosts
 
     def _plan_survey(self, is_quick: bool) -> list[schedule.Round]:
         tests = dict.fromkeys(test for group in self._groups for test in self._tests(*group))

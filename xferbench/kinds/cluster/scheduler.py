@@ -76,10 +76,8 @@ class ClusterScheduler:
         is_large = len(inventories) > schedule.MAX_HOSTS_FOR_ALL or options.pattern != "pairs"
         is_quick = options.pairs == "quick" or (options.pairs == "auto" and is_large)
         survey = self._plan_survey(is_quick)
-        tests = [test for steps in survey for step in steps for test in step]
-        recorder.plan(
-            [self._maker.blank_point(self._maker.task(test, options.op_type[0], "load"), "survey") for test in tests], 1
-        )
+        tasks = (self._maker.task(t, options.op_type[0], "load") for steps in survey for step in steps for t in step)
+        recorder.plan([self._maker.blank_point(task) for task in tasks], 1)
         recorder.show()
         for steps in survey:
             self._run_round(steps, "survey")
@@ -214,8 +212,7 @@ class ClusterScheduler:
     def _has_failed_too_often(self, test: PairTest) -> bool:
         """Returns whether to skip the test. All operations are skipped together, or the rest would make it pass."""
         ops = self._options.op_type
-        roles = [("initiator", "target") if op == "write" else ("target", "initiator") for op in ops]
-        ends = [(host, test.rail, role) for both in roles for host, role in zip(test[:2], both, strict=True)]
+        ends = (end for op in ops for end in self._maker.task(test, op, "load").ends)
         return any(self._failures[end] >= _MOST_FAILURES * len(ops) for end in ends)
 
     def _measure(self, tasks: Sequence[Task], stage: Stage) -> list[ClusterPoint]:
@@ -226,7 +223,7 @@ class ClusterScheduler:
                 points += self._label(self._fleet.points_so_far(task.initiator), task, stage)
                 continue
             if outcome.error and not outcome.is_all_skipped and all(p.status != "failed" for p in outcome.points):
-                blank = self._maker.blank_point(task, stage)
+                blank = self._maker.blank_point(task)
                 outcome.points.append(structs.replace(blank, status="failed", reason=outcome.error))
             points += self._label(outcome.points, task, stage)
             if report := outcome.probed:

@@ -43,9 +43,8 @@ class SetupChecks:
 
     def renamed_nics(self) -> Iterator[str]:
         for rail in self._rails:
-            if names := Counter(
-                nic for host in self._inventory.hosts if (nic := self._inventory.nic(host, rail)) != rail
-            ):
+            nics = (self._inventory.nic(host, rail) for host in self._inventory.hosts)
+            if names := Counter(nic for nic in nics if nic != rail):
                 yield f"{names.total()} host(s) call the NIC of rail {rail} {' or '.join(map(str, names))}"
 
     def look_for_flaps(self) -> None:

@@ -91,7 +91,7 @@ class TaskMaker:
         plan = ProbePlan(inventory.interface(initiator, rail), inventory.interface(target, rail), stage == "retest")
         return task._replace(probe=plan if task.is_tcp or (plan.interface and plan.target_interface) else None)
 
-    def blank_point(self, task: Task, stage: Stage) -> ClusterPoint:
+    def blank_point(self, task: Task) -> ClusterPoint:
         order, options = task.order, self._options
         segs = order.segs or ((*options.initiator_seg_type, "dram")[0], (*options.target_seg_type, "dram")[0])
         return ClusterPoint(
@@ -108,5 +108,4 @@ class TaskMaker:
             initiator_nic=order.nic,
             target_nic=task.target_nic,
             rail=task.rail,
-            stage=stage,
         )
