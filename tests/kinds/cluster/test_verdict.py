@@ -11,6 +11,7 @@ from xferbench.judge.assess import judge_result
 from xferbench.judge.fleet_setup import swapped_cables
 from xferbench.kinds.cluster.exports import format_exclude, format_prometheus
 from xferbench.results import store
+from xferbench.results.model import Mismatch
 from xferbench.system.facts import GpuLink, Port
 from xferbench.traits import Traits
 
@@ -181,6 +182,19 @@ def test_a_nic_that_is_down_in_a_small_fleet_does_not_change_the_backend(hosts, 
     stocks[down].host.ports[0].state = "down"
     result = run(stocks=stocks, backend="auto")
     assert ([*failed(result)], {point.backend for point in result.points}) == ([(down, "mlx5_0")], {"verbs"})
+
+
+@pytest.mark.parametrize("hosts", [2, 3, 8])
+def test_wrong_data_in_the_first_probe_is_no_pass_and_no_reason_for_another_backend(hosts):
+    mismatches = [Mismatch(block=0, offset=1, expected=2, found=3, slot=0, stray=False)]
+
+    def spoil(point):
+        if mismatches:
+            changed(status="failed", reason="data check failed", bandwidth_gb_s=None, mismatch=mismatches.pop())(point)
+
+    result = run(spoil, stocks_of(hosts, 1), backend="auto")
+    assert (judge_result(result).outcome, {point.backend for point in result.points}) == ("fail", {"verbs"})
+    assert "wrong data" in result.suspects[0].evidence and format_exclude(result, lambda _: None) == "\n"
 
 
 @pytest.mark.parametrize(("carrier", "passing"), [("mlx5_0:1", {"mlx5_0"}), (None, set())])

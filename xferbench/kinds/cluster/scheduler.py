@@ -69,7 +69,7 @@ class ClusterScheduler:
             self._topology = Topology({name: inventory.switches for name, inventory in inventories.items()})
         run_checks(self._fleet, recorder.result, self._hosts_to_check(inventories), self._warn)
         self._gpu_shares = shares_of_slow_gpus(recorder.result)
-        self._maker, self.rounds = choose_transport(options, self._fleet, inventories, self._warn)
+        self._maker, self.rounds, wrong = choose_transport(options, self._fleet, inventories, self._warn)
         self._checks = SetupChecks(self.inventory, self._fleet)
         for message in self._checks.renamed_nics():
             self._warn(message)
@@ -79,6 +79,8 @@ class ClusterScheduler:
         tasks = (self._maker.task(t, options.op_type[0], "load") for steps in survey for step in steps for t in step)
         recorder.plan([self._maker.blank_point(task) for task in tasks], 1)
         recorder.show()
+        for task, point in wrong:  # the fault may not recur, and must not be lost
+            self._record(self._label([point], task, "survey"))
         for steps in survey:
             self._run_round(steps, "survey")
         self._checks.look_for_flaps()

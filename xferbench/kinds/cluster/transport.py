@@ -10,8 +10,8 @@ from xferbench.kinds.cluster import schedule
 from xferbench.kinds.cluster.inventory import HostInventory, Inventory
 from xferbench.kinds.cluster.messages import Order
 from xferbench.kinds.cluster.options import ClusterOptions
-from xferbench.kinds.cluster.tasks import Fleet, TaskMaker
-from xferbench.results.cluster_point import PairTest
+from xferbench.kinds.cluster.tasks import Fleet, Task, TaskMaker
+from xferbench.results.cluster_point import ClusterPoint, PairTest
 from xferbench.units import KIB, MIB
 
 _LATENCY_BYTES = 64
@@ -19,11 +19,13 @@ _LATENCY_BYTES = 64
 _LARGE_BYTES = {0.0: 256 * KIB, 0.25: 4 * MIB, 5.0: 64 * MIB}
 _PROBE_TRANSFERS = 8
 
+Probed = list[tuple[Task, ClusterPoint]]
+
 
 def choose_transport(
     options: ClusterOptions, fleet: Fleet, inventories: Mapping[str, HostInventory], warn: Callable[[str], None]
-) -> tuple[TaskMaker, int]:
-    """Returns a maker of tasks with the chosen transport, and the number of rounds that choosing took."""
+) -> tuple[TaskMaker, int, Probed]:
+    """Returns a maker of tasks with the chosen transport, the rounds that choosing took, and any wrong data seen."""
     order, rounds = Order(backends=options.backend, op="write"), 0
     hosts = [inventory.host for inventory in inventories.values()]
     choices = [options.backend]
@@ -34,7 +36,7 @@ def choose_transport(
     if not (options.initiator_seg_type or options.target_seg_type):
         has_gpus = 2 * sum(bool(host.gpus) for host in hosts) > len(hosts)
         order.segs = ("vram", "vram") if has_gpus else ("dram", "dram")
-    rates_gb_s: list[float] = []
+    probed: Probed = []
     for choice in choices:
         order.backends, is_last = choice, choice == choices[-1]
         try:
@@ -46,22 +48,22 @@ def choose_transport(
         maker = TaskMaker(options, fleet, inventory, order)
         if is_last and options.has_sizes:
             break
-        rates_gb_s, cause = _probe(maker, fleet, options.op_type[0])
+        probed, cause = _probe(maker, fleet, options.op_type[0])
         rounds += 1
-        if rates_gb_s or is_last:
+        if probed or is_last:
             break
         warn(f"{backends.AUTO} passed over {choice[options.backend.index(backends.AUTO)]}: {cause}")
     if options.has_sizes:
         order.sizes = options.block_sizes()
     else:
-        rate_gb_s = median(rates_gb_s or [0])
+        rate_gb_s = median([point.bandwidth_gb_s for _, point in probed if point.bandwidth_gb_s] or [0])
         large_bytes = max(size for least, size in _LARGE_BYTES.items() if rate_gb_s >= least)
         order.sizes = (_LATENCY_BYTES, large_bytes)
-    return maker, rounds
+    return maker, rounds, [(task, point) for task, point in probed if point.mismatch]
 
 
-def _probe(maker: TaskMaker, fleet: Fleet, op: str) -> tuple[list[float], str | None]:
-    """Runs a brief transfer in each pair of one round. Returns the rates in GB/s, and the first error if any."""
+def _probe(maker: TaskMaker, fleet: Fleet, op: str) -> tuple[Probed, str | None]:
+    """Runs a brief transfer in each pair of one round. Returns the points that moved data, and the first error."""
     rails, rounds = maker.inventory.rails, schedule.pair_rounds([*maker.inventory.hosts], is_quick=True)
     # In a small fleet, one NIC that is down can leave a round with no test that can run.
     for pairs, first_rail in itertools.product(rounds, range(len(rails))):
@@ -70,7 +72,7 @@ def _probe(maker: TaskMaker, fleet: Fleet, op: str) -> tuple[list[float], str | 
             break
     for task in tasks:
         task.order.sizes, task.order.count = (_LARGE_BYTES[0],), _PROBE_TRANSFERS
-    outcomes = list(filter(None, fleet.measure(tasks)))
-    rates_gb_s = [point.bandwidth_gb_s for done in outcomes for point in done.points if point.bandwidth_gb_s]
-    causes = (done.error or next((p.reason for p in done.points if p.reason), None) for done in outcomes)
-    return rates_gb_s, next(filter(None, causes), None)
+    outcomes = [(task, done) for task, done in zip(tasks, fleet.measure(tasks), strict=True) if done]
+    probed = [(task, p) for task, done in outcomes for p in done.points if p.bandwidth_gb_s or p.mismatch]
+    causes = (done.error or next((p.reason for p in done.points if p.reason), None) for _, done in outcomes)
+    return probed, next(filter(None, causes), None)
