@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from xferbench.core.loop import Timing, wall_seconds
 from xferbench.measure.pair import Pair
+from xferbench.results.grouping import grouped
 from xferbench.sweep.case import burst_bytes
 from xferbench.units import gb_per_s
 
@@ -55,17 +56,11 @@ def calibrate(pair: Pair, burst_s: float, warm_up_s: float = 0.0) -> Calibration
 
 
 def _calibration_of(pair: Pair, counts: list[int], timings: list[Timing]) -> Calibration:
-    spans = zip(_direction_seconds(pair, timings), counts, strict=True)
-    return Calibration([seconds / count for seconds, count in spans], pair.case.depth)
-
-
-def _direction_seconds(pair: Pair, timings: list[Timing]) -> list[float]:
-    """Returns, for each lane, the wall time of all lanes in its direction, so that they get equal counts."""
-    by_op: dict[str, list[Timing]] = {}
-    for lane, timing in zip(pair.lanes, timings, strict=True):
-        by_op.setdefault(lane.op, []).append(timing)
-    seconds = {op: wall_seconds(op_timings) for op, op_timings in by_op.items()}
-    return [seconds[lane.op] for lane in pair.lanes]
+    """Gives each lane the wall time of all lanes in its direction, so that they get equal counts."""
+    by_op = grouped(range(len(timings)), lambda index: pair.lanes[index].op)
+    seconds = {op: wall_seconds([timings[index] for index in indices]) for op, indices in by_op.items()}
+    turn_s = [seconds[lane.op] / count for lane, count in zip(pair.lanes, counts, strict=True)]
+    return Calibration(turn_s, pair.case.depth)
 
 
 def brief_rate_gb_s(pair: Pair, burst_s: float, to_beat_gb_s: float = 0.0) -> float:

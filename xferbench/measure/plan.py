@@ -10,7 +10,7 @@ from xferbench.backends.options import BackendOptions
 from xferbench.errors import Unavailable, UsageError
 from xferbench.measure.messages import Capacity
 from xferbench.results.model import SweepPoint
-from xferbench.sweep.case import Case, region_sizes
+from xferbench.sweep.case import Case
 from xferbench.sweep.routes import Hosts, candidates, routes_of
 from xferbench.units import format_size
 
@@ -21,7 +21,7 @@ class CaseGroup:
 
     cases: dict[int, Case]  # keyed by the index of the case's point in the result
     routes: list[Route]
-    region_bytes: dict[int, int] = field(default_factory=dict)  # each connection's region size
+    region_bytes: Counter[int] = field(default_factory=Counter)  # each connection's region size
     candidates: list[Backend] = field(default_factory=list)  # the backends to try, best first
     unavailable: Unavailable | None = None  # why no backend can run these cases
     passed_over: dict[str, Unavailable] = field(default_factory=dict)  # why each backend that was tried did not connect
@@ -49,8 +49,8 @@ def group_cases(cases: Sequence[Case], hosts: Hosts, options: BackendOptions) ->
         groups.append(group)
         for case in numbered.values():
             for measured_case in filter(None, (case, case.reference())):
-                for connection, size_bytes in region_sizes(measured_case.lanes()).items():
-                    group.region_bytes[connection] = max(size_bytes, group.region_bytes.get(connection, 0))
+                for lane in measured_case.lanes():
+                    group.region_bytes[lane.connection] = max(lane.areas[-1].end, group.region_bytes[lane.connection])
         try:
             group.candidates = candidates(first.backend, group.routes)
         except Unavailable as unavailable:
@@ -79,9 +79,8 @@ def check_fits(
             needs[key] += region_bytes[connection]
     for key, need_bytes in needs.items():
         if need_bytes > free_bytes[key]:
-            raise _too_large(
-                need_bytes, key[0], f"only {format_size(free_bytes[key], exact=False)} of that memory is free", advice
-            )
+            shortage = f"only {format_size(free_bytes[key], exact=False)} of that memory is free"
+            raise _too_large(need_bytes, key[0], shortage, advice)
     limit_bytes, target_bytes = capacities[1].limit_bytes, sum(region_bytes.values())
     if limit_bytes is not None and target_bytes > limit_bytes and case.target_seg in ("dram", "vram"):
         raise _too_large(target_bytes, "the target's memory", f"its --max-memory is {format_size(limit_bytes)}", advice)

@@ -23,6 +23,7 @@ from xferbench.measure.chain import chained
 from xferbench.measure.messages import Capacity, Checked, Endpoint
 from xferbench.measure.renewing import OneOffTransfers
 from xferbench.memory.region import Region
+from xferbench.results.grouping import grouped
 from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area, Lane, Window
@@ -128,11 +129,9 @@ class Side:
                 raise RunError("a lane's reply does not match it")
             if any(lane.reply or area.slots != lane.area.slots for area in lane.rest):
                 raise RunError("a lane's further areas do not match it")
-        spans: dict[int, dict[int, range]] = {}
-        for lane in lanes:
-            spans.setdefault(lane.connection, {})[lane.number] = range(lane.area.offset, lane.areas[-1].end)
-        for connection, lane_spans in spans.items():
-            self.regions[connection].assign_lanes(lane_spans)
+        for connection, own_lanes in grouped(lanes, lambda lane: lane.connection).items():
+            spans = {lane.number: range(lane.area.offset, lane.areas[-1].end) for lane in own_lanes}
+            self.regions[connection].assign_lanes(spans)
         sources: list[_LaneArea] = []
         for index, lane in enumerate(lanes):
             self._blocks.append([layout.blocks_of(area, self.role) for area in lane.areas])

@@ -7,7 +7,6 @@ from xferbench.results.model import TimelineWindow
 
 MAX_TIMELINE_WINDOWS = 1000
 _MAX_SAMPLES = 4096
-_rate = attrgetter("gb_s")
 
 
 class RateSample:
@@ -65,5 +64,5 @@ class WindowSummary:
 
 
 def _extremes(windows: list[TimelineWindow]) -> list[TimelineWindow]:
-    ordered = sorted(windows, key=_rate)
+    ordered = sorted(windows, key=attrgetter("gb_s"))
     return windows if len(windows) <= 2 else sorted((ordered[0], ordered[-1]), key=attrgetter("seconds"))

@@ -197,10 +197,5 @@ def _streams(case: Case, shapes: list[Area]) -> list[tuple[Area, ...]]:
     return [tuple(areas[first : first + len(shapes)]) for first in range(0, len(areas), len(shapes))]
 
 
-def region_sizes(lanes: list[Lane]) -> dict[int, int]:
-    """Returns the size in bytes that each connection's regions need."""
-    return {lane.connection: lane.areas[-1].end for lane in lanes}  # a connection's last lane ends last
-
-
 def burst_bytes(lanes: list[Lane], counts: list[int]) -> int:
     return sum(count * lane.bytes_per_turn for count, lane in zip(counts, lanes, strict=True))
