@@ -73,7 +73,7 @@ class CaseLoop:
     def _open(self, group: CaseGroup, pair: Pair) -> bool:
         self._begin(group, min(group.cases), group.first, pair.backend)
         try:
-            pair.open(group.first, group.region_bytes)
+            pair.open(group)
         except Unavailable as unavailable:
             group.unavailable = group.passed_over[pair.backend.name] = unavailable
             return False

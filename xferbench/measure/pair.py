@@ -20,6 +20,7 @@ from xferbench.gpu import driver
 from xferbench.measure import messages as m
 from xferbench.measure.chain import chained
 from xferbench.measure.peer import InProcessPeer, Peer, R, ask, expect
+from xferbench.measure.plan import CaseGroup
 from xferbench.measure.renewing import RenewingTransfer
 from xferbench.measure.side import Side
 from xferbench.measure.watchdog import Stopped, Watchdog
@@ -28,7 +29,7 @@ from xferbench.results.model import Mismatch, Placement
 from xferbench.sweep.area import Lane, Window
 from xferbench.sweep.arrivals import Counts, draws_of
 from xferbench.sweep.case import Case
-from xferbench.sweep.routes import Hosts, routes_of
+from xferbench.sweep.routes import Hosts
 from xferbench.system.facts import GpuState
 from xferbench.system.limits import SLOWEST_MEMORY_BYTES_S
 
@@ -75,10 +76,10 @@ class Pair:
         """Tells the watchdog that a phase starts. By default it gets extra time only if the case uses a GPU."""
         self._watchdog.enter(phase, self._gpu_allowance_s if allowance_s is None else allowance_s)
 
-    def open(self, case: Case, region_bytes: dict[int, int]) -> None:
-        """Allocates and connects regions for all cases with this `connection_key`. Call `close` even if it fails."""
+    def open(self, group: CaseGroup) -> None:
+        """Allocates and connects regions for all of the group's cases. Call `close` even if it fails."""
+        case, self.routes = group.first, group.routes
         self._gpu_allowance_s = _GPU_ALLOWANCE_S if "vram" in case.segs else 0.0
-        self.routes = routes_of(case.flows, case.segs, case.traffic, self.hosts, self.side.options)
         for connection, route in enumerate(self.routes):
             near = m.Endpoint(
                 self.backend.name,
@@ -92,7 +93,7 @@ class Pair:
             far = structs.replace(near, seg=near.peer_seg, device=route.target.device, peer_seg=near.seg)
             near_gpu, far_gpu = (end.gpu.uuid if end.gpu else None for end in (route.initiator, route.target))
             self.side.bind_to_numa_node(connection, near, far_gpu)
-            self._open_connection(near, m.Allocate(connection, far, region_bytes[connection], near_gpu))
+            self._open_connection(near, m.Allocate(connection, far, group.region_bytes[connection], near_gpu))
 
     def _open_connection(self, near: m.Endpoint, request: m.Allocate) -> None:
         connection, far, size_bytes = request.connection, request.endpoint, request.size_bytes

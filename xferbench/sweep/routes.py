@@ -20,16 +20,11 @@ def routes_of(
     options: BackendOptions,
     vram_allocator: str = "plain",
 ) -> list[Route]:
-    return [
-        Route(
-            End(hosts[0], segs[0], flow.initiator_device),
-            End(hosts[1], segs[1], flow.target_device),
-            traffic,
-            options,
-            vram_allocator,
-        )
-        for flow in flows
-    ]
+    routes = []
+    for flow in flows:
+        near, far = End(hosts[0], segs[0], flow.initiator_device), End(hosts[1], segs[1], flow.target_device)
+        routes.append(Route(near, far, traffic, options, vram_allocator))
+    return routes
 
 
 def candidates(backend_name: str, routes: list[Route]) -> list[Backend]:

@@ -163,7 +163,7 @@ def _run_transfers(step: Step, host: Host) -> Step:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.sched_setaffinity, 0, allowed_cpus)
         cleanup.push(lambda kind, *_: pair.close() if kind in (None, Unavailable) else None)  # else we are replaced
-        pair.open(case, group.region_bytes)
+        pair.open(group)
         Measurement(case).repeat(pair, ReferenceCopies(pair), whole)
     if not whole.shares:
         return [whole]
