@@ -59,10 +59,9 @@ class _NixlLink(Link):
                 agent = Agent(region, setup, self._plugin)
                 self.cleanup.callback(agent.close)
                 name = agent.add_remote_agent(base64.b64decode(offer["agents"][lane]))
-                self._lanes.append(
-                    (agent, RemoteMemory(name, setup.peer_seg, int(offer["address"]), int(offer["device"])))
-                )
-                self._warm_up(*self._lanes[-1])
+                far = RemoteMemory(name, setup.peer_seg, int(offer["address"]), int(offer["device"]))
+                self._lanes.append((agent, far))
+                self._warm_up(agent, far)
                 self._protocols = ucx_log.of_this_process().take_protocols(agent.name)
         self._log_warnings = [f"UCX: {message}" for message in ucx_log.of_this_process().take_warnings()]
         self._libfabric_took_tcp = traffic is not None and traffic.tcp_bytes() > 0
@@ -150,14 +149,12 @@ class Nixl(Backend):
         return nixl_library.versions(plugin)
 
     def expose(self, region: Region, setup: Setup) -> Exposure:
-        plugin = _plugin(setup)
-        with contextlib.ExitStack() as undo:
-            agents = [undo.enter_context(contextlib.closing(Agent(region, setup, plugin))) for _ in range(setup.lanes)]
+        plugin, exposure = _plugin(setup), Exposure({})
+        with exposure.closing_on_error():
+            opened = (contextlib.closing(Agent(region, setup, plugin)) for _ in range(setup.lanes))
+            agents = [exposure.cleanup.enter_context(agent) for agent in opened]
             described = [base64.b64encode(agent.metadata()).decode() for agent in agents]
-            exposure = Exposure(
-                {"plugin": plugin, "agents": described, "address": region.address, "device": agents[0].device}
-            )
-            exposure.cleanup = undo.pop_all()
+        exposure.offer = {"plugin": plugin, "agents": described, "address": region.address, "device": agents[0].device}
         return exposure
 
     def connect(self, region: Region, offer: Offer, setup: Setup) -> Link:

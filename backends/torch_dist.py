@@ -8,7 +8,7 @@ import contextlib
 import functools
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -38,9 +38,7 @@ class _TorchTransfer(Transfer):
         ending = "answered" if job.reply else "acknowledged" if job.op == "write" else "read emulated by a request"
         super().__init__(f"{group.name} send/recv, {ending}")
         self._doing = f"a {group.name} transfer"
-        self._start: Callable[[Sequence[Tensor], Sequence[Tensor]], Finish] = (
-            group.ask if is_initiator else group.answer
-        )
+        self._start = group.ask if is_initiator else group.answer
         self._token = group.token
         self._in_flight: deque[Finish] = deque()
         self.cleanup.callback(self._in_flight.clear)

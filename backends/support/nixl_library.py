@@ -37,11 +37,9 @@ _SOURCES = {
 
 
 def _driver_cuda() -> int | None:
-    return (
-        driver.vendor().version()[0]
-        if not driver.unavailable_reason() and driver.vendor_info().runtime == "CUDA"
-        else None
-    )
+    if driver.unavailable_reason() or driver.vendor_info().runtime != "CUDA":
+        return None
+    return driver.vendor().version()[0]
 
 
 def find_package() -> str:

@@ -14,10 +14,6 @@ from xferbench.system import verbs_abi as abi
 from xferbench.system.facts import Port
 
 
-def is_efa(port: Port) -> bool:
-    return port.driver == "efa"
-
-
 def usable_ports(described: Sequence[Port], role: str, names: Sequence[str] = ()) -> list[Port]:
     """Returns the ports that can carry reliable connections, or raises Unavailable with the reason why none can.
 
@@ -32,12 +28,12 @@ def usable_ports(described: Sequence[Port], role: str, names: Sequence[str] = ()
         known, wanted = ", ".join(port.name for port in found), {*chosen, *ports.rdma_ports_under(chosen, described)}
         if not (found := [port for port in found if {port.name, port.name.partition(":")[0]} & wanted]):
             raise Unavailable(f"the {role} has no RDMA port at {', '.join(sorted(chosen))}", f"name one of {known}")
-    if all(map(is_efa, found)):
+    if all(port.driver == ports.EFA_DRIVER for port in found):
         raise Unavailable(
             f"the {role}'s {found[0].name} is EFA, which has no reliable connections",
             "use --backend nixl --nixl-backend LIBFABRIC",
         )
-    if not (usable := [port for port in found if port.is_usable and not is_efa(port)]):
+    if not (usable := [port for port in found if port.is_usable and port.driver != ports.EFA_DRIVER]):
         states = ", ".join(f"{port.name}: {port.obstacle if port.is_up else port.state}" for port in found)
         lacks_library = any(port.obstacle == "no provider" for port in found)
         remedy = verbs.INSTALL_REMEDY if lacks_library else "`xferbench doctor` says what to do"
