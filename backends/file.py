@@ -9,8 +9,7 @@ from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import file_region, staging
-from xferbench.backends.support.file_options import FileOptions
-from xferbench.backends.support.file_region import FileRegion, OpenFile
+from xferbench.backends.support.file_region import FileOptions, FileRegion, OpenFile
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import Unavailable
 from xferbench.memory.region import Region

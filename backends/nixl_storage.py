@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.options import NIXL_STORAGE_PLUGINS
 from xferbench.backends.support import file_region, nixl_agent, nixl_library
-from xferbench.backends.support.file_options import FileOptions
-from xferbench.backends.support.file_region import FileRegion
+from xferbench.backends.support.file_region import FileOptions, FileRegion
 from xferbench.backends.support.nixl_agent import Agent, NixlOptions
 from xferbench.backends.support.nixl_transfer import NixlTransfer, RemoteMemory
 from xferbench.backends.support.object_region import ObjectRegion

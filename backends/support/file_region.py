@@ -16,12 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
-from xferbench.backends.support.file_options import FileOptions
+from xferbench import settings
 from xferbench.core import pattern
 from xferbench.core.transfer import Blocks
 from xferbench.errors import RunError, Unavailable, UsageError
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import GUARD_BYTES, StagedRegion
+from xferbench.settings import Settings, setting
 from xferbench.units import MIB, format_size, round_up
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -40,6 +41,33 @@ _SAFE_ALIGNMENT = 4096
 STRIPE_BYTES = 4 * MIB
 
 _libc = ctypes.CDLL(None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Settings):
+    help_title = "Files"
+
+    filepath: str | None = setting(None, settings.text, "FOLDER", "file: where the files go.", changes="place")
+    num_files: int | None = setting(
+        None, settings.integer(1, 1024), "N", "file: spread the threads over this many files. Default: 1."
+    )
+    filenames: tuple[str, ...] = setting(
+        (), settings.many(settings.text), "NAME,...", "file: use these files instead of unnamed ones.", changes="place"
+    )
+    overwrite_files: bool = setting(
+        False, settings.flag, "", "file: allow destroying the content of existing files.", changes="nothing"
+    )
+    storage_enable_direct: bool = setting(False, settings.flag, "", "file: bypass the page cache with O_DIRECT.")
+    storage_sync: bool = setting(False, settings.flag, "", "file: a write is done only once it is durable.")
+
+    def folder(self) -> Path:
+        return Path(os.path.expanduser(self.filepath or "."))
+
+    def named_paths(self) -> list[Path]:
+        return [self.folder() / os.path.expanduser(name) for name in self.filenames]
+
+    def input_paths(self) -> list[str]:
+        return [*super().input_paths(), *map(str, self.named_paths())]
 
 
 @dataclass(frozen=True)
