@@ -167,9 +167,8 @@ class Plan:
     def shared_settings(self) -> dict[str, str]:
         """Returns the flags that must be equal in all processes. --device_list may differ, as NICs' names do."""
         names = [field.name for kind in (WorkerFlags, TrafficFlags) for field in dataclasses.fields(kind)]
-        return {
-            name: str(getattr(self.flags, name)) for name in [*names, "engine", "link_gbit_s"] if name != "device_list"
-        }
+        names += ["engine", "link_gbit_s"]
+        return {name: str(getattr(self.flags, name)) for name in names if name != "device_list"}
 
     def flag_texts(self) -> dict[str, str]:
         """Returns, by name, the values of the flags that are needed to repeat the run, with secrets hidden."""

@@ -68,11 +68,10 @@ def _run_with_others(plan: Plan, console: NixlbenchConsole) -> tuple[PairRun | N
         console.print(f"Rank {rank} of {plan.processes}: {'initiator' if is_initiator else 'target'}", _READY)
         if rank == 0:
             console.print(*table.banner(plan), *table.header(plan))
-        role = (
-            Initiator(plan, group_client, targets, token, console)
-            if is_initiator
-            else Targets(plan, group_client, listeners, token)
-        )
+        if is_initiator:
+            role: Initiator | Targets = Initiator(plan, group_client, targets, token, console)
+        else:
+            role = Targets(plan, group_client, listeners, token)
         failure = None
         try:
             role.run()

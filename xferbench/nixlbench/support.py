@@ -84,11 +84,9 @@ def unused_flags(flags: Flags) -> list[str]:
     backend = backend_of(flags)
     unused = [*flags.part(UnsupportedBackendFlags).changed()]
     if backend in STORAGE_BACKENDS:
-        unused += [
-            "target_seg_type",
-            "num_target_dev",
-            *(_FILE_FLAGS if flags.backend in ("OBJ", "AZURE_BLOB") else ()),
-        ]
+        unused += ["target_seg_type", "num_target_dev"]
+        if flags.backend in ("OBJ", "AZURE_BLOB"):
+            unused += _FILE_FLAGS
     else:
         unused += flags.part(StorageFlags).changed()
     for plugin, kind in PLUGIN_FLAGS.items():

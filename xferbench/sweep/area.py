@@ -83,11 +83,9 @@ class Area(Struct, frozen=True, array_like=True):
 
     def step_of(self, page_bytes: int) -> int:
         """Returns the distance in bytes from one possible position of a page to the next."""
-        return {
-            "contiguous": page_bytes,
-            "strided": 2 * page_bytes,
-            "scattered": round_up(page_bytes, LINE_BYTES),
-        }[self.layout]
+        if self.layout == "scattered":
+            return round_up(page_bytes, LINE_BYTES)
+        return 2 * page_bytes if self.layout == "strided" else page_bytes
 
     @property
     def slot_bytes(self) -> int:

@@ -87,16 +87,14 @@ class Study(ABC):
         """Returns the case fields that do not vary with the shape, such as the memory types, pool and schedule."""
         options, cache_bytes = self.options, _cache_bytes(segs, threads, hosts)
         # Source and destination both rotate, so the working set is twice the pool.
-        default_bytes = min(max(_MIN_POOL_BYTES, 2 * cache_bytes), _MAX_POOL_BYTES * threads)
+        pool_bytes = options.total_buffer_size or min(max(_MIN_POOL_BYTES, 2 * cache_bytes), _MAX_POOL_BYTES * threads)
         return {
             "initiator_seg": segs[0],
             "target_seg": segs[1],
             "threads": threads,
             "device_counts": (self._devices.num_initiator_dev, self._devices.num_target_dev),
             "cache_bytes": cache_bytes,
-            "pool": Pool(
-                options.total_buffer_size or default_bytes, bool(options.total_buffer_size), options.hot_slots
-            ),
+            "pool": Pool(pool_bytes, bool(options.total_buffer_size), options.hot_slots),
             "seed": options.seed,
             "renew": options.renew,
             "vram_allocator": options.vram_allocator,
@@ -110,13 +108,10 @@ class Study(ABC):
         for backend in options.backend:
             for segs in self._seg_pairs(backend, hosts):
                 flows, engines = self._flows(segs, hosts), self._engines(backend, segs, hosts)
-                endpoints = {
-                    "backend": backend,
-                    "flows": flows,
-                    "scheme": self._devices.scheme if len(flows) > 1 else None,
-                }
+                scheme = self._devices.scheme if len(flows) > 1 else None
                 for traffic, threads in itertools.product(traffics, options.num_threads):
-                    shared: CaseFields = endpoints | self.shared_fields(segs, threads, hosts) | {"traffic": traffic}
+                    shared = self.shared_fields(segs, threads, hosts)
+                    shared.update(backend=backend, flows=flows, scheme=scheme, traffic=traffic)
                     if backend != backends.AUTO and (most := backends.get(backend).most_blocks(options)):
                         shared["pool"] = replace(shared["pool"], most_blocks=most)
                     lists: dict[str, Sequence[Any]] = {
