@@ -130,3 +130,5 @@ def test_transfers_larger_than_the_staging_cells_and_the_pipe(cli, fake_gpu):
     assert write["path"] == "splice, zero-copy send, VRAM staged through pinned DRAM"
     assert read["path"] == "send, VRAM staged through pinned DRAM"
     assert any("so it used send" in warning for warning in read["warnings"])
+    for point in (write, read):  # without these, staged data would be held to NVLink's limit
+        assert point["traits"]["staged"] and point["traits"]["over_sockets"]

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from msgspec import structs
+
 from xferbench.backends.contract import Job, Link
 from xferbench.core.transfer import Transfer
-from xferbench.traits import Traits
 
 
 class OneOffTransfers(Transfer):
@@ -46,9 +47,9 @@ class RenewingTransfer(OneOffTransfers):
         self._link, self._job, self._registers, self._prepare_ns = link, job, renew == "register", prepare_ns
         with contextlib.closing(link.prepare(replace(job, blocks=job.blocks.only(0)))) as sample:
             super().__init__(sample.path, self._prepare)
-            self.warnings, own = sample.warnings, sample.traits
-            self.traits = Traits(holds_sms=own.holds_sms, max_sms=own.max_sms, merged_blocks=own.merged_blocks)
-            self.traits = self.traits.with_rdma_of([own])
+            self.warnings = sample.warnings
+            # The bytes take the same path, but preparing on the clock voids what the traits promise about speed.
+            self.traits = structs.replace(sample.traits, direct=False, fills_link=None, one_launch=False)
         if self._registers and type(link).reregister is Link.reregister:
             self.warnings.append("this backend registers no memory, so only preparing is repeated")
 
