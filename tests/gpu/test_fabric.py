@@ -11,7 +11,9 @@ from tests.fixtures.harness import SMALL
 from xferbench.backends.options import BackendOptions
 from xferbench.errors import Unavailable
 from xferbench.sweep.case import Flow
+from xferbench.sweep.options import Sweep
 from xferbench.sweep.routes import candidates, routes_of
+from xferbench.sweep.study import SweepStudy
 
 VRAM = "--initiator-seg-type vram --target-seg-type vram --block-size 70001 --no-ceiling --vram-allocator fabric"
 CHANNEL = {"FAKE_GPU_IMEX": "0"}
@@ -53,6 +55,18 @@ def test_enable_vmm_takes_fabric_handles_where_they_work(cli, fake_gpu, channel,
         assert outcome.verified_points()[0]["path"].endswith(ending)
 
 
+def two_hosts(monkeypatch, tmp_path, cluster, far_clique):
+    hosts = []
+    for name, clique in (("near", 1), ("far", far_clique)):
+        machine = machines.hgx_b200()
+        for card in machine.cards:
+            card.fabric, card.cluster_and_clique = (3, 0), (cluster, clique)
+        (tmp_path / name).mkdir()
+        hosts.append(machine.hosts(monkeypatch, tmp_path / name)[0])
+        hosts[-1].machine = name
+    return hosts
+
+
 @pytest.mark.parametrize(
     ("cluster", "far_clique", "allocator", "refusal"),
     [
@@ -63,14 +77,13 @@ def test_enable_vmm_takes_fabric_handles_where_they_work(cli, fake_gpu, channel,
     ],
 )
 def test_cuda_ipc_joins_hosts_of_one_nvlink_domain(monkeypatch, tmp_path, cluster, far_clique, allocator, refusal):
-    hosts = []
-    for name, clique in (("near", 1), ("far", far_clique)):
-        machine = machines.hgx_b200()
-        for card in machine.cards:
-            card.fabric, card.cluster_and_clique = (3, 0), (cluster, clique)
-        (tmp_path / name).mkdir()
-        hosts.append(machine.hosts(monkeypatch, tmp_path / name)[0])
-        hosts[-1].machine = name
+    hosts = two_hosts(monkeypatch, tmp_path, cluster, far_clique)
     routes = routes_of((Flow(0, 1),), ("vram", "vram"), "stream", hosts, BackendOptions(), allocator)
     with pytest.raises(Unavailable, match=refusal) if refusal else contextlib.nullcontext():
         assert [backend.name for backend in candidates("cuda-ipc", routes)] == ["cuda-ipc"]
+
+
+def test_a_sweep_between_hosts_keeps_its_vram_and_its_engine(monkeypatch, tmp_path):
+    sweep = Sweep(backend="cuda-ipc", vram_allocator="fabric", engine="kernel", block_size="4K", op_type="write")
+    (case,) = SweepStudy(sweep).cases(two_hosts(monkeypatch, tmp_path, cluster=7, far_clique=1))
+    assert (case.segs, case.engine) == (("vram", "vram"), "kernel")

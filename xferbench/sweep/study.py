@@ -160,7 +160,8 @@ class Study(ABC):
         return [max(pairs, key=lambda segs: segs.count("vram"))] if self.prefers_vram else pairs
 
     def _likely_backend(self, backend: str, segs: tuple[str, str], hosts: Hosts) -> Backend | None:
-        routes = routes_of(self._flows(segs, hosts), segs, "stream", hosts, self.options.part(BackendOptions))
+        options, allocator = self.options.part(BackendOptions), self.options.vram_allocator
+        routes = routes_of(self._flows(segs, hosts), segs, "stream", hosts, options, allocator)
         try:
             return candidates(backend, routes)[0]
         except Unavailable:
