@@ -176,8 +176,8 @@ class TorchCopy(OneSided):
 
     def allocate(self, setup: Setup, size_bytes: int) -> Region:
         if setup.role == "target" and setup.seg == "vram":
-            if setup.vram_allocator == "vmm":
-                remedy = f"drop --vram-allocator vmm, or use {driver.vendor_info().ipc_backend}"
+            if setup.vram_allocator != "plain":
+                remedy = f"drop --vram-allocator, or use {driver.vendor_info().ipc_backend}"
                 raise Unavailable("torch shares only VRAM from its own allocator", remedy)
             return torch_ipc.SharedVram(round_up(size_bytes, HUGE_PAGE_BYTES), setup.device)
         return super().allocate(setup, size_bytes)

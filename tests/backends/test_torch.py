@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,10 @@ from tests.fixtures.library_pairs import BRIEF, Pair, blocks_of, listening_addre
 from xferbench import backends
 from xferbench.backends.contract import End, Job, Route
 from xferbench.backends.options import BackendOptions
-from xferbench.backends.support import tensors
+from xferbench.backends.support import tensors, torch_ipc
 from xferbench.core.loop import Burst, Loop
 from xferbench.errors import RunError, Unavailable
+from xferbench.gpu import driver, vendor_info
 from xferbench.system.facts import Gpu, Host
 
 VRAM = "--initiator-seg-type vram --target-seg-type vram"
@@ -253,3 +255,12 @@ def test_nccl_is_kept_to_the_interface_of_the_address_or_refused(monkeypatch):
     }
     with pytest.raises(Unavailable, match=r"cannot listen on 192\.0\.2\.9 alone"):
         nccl_socket_variables("192.0.2.9")
+
+
+@pytest.mark.parametrize("allocator", ["vmm", "fabric", "fabric-or-vmm"])
+def test_torch_copy_refuses_an_allocator_that_it_would_not_use(monkeypatch, allocator):
+    monkeypatch.setattr(driver, "vendor_info", lambda: vendor_info.NVIDIA)
+    monkeypatch.setattr(torch_ipc, "SharedVram", lambda *_: None)
+    setup = replace(setup_for("target"), seg="vram", vram_allocator=allocator)
+    with pytest.raises(Unavailable, match="its own allocator"):
+        backends.get("torch-copy").allocate(setup, 4096)
