@@ -5,7 +5,10 @@ import pytest
 import xferbench
 from xferbench import interrupts
 from xferbench.errors import RunError, Unavailable, UsageError
+from xferbench.measure import passes
 from xferbench.measure.point import Measurement
+from xferbench.system import limits
+from xferbench.system.facts import THROTTLED_BY_CPU_QUOTA
 
 POINT = {"backend": "shm", "op_type": "write", "target_seg_type": "dram", "total_buffer_size": "4M", "block_size": "4K"}
 SWEEP = xferbench.Sweep(num_iter=5, warmup_iter=1, repeats=2, no_ceiling=True, **POINT)
@@ -49,3 +52,12 @@ def test_a_point_that_was_timed_across_a_suspension_is_measured_again_once(monke
     (point,) = xferbench.run(xferbench.Sweep(num_iter=5, warmup_iter=1, repeats=1, no_ceiling=True, **POINT)).points
     assert (point.transfers, answers) == (5, [])
     assert (interrupts.SUSPENSION_WARNING in point.warnings) != counts and (counts or point.unstable)
+
+
+@pytest.mark.parametrize("length", [{"num_iter": 5, "repeats": 2}, {"duration": 0.3}])
+def test_throttling_early_in_a_point_is_not_forgotten(monkeypatch, length):
+    monkeypatch.setattr(passes, "_SOAK_WINDOWS_PER_CHECK", 1)
+    periods = iter([0])
+    monkeypatch.setattr(limits, "throttled_periods", lambda: next(periods, 1))
+    (point,) = xferbench.run(xferbench.Sweep(no_ceiling=True, **length, **POINT)).points
+    assert point.placement["initiator"].throttled == [THROTTLED_BY_CPU_QUOTA]

@@ -251,7 +251,10 @@ def _bandwidth_pass(
     yield windows
     pair.case.after_timing()
     written = [Window(window.first_slot, count * len(windows)) for window, count in zip(poisoned, counts, strict=True)]
-    samples.placement = placement = verify(pair, written, "bandwidth pass", wants_placement=True)
+    placement = verify(pair, written, "bandwidth pass", wants_placement=True)
+    for role, earlier in samples.placement.items():  # the point's figures cover its earlier parts and repeats too
+        placement[role].throttled = sorted({*earlier.throttled, *placement[role].throttled})
+    samples.placement = placement
     placement["initiator"].cpus = sorted({timing.cpu for timings in windows for timing in timings})
     if "target" in placement:
         placement["target"].cpus = sorted(pair.target_cpus)
