@@ -165,6 +165,7 @@ def test_flags_become_the_sweeps_options():
     plan = Plan(parse("--num_initiator_dev 2 --num_target_dev 2 --device_list a,b --progress_threads 3 --enable_pt"))
     sweep = plan.sweep_on(1)
     assert (sweep.device_list, sweep.backend_param, sweep.enable_pt) == (("b",), ("num_threads=3",), True)
+    assert Plan(parse("--backend nixl --progress_threads 3")).sweep.backend_param == ("num_threads=3",)
     plan = Plan(parse("--pipeline_depth 8 --total_buffer_size 128M"))
     assert (plan.slots(4096, 1), plan.slots(64 << 20, 1)) == (8, 2)
     assert Plan(Flags()).touched_bytes() == 64 << 20

@@ -113,7 +113,7 @@ class Plan:
 
     def _to_sweep(self) -> Sweep:
         flags = self.flags
-        is_plugin = self.backend != flags.backend and self.backend.startswith("nixl")
+        is_nixl = self.backend.startswith("nixl")
         values = {name: getattr(flags, name) for name in _SAME_IN_SWEEP}
         values |= {
             "backend": self.backend,
@@ -122,9 +122,9 @@ class Plan:
             "vram_allocator": "vmm" if flags.enable_vmm else None,
             "no_ceiling": not self.has_aggregate or flags.link_gbit_s > 0,
             "data_address": flags.data_address or None,
-            "nixl_backend": flags.backend if is_plugin else None,
+            "nixl_backend": flags.backend if is_nixl and flags.backend != self.backend else None,
             "device_list": self.device_names or None,
-            "backend_param": _plugin_parameters(flags) if is_plugin else None,
+            "backend_param": _plugin_parameters(flags) if is_nixl else None,
         }
         if self.is_storage:
             values |= {
