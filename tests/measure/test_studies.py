@@ -1,7 +1,9 @@
 """Other code can measure cases of its own, and get the points back."""
 
 import xferbench
+from xferbench.errors import RunError
 from xferbench.measure.initiator import run_study
+from xferbench.measure.point import Measurement
 from xferbench.results.kinds import Invocation
 from xferbench.sweep.case import Case
 from xferbench.sweep.options import PairOptions
@@ -33,6 +35,23 @@ def test_one_process_measures_against_one_target_again_and_again(cli, tmp_path_f
         ]
     assert not list(folder.iterdir())
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_verified_point_outlasts_a_failure_while_its_reference_is_timed_again(monkeypatch):
+    points, repeat = [], Measurement.repeat
+
+    def with_a_slow_reference(self, pair, references, point, *callbacks):
+        if len(points) == 2:
+            raise RunError("it broke")
+        repeat(self, pair, references, point, *callbacks)
+        points.append(point)
+        points[0].bandwidth_gb_s = 1e-9
+
+    monkeypatch.setattr(Measurement, "repeat", with_a_slow_reference)
+    options = PairOptions(backend="shm", op_type="write", target_seg_type="dram", cache="hot", num_iter=10)
+    result = run_study(OddSizes(options), Invocation())
+    assert "it broke" in result.error
+    assert [(point.status, point.bytes, point.verified) for point in result.points] == [("ok", 10_000, True)]
 
 
 def test_options_that_apply_to_no_case_are_named(tmp_path):

@@ -84,9 +84,10 @@ class CaseLoop:
     def _run_case(self, group: CaseGroup, index: int, pair: Pair, references: ReferenceCopies) -> None:
         case = group.cases[index]
 
-        def measure(measured_case: Case, is_retry: bool = False) -> SweepPoint:
+        def measure(measured_case: Case, verified: SweepPoint | None = None, is_retry: bool = False) -> SweepPoint:
             started_s = time.monotonic()
-            point, key = self._begin(group, index, measured_case, pair.backend), (index, measured_case is not case)
+            point = self._begin(group, index, measured_case, pair.backend, verified)
+            key = (index, measured_case is not case)
             measurement = self._measurements.pop(key, None) or Measurement(measured_case)
             if not self._is_last_repeat:
                 self._measurements[key] = measurement
@@ -100,7 +101,7 @@ class CaseLoop:
                 self._measurements.pop(key, None)  # its samples include the pause
                 is_long = self._verified_part is not None or case.schedule.duration_s is not None
                 if not (is_retry or is_long or case.runs_in_step):
-                    return measure(measured_case, is_retry=True)
+                    return measure(measured_case, verified, is_retry=True)
                 point.unstable = True  # so that no part is failed for its rate
                 point.warnings.append(interrupts.SUSPENSION_WARNING)
             return point
@@ -127,7 +128,7 @@ class CaseLoop:
             if reference_case is not None and reference is not None:
                 is_beaten = (reference.bandwidth_gb_s or math.inf) < (point.bandwidth_gb_s or 0)
                 if is_beaten and self._is_last_repeat and case.schedule.duration_s is None:
-                    reference = measure(reference_case)
+                    reference = measure(reference_case, verified=point)
                 case.add_reference(point, reference)
         self._record(index, point)
 
@@ -137,7 +138,10 @@ class CaseLoop:
         is_doubled = group.cases.get(index - 1) == replace(case, block_bytes=case.block_bytes // 2)
         return 2 * self._transfer_s.get(index - 1, 0.0) if case.is_default_size and is_doubled else 0.0
 
-    def _begin(self, group: CaseGroup, index: int, case: Case, backend: Backend) -> SweepPoint:
+    def _begin(
+        self, group: CaseGroup, index: int, case: Case, backend: Backend, verified: SweepPoint | None = None
+    ) -> SweepPoint:
+        """Returns the case's blank point. If the run ends before that is measured, `verified` is recorded instead."""
         point = group.blank_point(case)
         point.backend = backend.name
         self._watchdog.point_description = case.describe(backend.name)
@@ -145,7 +149,7 @@ class CaseLoop:
             self._watchdog.check_stop()
             if self._current is None and not self._recorder.result.points:
                 self._recorder.write()
-            self._current, self._verified_part, self._verified_point = (group, index, point), None, None
+            self._current, self._verified_part, self._verified_point = (group, index, point), None, verified
         return point
 
     def _save_partial(self, verified_part: SweepPoint) -> None:
