@@ -93,7 +93,7 @@ class _OneSidedExposure(Exposure):
         send = self._link_back.prepare(replace(job, blocks=job.reply, reply=None))
         to_target, to_initiator = _doorbells_of(self._doorbells, job.lane)
         ctypes.memset(to_target, 0, 2 * _DOORBELL_BYTES)
-        return _with_doorbell(send, "xb_doorbell_answer", ring=to_initiator, listen=to_target)
+        return _DoorbellTransfer(send, "xb_doorbell_answer", ring=to_initiator, listen=to_target)
 
 
 class _PingPongLink(Link):
@@ -110,7 +110,7 @@ class _PingPongLink(Link):
     def prepare(self, job: Job) -> Transfer:
         to_target, to_initiator = _doorbells_of(self._doorbells, job.lane)
         send = self._link.prepare(replace(job, reply=None))
-        return _with_doorbell(send, "xb_doorbell_ask", ring=to_target, listen=to_initiator)
+        return _DoorbellTransfer(send, "xb_doorbell_ask", ring=to_target, listen=to_initiator)
 
 
 def _doorbells_of(doorbells: DramRegion, lane: int) -> tuple[int, int]:
@@ -118,10 +118,14 @@ def _doorbells_of(doorbells: DramRegion, lane: int) -> tuple[int, int]:
     return first, first + _DOORBELL_BYTES
 
 
-def _with_doorbell(send: Transfer, post: str, ring: int, listen: int) -> Transfer:
-    bell = _Doorbell(send.hooks(), ring, listen)
-    transfer = NativeTransfer(send.path, bell, post, enter_thread=send.enter_thread, leave_thread=send.leave_thread)
-    transfer.traits = send.traits
-    transfer.warnings = send.warnings
-    transfer.cleanup.callback(send.close)
-    return transfer
+class _DoorbellTransfer(NativeTransfer):
+    """Runs `send` as one side's half of a round trip."""
+
+    def __init__(self, send: Transfer, post: str, ring: int, listen: int) -> None:
+        bell = _Doorbell(send.hooks(), ring, listen)
+        super().__init__(send.path, bell, post, enter_thread=send.enter_thread, leave_thread=send.leave_thread)
+        self._send, self.traits, self.warnings = send, send.traits, send.warnings
+        self.cleanup.callback(send.close)
+
+    def failure(self) -> BaseException:
+        return self._send.failure()

@@ -108,3 +108,8 @@ def test_a_long_stretch_is_checked_in_parts_that_leave_no_byte_out(monkeypatch):
         for place in reversed([place for start, end in parts for place in (start, end - 1)]):
             region.view()[place] ^= 1
             assert region.check(offset, size_bytes, expectation).offset == place
+
+
+def test_a_python_backends_error_is_named_in_ping_pong(cli, plugins):
+    outcome = cli("run --backend faulty --engine raise --traffic ping-pong --block-size 8K --cache hot", env=plugins)
+    assert "the wire fell out" in outcome.error
