@@ -169,6 +169,13 @@ def test_another_job_may_be_what_slows_a_switch_under_load():
     assert (result.verdict.outcome, named(result)) == ("inconclusive", [])
 
 
+def test_a_nic_that_became_busy_after_its_loopback_rules_out_a_pass():
+    result = checked(server())
+    change(result, ["GPUDirect"], ["mlx5_2"], status="skipped", is_busy=True, cause="another program is using it")
+    assert (result.verdict.outcome, named(result)) == ("inconclusive", [])
+    assert "GPUDirect (another program is using it)" in [one.seen for one in result.verdict.not_tested]
+
+
 def test_a_server_that_may_lack_a_rail_passes_only_if_it_is_said_to_be_built_so():
     host = server()
     del host.ports[3]

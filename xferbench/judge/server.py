@@ -201,6 +201,8 @@ def _not_measured(host: Host, point: CheckPoint, points: Sequence[CheckPoint]) -
     if point.is_busy:
         if len(parts) == 1:
             yield Evidence(parts[0], "untested", str(cause), blocks_pass=True)
+        elif not any(one.is_busy and _devices(host, one) == [part] for one in points for part in parts):
+            yield Evidence(parts[0], "untested", f"{point.test} ({cause})", blocks_pass=True)
         return
     is_rail_loopback = point.test == "NIC loopback" and point.nic in rails_of(host)
     if is_rail_loopback and point.status == "skipped" and any(one.speed for one in points if one.test == point.test):
