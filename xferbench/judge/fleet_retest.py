@@ -62,6 +62,9 @@ def judge_retest(index: ResultIndex) -> Iterator[RetestOutcome]:
         if again := [other for other in result.suspects if _may_be_the_same(suspect, other)]:
             yield RetestOutcome(suspect, part, "not mended", again[0].evidence)
             continue
+        if result.status in ("running", "interrupted") or result.ended_early:
+            yield RetestOutcome(suspect, part, "not cleared", "the run did not finish")
+            continue
         if is_within_a_host(suspect) and (check := host_checks(result).get(suspect.host or "")):
             blocking = [one.seen for one in check_server(check, ()) if one.blocks_pass]
             seen = next(iter(blocking), f"its host passes the check; before: {suspect.evidence}")
@@ -71,8 +74,6 @@ def judge_retest(index: ResultIndex) -> Iterator[RetestOutcome]:
         own = [one for one in doubts if one.part.key == part.key or (not part.host and one.part.key in on_the_way)]
         own += [one for one in doubts if one.part.host == part.host and "host" in (one.part.kind, part.kind)]
         doubt = _doubt(suspect, points, least_share) or (own and f"not tested: {own[0].seen}")
-        if result.status in ("running", "interrupted") or result.ended_early:
-            doubt = "the run did not finish"
         if doubt:
             yield RetestOutcome(suspect, part, "not cleared", doubt)
         else:

@@ -71,6 +71,13 @@ def states(result):
     return [finding.code for finding in result.verdict.findings if finding.code.endswith(("mended", "cleared"))]
 
 
+def test_a_retest_that_was_killed_clears_no_gpu(run):
+    run(**FAULTS["gpu"][0])
+    result = run(gpus=2)
+    result.status = "running"
+    assert states(result) == ["not-cleared"]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_suspect_of_any_kind_is_mended_only_once_it_is(run, fault):
     broken, healthy = FAULTS[fault]
