@@ -182,7 +182,7 @@ class FleetBaseline:
             return "its CPU quota throttled it"
         own_gb_s, best_gb_s = loopbacks_gb_s.get(host, math.inf), max(loopbacks_gb_s.values(), default=0)
         slow_gb_s = max(point.bandwidth_gb_s or 0 for point in faults)
-        if own_gb_s < min(self.least_share * best_gb_s, t.LOOPBACK_HEADROOM.value * slow_gb_s):
+        if 0 < own_gb_s < min(self.least_share * best_gb_s, t.LOOPBACK_HEADROOM.value * slow_gb_s):
             return f"TCP within the host, which uses no NIC, runs at {own_gb_s / best_gb_s:.2f} of another host's"
         return None
 

@@ -264,12 +264,14 @@ def test_a_slow_nic_is_named_though_the_host_of_the_best_control_is_lost(lost):
     assert named(result) == [("unreachable", lost), ("nic", "node1")]
 
 
-@pytest.mark.parametrize("sign", ["quota", "loopback", "one loopback", None])
+@pytest.mark.parametrize("sign", ["quota", "loopback", "one loopback", "failed loopback", None])
 def test_a_host_that_is_short_of_cpu_is_not_a_bad_nic(sign):
     slow_loopbacks = iter([True] * {"loopback": 99, "one loopback": 1}.get(sign, 0))
 
     def spoil(point):
         point.traits = Traits(over_sockets=True)
+        if sign == "failed loopback" and point.sender == point.receiver == "node1":
+            point.status, point.reason, point.bandwidth_gb_s = "failed", "no answer", None
         if touches(point, "node1") and (point.sender != point.receiver or next(slow_loopbacks, False)):
             point.bandwidth_gb_s /= 2
             for role, host, _ in point.ends:
