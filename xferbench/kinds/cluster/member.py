@@ -35,6 +35,7 @@ from xferbench.results.link_limits import find_port
 from xferbench.sweep.options import TargetOptions
 from xferbench.system import descriptors, network
 from xferbench.system.address import Address, is_loopback, listen
+from xferbench.wording import printable
 
 _PROGRESS_INTERVAL_S = 1.0
 _PROGRESS_BYTES = MAX_MESSAGE_BYTES // 4  # a batch may pass this by one point and still fit in a message
@@ -271,5 +272,5 @@ def main(parent: Pipe) -> int:
     try:
         return run_member(parent.receive(JoinInfo), parent)
     except XferbenchError as error:
-        os.write(2, f"error: {error}\n".encode(errors="replace"))
+        os.write(2, f"error: {printable(str(error))}\n".encode(errors="replace"))
         return error.exit_status
