@@ -92,7 +92,8 @@ class FleetBaseline:
         self._points = [point for point in points if point.stage != "load" and self._kept_to_its_rail(point)]
         self._classes: dict[int, Hashable] = {}
         self._classes = {id(point): self._class_of(point) for point in self._points}
-        self.peers = grouped(filter(_speed, self._points), self._class_of)  # points that should be equally fast
+        # Peers are points that should be equally fast.
+        self.peers = grouped(filter(_speed, self._points), lambda point: self._classes[id(point)])
         self._usual = {key: self._usual_speed(alike) for key, alike in self.peers.items()}
         self._usual_loss = {key: median(map(_loss, alike)) for key, alike in self.peers.items()}
         self.slowed_to: dict[str | None, float] = {}  # the rails whose latest controls were slow, and how slow

@@ -13,7 +13,7 @@ from xferbench.judge.verdict import Evidence, Finding, Status
 from xferbench.results.link_limits import recorded_crossings
 from xferbench.results.model import SweepPoint
 from xferbench.system.facts import NVSWITCH, Gpu, GpuState, Host
-from xferbench.system.pcie import link_gb_s
+from xferbench.system.pcie import link_gb_s, link_name
 from xferbench.wording import format_number
 
 _PCIE_FINDING = ("pcie-link", "a PCIe link is below its maximum")
@@ -115,7 +115,7 @@ def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
 
 
 def _would_carry(generation: int, width: int) -> str:
-    return f"Gen{generation} x{width} would carry {format_number(link_gb_s(generation, width))} GB/s"
+    return f"{link_name(generation, width)} would carry {format_number(link_gb_s(generation, width))} GB/s"
 
 
 def check_nvlinks(host: Host, gpu: Gpu, likes: Sequence[Gpu]) -> Iterator[Evidence]:
