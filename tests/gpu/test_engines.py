@@ -70,6 +70,7 @@ def test_of_engines_within_three_percent_the_one_that_leaves_the_gpu_freer_wins(
     [
         ([(49, 98), (53.5, 93)], 1),  # clearly faster, and the GEMM loses under a tenth
         ([(53, 98), (54, 93)], 0),
+        ([(50, 95), (51.5, 94)], 1),  # the rate gains more than the GEMM loses
         ([(28, 96), (48, 89), (52, 55)], 1),
     ],
 )

@@ -25,8 +25,9 @@ _GEMM_TIMING_S = {"prefill": 1.0, "decode": 0.25}
 _PAUSE_S = 0.2
 _TRIAL_S = 0.15  # a trial must outlast many GEMM steps
 _PCIE_SMS, _VRAM_SMS = (2, 4), (4, 16, 64)  # a few SMs fill a PCIe link
-_PACED_SMS, _PACE_SHARES = 6, (0.96, 0.93, 0.87)  # spare SMs keep the pace even when some loads are slow
-_ENOUGH_KEPT_PERCENT, _AS_FAST_SHARE = 90, 0.96
+# Spare SMs keep the pace even when some loads are slow, but a compute-bound GEMM misses each of them.
+_PACED_SMS, _PACE_SHARES = (4, 6), (0.95, 0.88)
+_ENOUGH_KEPT_PERCENT = 90
 _NO_PROGRESS = "the GEMM made no progress, even alone"
 
 _Setting = tuple[str, int | None, float | None]  # an engine, its most SMs, and its pace in GB/s
@@ -112,13 +113,13 @@ class ConcurrentGemm:
 
 
 def best_trial(trials: Sequence[BesideTrial]) -> BesideTrial:
-    """Returns the trial that leaves the GEMM most, among those about as fast as the fastest.
+    """Returns the trial with the highest product of its rate and the share of its speed that the GEMM kept.
 
-    A rate counts for less where the GEMM loses more than a tenth of its speed.
+    That share counts twice where the GEMM loses more than a tenth.
     """
-    rates = [trial.gb_s * min(trial.kept_percent / _ENOUGH_KEPT_PERCENT, 1) ** 2 for trial in trials]
-    as_fast = [trial for trial, rate in zip(trials, rates, strict=True) if rate >= _AS_FAST_SHARE * max(rates)]
-    return max(as_fast, key=lambda trial: trial.kept_percent)
+    return max(
+        trials, key=lambda trial: trial.gb_s * trial.kept_percent * min(trial.kept_percent, _ENOUGH_KEPT_PERCENT)
+    )
 
 
 def _sparing_kernels(pair: Pair, sm_count: int) -> list[_Setting]:
@@ -127,10 +128,11 @@ def _sparing_kernels(pair: Pair, sm_count: int) -> list[_Setting]:
     is_over_pcie = "dram" in case.segs
     counts = () if case.max_sms else _PCIE_SMS if is_over_pcie else _VRAM_SMS
     settings: list[_Setting] = [("kernel", count, None) for count in counts if count < sm_count]
-    if is_over_pcie and (paced_sms := case.max_sms or _PACED_SMS) < sm_count:
-        pair.case = replace(case, max_sms=paced_sms)
+    paced_sms = (case.max_sms,) if case.max_sms else _PACED_SMS
+    if is_over_pcie and max(paced_sms) < sm_count:
+        pair.case = replace(case, max_sms=max(paced_sms))
         alone_gb_s, _ = _trial_burst(pair, "kernel", _TRIAL_S / 5)
-        settings += [("kernel", paced_sms, share * alone_gb_s) for share in _PACE_SHARES]
+        settings += [("kernel", count, share * alone_gb_s) for count in paced_sms for share in _PACE_SHARES]
     return settings
 
 
