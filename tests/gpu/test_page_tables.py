@@ -85,7 +85,7 @@ def test_the_engine_and_its_sms_are_chosen_by_what_they_leave_the_gemm(kv):
     (point,) = outcome.verified_points()
     trials = point["beside"]["trials"]
     tried = {(trial["max_sms"], bool(trial["pace_gb_s"])) for trial in trials}
-    assert tried == {(None, False), (2, False), (4, False), (6, True)}
+    assert tried == {(None, False), (2, False), (4, False), (4, True), (6, True)}
     assert [(trial["engine"], trial["max_sms"]) for trial in trials if trial["is_chosen"]] == [("kernel", 6)]
     assert (point["max_sms"], point["traits"]["max_sms"]) == (None, 6)
     assert "chose kernel on 6 SMs" in outcome.stdout
