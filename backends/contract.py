@@ -15,8 +15,7 @@ Raise Unavailable for a case that cannot run here, and RunError for one that bro
 """
 
 import abc
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +25,7 @@ from xferbench.errors import RunError
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.resources import Resource
 from xferbench.results.end import End as End
 from xferbench.settings import Settings
 
@@ -93,25 +93,6 @@ class Job:
     pace_gb_s: float | None = None  # The rate that a copy kernel with `max_sms` should not exceed.
 
 
-class Resource:
-    def __init__(self) -> None:
-        self.cleanup = contextlib.ExitStack()
-
-    def reregister(self) -> None:
-        """Deregisters this side's memory and registers it again. By default there is nothing to do."""
-
-    def close(self) -> None:
-        self.cleanup.close()
-
-    @contextlib.contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        """Closes this if the block raises, since nobody else can close what has failed to open."""
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.close)
-            yield
-            undo.pop_all()
-
-
 class Exposure(Resource):
     """The target's end of a connection. `expose` must not wait for the initiator, except in a thread."""
 
@@ -143,6 +124,9 @@ class Link(Resource, abc.ABC):
     def engines(self, job: Job) -> Sequence[str]:
         """Returns the engines to try for this job when the user names none. The fastest is then measured."""
         return ()
+
+    def reregister(self) -> None:
+        """Deregisters this side's memory and registers it again. By default there is nothing to do."""
 
     def drop_cached(self) -> None:
         """Frees whatever closed transfers have left for later ones to use. It is called off the clock."""

@@ -1,6 +1,7 @@
 """The cuda-ipc backend: a GPU copies to or from the target's VRAM or pinned DRAM, which the initiator maps."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -29,7 +30,7 @@ class _GpuView:
 class _IpcLink(Link):
     def __init__(self, region: Region, peer: Handle, peer_seg: str) -> None:
         super().__init__()
-        self._pinned: list[DramRegion] = []
+        self._pinned: dict[DramRegion, ExitStack] = {}  # closing the stack unpins the region
         with self.closing_on_error():
             peer_gpu = find_peer_gpu(peer) if peer_seg == "vram" else None
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
@@ -38,9 +39,7 @@ class _IpcLink(Link):
             self._is_far = {"local": own_gpu is None, "remote": own_gpu is not None and peer_gpu is not own_gpu}
             self._local = self._pin(region) if isinstance(region, DramRegion) else region
             if peer_seg != "vram":
-                shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
-                self.cleanup.callback(shared.close)
-                self._remote = self._pin(shared)
+                self._remote = self._pin(self.owning(DramRegion.attach(peer.descriptors[0], region.size_bytes)))
             else:
                 self._remote = self._open(peer, peer_gpu, region.size_bytes)
             self._over_fabric = "fabric" in peer.fields
@@ -54,10 +53,8 @@ class _IpcLink(Link):
             self._kernel_unavailable_reason = engines.kernel_unavailable_reason(self._gpu)
 
     def _pin(self, region: DramRegion) -> _GpuView:
-        view = _GpuView(self._gpu.pin(region.address, region.size_bytes), region.size_bytes)
-        self.cleanup.callback(self._gpu.unpin, region.address)
-        self._pinned.append(region)
-        return view
+        self._pinned[region] = pinning = self.owning(ExitStack())
+        return _GpuView(self._gpu.pin(region.address, region.size_bytes, pinning), region.size_bytes)
 
     def _open(self, peer: Handle, peer_gpu: driver.Device | None, size_bytes: int) -> _GpuView:
         if peer_gpu is not self._gpu:
@@ -78,8 +75,7 @@ class _IpcLink(Link):
                 self._gpu.enable_peer_access(peer_gpu)
                 address, mapped_bytes = peer.fields["address"], size_bytes
             else:
-                address, mapped_bytes = self._gpu.open_exported(bytes.fromhex(peer.fields["handle"]))
-                self.cleanup.callback(self._gpu.close_exported, address)
+                address, mapped_bytes = self._gpu.open_exported(bytes.fromhex(peer.fields["handle"]), self.cleanup)
         except driver.GpuError as error:
             if "fabric" in peer.fields:
                 raise Unavailable(f"the peer's fabric handle cannot be opened: {error}", vmm.IMEX_REMEDY) from None
@@ -122,9 +118,9 @@ class _IpcLink(Link):
         return transfer
 
     def reregister(self) -> None:
-        for region in self._pinned:
-            self._gpu.unpin(region.address)
-            self._gpu.pin(region.address, region.size_bytes)
+        for region, pinning in self._pinned.items():
+            pinning.close()
+            self._gpu.pin(region.address, region.size_bytes, pinning)
 
 
 class CudaIpc(OneSided):

@@ -43,10 +43,9 @@ class _FileLink(Link):
         super().__init__()
         self._region, self._files = region, files
         self._is_direct = files.options.storage_enable_direct
-        self._staging = staging.Staging(region, lanes, _STAGING_BYTES, _MAX_CELLS)
+        self._staging = self.owning(staging.Staging(region, lanes, _STAGING_BYTES, _MAX_CELLS))
         self._queues: dict[tuple[int, str, int], c_void_p] = {}  # by lane, engine and capacity
         self._users: Counter[tuple[int, str, int]] = Counter()  # How many open transfers use each queue.
-        self.cleanup.callback(self._staging.close)
         self.cleanup.callback(self._close_queues)
 
     def engines(self, job: Job) -> list[str]:

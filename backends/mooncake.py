@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Resource, Route, Setup
+from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support import environment
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for, named_address, single_data_address
 from xferbench.core.transfer import Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
+from xferbench.resources import Resource
 from xferbench.system import ports
 from xferbench.system.address import Address
 from xferbench.system.facts import Port
@@ -169,8 +170,7 @@ class _MooncakeLink(Link):
                 f"Mooncake would use {protocol.upper()} here, and {offer['protocol'].upper()} on the target",
                 "give both sides RDMA devices, or both an IP interface, with --device-list",
             )
-        self._engine = _MooncakeEngine(region, setup, self._ports)
-        self.cleanup.callback(self._engine.close)
+        self._engine = self.owning(_MooncakeEngine(region, setup, self._ports))
 
     def prepare(self, job: Job) -> Transfer:
         names, setup = tuple(port.name for port in self._ports), self._setup

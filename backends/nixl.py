@@ -56,8 +56,7 @@ class _NixlLink(Link):
             if offer["plugin"] != self._plugin:
                 raise RunError(f"the target uses NIXL's {offer['plugin']} plugin; give both sides one --nixl-backend")
             for lane in range(setup.lanes):
-                agent = Agent(region, setup, self._plugin)
-                self.cleanup.callback(agent.close)
+                agent = self.owning(Agent(region, setup, self._plugin))
                 name = agent.add_remote_agent(base64.b64decode(offer["agents"][lane]))
                 far = RemoteMemory(name, setup.peer_seg, int(offer["address"]), int(offer["device"]))
                 self._lanes.append((agent, far))
@@ -151,8 +150,7 @@ class Nixl(Backend):
     def expose(self, region: Region, setup: Setup) -> Exposure:
         plugin, exposure = _plugin(setup), Exposure({})
         with exposure.closing_on_error():
-            opened = (contextlib.closing(Agent(region, setup, plugin)) for _ in range(setup.lanes))
-            agents = [exposure.cleanup.enter_context(agent) for agent in opened]
+            agents = [exposure.owning(Agent(region, setup, plugin)) for _ in range(setup.lanes)]
             described = [base64.b64encode(agent.metadata()).decode() for agent in agents]
         exposure.offer = {"plugin": plugin, "agents": described, "address": region.address, "device": agents[0].device}
         return exposure

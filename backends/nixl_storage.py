@@ -70,8 +70,7 @@ class _StorageLink(Link):
         self._merges = setup.options.part(NixlOptions).prepared_xfer
         self._file_options_given = setup.options.part(FileOptions).changed()
         with self.closing_on_error():
-            agents = (Agent(region, setup, self._plugin) for _ in range(setup.lanes))
-            self._agents = [self.cleanup.enter_context(contextlib.closing(agent)) for agent in agents]
+            self._agents = [self.owning(Agent(region, setup, self._plugin)) for _ in range(setup.lanes)]
 
     def prepare(self, job: Job) -> Transfer:
         agent = self._agents[job.lane]

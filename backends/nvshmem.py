@@ -11,6 +11,7 @@ from ctypes import addressof, c_int, c_uint64, c_void_p
 
 from xferbench import core
 from xferbench.backends.contract import Backend, Exposure, Job, Link, Offer, Route, Setup
+from xferbench.backends.support import environment
 from xferbench.backends.support.data_address import named_address, single_data_address, socket_variables
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
@@ -98,11 +99,7 @@ class _ProcessingElement:
                 "NVSHMEM joins a process to one peer, and this one has a peer or has lost it",
                 "use one device on each side, and a new process after a failed run",
             )
-        # NVSHMEM reads these while it waits for the peer, so `environment.overrides` would hold its lock too long.
-        cleanup.callback(os.environ.update, {name: os.environ[name] for name in variables if name in os.environ})
-        for name, value in variables.items():
-            os.environ[name] = value
-            cleanup.callback(os.environ.pop, name, None)
+        cleanup.enter_context(environment.overrides(variables, is_exclusive=False))  # read while awaiting the peer
 
     def join(self, number: int, unique_id: bytes) -> None:
         self.region.gpu.activate()

@@ -14,8 +14,7 @@ class _ShmLink(Link):
     def __init__(self, region: DramRegion, remote: DramRegion) -> None:
         super().__init__()
         self._region = region
-        self.peer_memory = self._remote = remote
-        self.cleanup.callback(remote.close)
+        self.peer_memory = self._remote = self.owning(remote)
 
     def engines(self, job: Job) -> list[str]:
         return cpu_copy.candidates(job.blocks.block_bytes)

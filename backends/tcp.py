@@ -18,6 +18,7 @@ from xferbench.backends.support.data_address import named_address, require_route
 from xferbench.core.transfer import NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
+from xferbench.resources import Resource
 from xferbench.system.address import Address
 from xferbench.traits import Traits
 from xferbench.units import KIB, MIB
@@ -79,14 +80,14 @@ class _TcpContext(ctypes.Structure):
     )
 
 
-class _Lanes:
+class _Lanes(Resource):
     """Holds one side's sockets, one for each thread, and prepares transfers on them. Both roles use it."""
 
-    def __init__(self, region: Region, setup: Setup, cleanup: contextlib.ExitStack) -> None:
-        self._region, self._setup, self._cleanup = region, setup, cleanup
+    def __init__(self, region: Region, setup: Setup) -> None:
+        super().__init__()
+        self._region, self._setup = region, setup
         self._lanes: dict[int, _TcpLane] = {}
-        self._staging = staging.Staging(region, setup.lanes, _CELLS * _CELL_BYTES, _CELLS)
-        cleanup.callback(self._staging.close)
+        self._staging = self.owning(staging.Staging(region, setup.lanes, _CELLS * _CELL_BYTES, _CELLS))
 
     def __contains__(self, number: int) -> bool:
         return number in self._lanes
@@ -135,7 +136,7 @@ class _Lanes:
             if ctypes.CDLL(None, use_errno=True).vmsplice(ends[1], None, 0, 0) < 0:
                 cause = os.strerror(ctypes.get_errno())
                 raise Unavailable(f"vmsplice is denied here ({cause})", "use --engine send")
-            self._cleanup.push(cleanup.pop_all())
+            self.cleanup.push(cleanup.pop_all())
         with contextlib.suppress(OSError):  # a smaller pipe only takes more calls
             fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, min(_PIPE_BYTES, _ALL_PIPES_BYTES // self._setup.lanes))
         return ends
@@ -164,10 +165,9 @@ class _TcpExposure(Exposure):
         # Behind NAT our own address means nothing to the initiator, so it is offered only if the user named it.
         if named and not ipaddress.ip_address(address).is_unspecified:
             self.offer["address"] = address
-        self._listener = keyed.KeyedListener(listener, setup.key, setup.lanes)
-        self.cleanup.callback(self._listener.close)
+        self._listener = self.owning(keyed.KeyedListener(listener, setup.key, setup.lanes))
         with self.closing_on_error():
-            self._lanes = _Lanes(region, setup, self.cleanup)
+            self._lanes = self.owning(_Lanes(region, setup))
 
     def answer(self, job: Job) -> Transfer:
         if job.lane not in self._lanes:
@@ -181,7 +181,7 @@ class _TcpLink(Link):
         super().__init__()
         if named := named_address(setup):
             require_route(setup, named, address)
-        self._lanes = _Lanes(region, setup, self.cleanup)
+        self._lanes = self.owning(_Lanes(region, setup))
         first_port = setup.options.part(TcpOptions).source_port
         try:
             for number in range(setup.lanes):

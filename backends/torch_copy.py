@@ -2,6 +2,7 @@
 
 import mmap
 from collections import deque
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Job, Link, Setup
@@ -27,9 +28,7 @@ class _TensorCopy(Transfer):
 
     def __init__(self, path: str, sources: BlockViews, destinations: BlockViews) -> None:
         super().__init__(f"Tensor.copy_, {path}{sources.note}")
-        self._sources, self._destinations = sources, destinations
-        self.cleanup.callback(sources.close)
-        self.cleanup.callback(destinations.close)
+        self._sources, self._destinations = self.owning(sources), self.owning(destinations)
 
     def post(self, slot: int) -> bool:
         for destination, source in zip(self._destinations[slot], self._sources[slot], strict=True):
@@ -93,7 +92,7 @@ class _CopyLink(Link):
     def __init__(self, region: Region, peer: Handle, setup: Setup) -> None:
         super().__init__()
         self._warnings: list[str] = []
-        self._pinned: list[tuple[driver.Device, int, int]] = []
+        self._pinned: list[tuple[driver.Device, int, int, ExitStack]] = []
         self._tensors: list[Tensor] = []  # This side's tensor, and then the target's.
         self.cleanup.callback(self._tensors.clear)
         with self.closing_on_error(), tensors.failing_as("opening the target's tensor"):
@@ -118,8 +117,7 @@ class _CopyLink(Link):
             except RuntimeError as error:
                 raise cannot_open(peer, tensors.failure("torch's call", error)) from None
         else:
-            shared = DramRegion.attach(peer.descriptors[0], region.size_bytes)
-            self.cleanup.callback(shared.close)
+            shared = self.owning(DramRegion.attach(peer.descriptors[0], region.size_bytes))
             self._tensors.append(_map_dram(shared.descriptor, region.size_bytes))
             if setup.seg == "dram":
                 self.peer_memory = shared
@@ -142,18 +140,17 @@ class _CopyLink(Link):
 
     def _pin(self, tensor: "Tensor", gpu: driver.Device) -> bool:
         try:
-            gpu.pin(tensor.data_ptr(), len(tensor))
+            gpu.pin(tensor.data_ptr(), len(tensor), pinning := self.owning(ExitStack()))
         except driver.GpuError as error:
             self._warnings.append(f"the DRAM could not be pinned, which slows copies: {error}")
             return False
-        self.cleanup.callback(gpu.unpin, tensor.data_ptr())
-        self._pinned.append((gpu, tensor.data_ptr(), len(tensor)))
+        self._pinned.append((gpu, tensor.data_ptr(), len(tensor), pinning))
         return True
 
     def reregister(self) -> None:
-        for gpu, address, size_bytes in self._pinned:
-            gpu.unpin(address)
-            gpu.pin(address, size_bytes)
+        for gpu, address, size_bytes, pinning in self._pinned:
+            pinning.close()
+            gpu.pin(address, size_bytes, pinning)
 
     def prepare(self, job: Job) -> Transfer:
         near = BlockViews(self._tensors[0], job.blocks.local, job.blocks.block_bytes)

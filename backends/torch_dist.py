@@ -22,6 +22,7 @@ from xferbench.gpu import driver
 from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.system.address import Address, listen
 from xferbench.threads import in_background
 from xferbench.traits import Traits
 
@@ -49,9 +50,7 @@ class _TorchTransfer(Transfer):
         self._response = reply if job.op == "write" else blocks
 
     def _views(self, tensor: "Tensor", blocks: Blocks) -> tensors.BlockViews:
-        views = tensors.BlockViews(tensor, blocks.local, blocks.block_bytes)
-        self.cleanup.callback(views.close)
-        return views
+        return self.owning(tensors.BlockViews(tensor, blocks.local, blocks.block_bytes))
 
     def post(self, slot: int) -> bool:
         request = self._token if self._request is None else self._request[slot]
@@ -97,14 +96,11 @@ def _close_groups(groups: list["Exchanger"]) -> None:
 
 class _TorchExposure(Exposure):
     def __init__(self, region: Region, setup: Setup) -> None:
-        family = socket.AF_INET6 if ":" in setup.local_address else socket.AF_INET
-        with tensors.failing_as(f"listening on {setup.local_address}"):
-            listener = socket.create_server((setup.local_address, 0), family=family)
+        listener = listen(Address(setup.local_address, 0))
         gpu = region.gpu.uuid if isinstance(region, VramRegion) else None
         super().__init__({"address": setup.local_address, "port": listener.getsockname()[1], "gpu": gpu})
         self._tensor, self._setup = tensors.tensor_of(region), setup
-        admitted = keyed.KeyedListener(listener, setup.key, setup.lanes)
-        self.cleanup.callback(admitted.close)
+        admitted = self.owning(keyed.KeyedListener(listener, setup.key, setup.lanes))
         connection_of = functools.partial(admitted.connection, timeout_s=setup.timeout_s)
         self._groups = in_background(lambda: _open_exchangers(setup, connection_of))
         self.cleanup.callback(self._groups.add_done_callback, self._close_if_opened)

@@ -49,7 +49,7 @@ typedef struct {
     uint32_t qp_count, queue_depth;
 } verbs_queues;
 
-/* The state that all transfers of one thread share. */
+/* The state that all transfers of one thread share. Python allocates it zeroed, and fills in `queues`. */
 typedef struct {
     verbs_queues queues;
     uint64_t queued, completed; /* counts of requests; `completed` stops at the oldest list that is not done */
@@ -71,18 +71,7 @@ typedef struct {
     uint64_t in_flight, oldest_end; /* the oldest transfer is done once `completed` reaches `oldest_end` */
 } verbs_transfer;
 
-XB_EXPORT verbs_lane *xb_verbs_open_lane(const verbs_queues *queues)
-{
-    verbs_lane *lane = calloc(1, sizeof *lane);
-    if (lane)
-        lane->queues = *queues;
-    return lane;
-}
-
-XB_EXPORT void xb_verbs_close_lane(verbs_lane *lane)
-{
-    free(lane);
-}
+XB_EXPORT const size_t xb_verbs_lane_bytes = sizeof(verbs_lane);
 
 static const char *explain(uint32_t status)
 {
@@ -162,7 +151,7 @@ XB_EXPORT int xb_verbs_post(void *context, uint64_t slot)
         const uint64_t near = (uintptr_t)xb_block(&self->near, slot, index);
         const uint64_t far = (uintptr_t)xb_block(&self->far, slot, index);
         for (uint64_t offset = 0; offset < block_bytes; offset += self->piece_bytes) {
-            const uint64_t size_bytes = block_bytes - offset < self->piece_bytes ? block_bytes - offset : self->piece_bytes;
+            const uint64_t size_bytes = xb_min(block_bytes - offset, self->piece_bytes);
             verbs_send_wr *request = &lane->requests[lane->unposted];
             request->sg_list = &lane->pieces[lane->unposted];
             *request->sg_list = (verbs_sge){near + offset, (uint32_t)size_bytes, self->lkey};

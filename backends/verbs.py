@@ -61,8 +61,7 @@ class _VerbsContext(ctypes.Structure):
     )
 
 
-_open_lane = core.function("xb_verbs_open_lane", c_void_p, [ctypes.POINTER(_VerbsQueues)])
-_close_lane = core.function("xb_verbs_close_lane", None, [c_void_p])
+_LANE_BYTES = ctypes.c_size_t.from_address(core.address_of("xb_verbs_lane_bytes")).value
 
 
 class _VerbsExposure(Exposure):
@@ -98,7 +97,7 @@ class _VerbsLink(Link):
         wanted_depth = max(_MIN_QUEUE_DEPTH, _LANE_REQUESTS // self._qp_count)
         self._queue_depth = min(wanted_depth, limits.max_qp_wr, limits.max_cqe // self._qp_count)
         self._name = f"{self._own.address.name} to {self._far.port.name}".encode()
-        self._lanes: list[int] = []  # the address of each lane's state in verbs.c
+        self._lanes: list[ctypes.Array[ctypes.c_char]] = []  # each lane's state in verbs.c
 
     def join(self, ask_target: Callable[[Offer], Offer]) -> None:
         own, options = self._own, self._own.options
@@ -108,10 +107,7 @@ class _VerbsLink(Link):
             queues = _VerbsQueues(
                 operations.post_send, operations.poll_cq, self._name, cq, tuple(qps), len(qps), self._queue_depth
             )
-            if not (lane := _open_lane(queues)):
-                raise MemoryError
-            self.cleanup.callback(_close_lane, lane)
-            self._lanes.append(lane)
+            self._lanes.append(ctypes.create_string_buffer(bytes(queues), _LANE_BYTES))
             lanes.append(qps)
         labels, default_class = [0], 0
         if own.address.is_roce:
@@ -164,7 +160,7 @@ class _VerbsLink(Link):
         transfers_per_list = max(1, job.depth // _LISTS_IN_FLIGHT)
         longest = min(_MAX_LIST_LENGTH, _LIST_BYTES // piece_bytes, self._queue_depth // _LISTS_IN_FLIGHT)
         context = _VerbsContext(
-            lane=self._lanes[job.lane],
+            lane=ctypes.cast(self._lanes[job.lane], c_void_p),
             near=blocks.local_table(own.region),
             far=blocks.remote_table(far),
             piece_bytes=piece_bytes,

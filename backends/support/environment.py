@@ -9,19 +9,19 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def overrides(values: Mapping[str, str]) -> Iterator[None]:
+def overrides(values: Mapping[str, str], is_exclusive: bool = True) -> Iterator[None]:
     """Sets the variables and restores them on exit, so that later connections and children do not see them.
 
-    It holds a lock, so do not wait for the peer inside.
+    With `is_exclusive` it holds a lock, so do not wait for the peer inside.
     """
-    with _lock:
+    with _lock if is_exclusive else contextlib.nullcontext():
         earlier = {name: os.environ[name] for name in values if name in os.environ}
         os.environ.update(values)
         try:
             yield
         finally:
             for name in values:
-                del os.environ[name]
+                os.environ.pop(name, None)
             os.environ.update(earlier)
 
 

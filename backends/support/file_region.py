@@ -126,9 +126,8 @@ class FileRegion(StagedRegion):
         self._places: dict[int, tuple[OpenFile, int]] = {}
         self._lane_starts: list[tuple[int, int]] = []
         count = min(self.files_wanted, lanes)
-        try:
-            buffer = DramRegion.allocate(self.staging_bytes)
-            self.cleanup.callback(buffer.close)
+        with self.closing_on_error():
+            buffer = self.owning(DramRegion.allocate(self.staging_bytes))
             self.staging_address, self._buffer = buffer.address, buffer.view()
             paths: list[Path | None] = [*options.named_paths()] or [None] * count
             self.files = [self._open(path) for path in paths[:count]]
@@ -136,9 +135,6 @@ class FileRegion(StagedRegion):
                 own_lanes = len(range(index, lanes, count))
                 data_bytes = size_bytes if count == 1 else own_lanes * self._share_bytes
                 self._prefill(file, data_bytes + own_lanes * STRIPE_BYTES)
-        except BaseException:
-            self.close()
-            raise
 
     def _open(self, path: Path | None) -> OpenFile:
         options = self.options

@@ -8,13 +8,14 @@ from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c
 from dataclasses import dataclass
 
 from xferbench import settings
-from xferbench.backends.contract import Resource, Setup
+from xferbench.backends.contract import Setup
 from xferbench.backends.support import environment, nixl_devices, nixl_library
 from xferbench.backends.support.data_address import default_rdma_ports, devices_for
 from xferbench.backends.support.nixl_library import call, function
 from xferbench.errors import Unavailable
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.resources import Resource
 from xferbench.settings import Settings, setting
 
 MEMORY_TYPES = ("dram", "vram", "block", "object", "file")  # in NIXL's order

@@ -116,8 +116,7 @@ class NixlTransfer(NativeTransfer):
         """Makes a one-byte read into a scratch page follow each transfer, which completes only when that does."""
         scratch = self.registration.enter_context(contextlib.closing(DramRegion.allocate(mmap.PAGESIZE)))
         self._agent.register("dram", [(scratch.address, scratch.size_bytes, 0, "")], self.registration)
-        fence = NixlTransfer("", self._agent, self._far, Job("read", FIRST_BYTE), near=scratch)
-        self.cleanup.callback(fence.close)
+        fence = self.owning(NixlTransfer("", self._agent, self._far, Job("read", FIRST_BYTE), near=scratch))
         self.context.fence = int(fence._kept[0])
 
     def finish(self, limit_s: float) -> bool:

@@ -29,8 +29,7 @@ class ObjectRegion(Region):
         self._leftovers, self._notice = leftovers, f"objects under {self._prefix} may be left in {store.name}"
         self.has_failed = False
         self.check_access()
-        self._copy = DramRegion.allocate(size_bytes)
-        self.cleanup.callback(self._copy.close)
+        self._copy = self.owning(DramRegion.allocate(size_bytes))
         self.cleanup.callback(self._delete)
 
     def check_access(self) -> None:

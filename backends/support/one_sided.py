@@ -67,14 +67,12 @@ class OneSided(Backend):
 
 class _OneSidedExposure(Exposure):
     def __init__(self, backend: OneSided, region: Region, setup: Setup) -> None:
+        super().__init__({})
         self._backend, self._region, self._setup = backend, region, setup
-        self._doorbells = DramRegion.allocate(HUGE_PAGE_BYTES) if setup.traffic == "ping-pong" else None
+        self._doorbells = self.owning(DramRegion.allocate(HUGE_PAGE_BYTES)) if setup.traffic == "ping-pong" else None
         self._link_back: Link | None = None
-        self._handle_server = handoff.HandleServer(setup, self._export)
-        super().__init__(self._handle_server.offer)
-        self.cleanup.callback(self._handle_server.close)
-        if self._doorbells is not None:
-            self.cleanup.callback(self._doorbells.close)
+        self._handle_server = self.owning(handoff.HandleServer(setup, self._export))
+        self.offer = self._handle_server.offer
 
     def _export(self, peer: Handle) -> Handle:
         handle = self._backend.export(self._region, peer.pid)
@@ -88,8 +86,8 @@ class _OneSidedExposure(Exposure):
         if self._doorbells is None:
             raise RunError("this connection was not opened for ping-pong")
         if self._link_back is None:
-            self._link_back = self._backend.attach(self._region, self._handle_server.received(), self._setup)
-            self.cleanup.callback(self._link_back.close)
+            initiators_handle = self._handle_server.received()
+            self._link_back = self.owning(self._backend.attach(self._region, initiators_handle, self._setup))
         send = self._link_back.prepare(replace(job, blocks=job.reply, reply=None))
         to_target, to_initiator = _doorbells_of(self._doorbells, job.lane)
         ctypes.memset(to_target, 0, 2 * _DOORBELL_BYTES)
@@ -99,10 +97,8 @@ class _OneSidedExposure(Exposure):
 class _PingPongLink(Link):
     def __init__(self, link: Link, doorbells: DramRegion) -> None:
         super().__init__()
-        self._link, self._doorbells = link, doorbells
+        self._doorbells, self._link = self.owning(doorbells), self.owning(link)
         self.peer_memory = link.peer_memory
-        self.cleanup.callback(doorbells.close)
-        self.cleanup.callback(link.close)
 
     def engines(self, job: Job) -> Sequence[str]:
         return self._link.engines(job)
@@ -124,8 +120,7 @@ class _DoorbellTransfer(NativeTransfer):
     def __init__(self, send: Transfer, post: str, ring: int, listen: int) -> None:
         bell = _Doorbell(send.hooks(), ring, listen)
         super().__init__(send.path, bell, post, enter_thread=send.enter_thread, leave_thread=send.leave_thread)
-        self._send, self.traits, self.warnings = send, send.traits, send.warnings
-        self.cleanup.callback(send.close)
+        self._send, self.traits, self.warnings = self.owning(send), send.traits, send.warnings
 
     def failure(self) -> BaseException:
         return self._send.failure()

@@ -1,16 +1,15 @@
 """Pinned DRAM buffers that stage VRAM for calls that take only host memory. core/staging.h does the copies."""
 
-import contextlib
 import ctypes
 import mmap
 from ctypes import c_uint64, c_void_p
 
-from xferbench.backends.contract import Resource
 from xferbench.gpu import driver
 from xferbench.gpu.transfer_builder import handle_array
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.resources import Resource
 from xferbench.units import MIB, round_up
 
 LABEL = "staged through pinned DRAM"
@@ -35,17 +34,14 @@ class Staging(Resource):
         self._lane_bytes = round_up(min(lane_bytes, _MAX_BYTES // lanes), mmap.PAGESIZE)
         self._max_cells = max_cells
         self._queues: list[tuple[int, c_void_p]] = []
-        with contextlib.ExitStack() as cleanup:
-            if gpu is not None:
+        if gpu is not None:
+            with self.closing_on_error():
                 # Ordinary pages, pinned afterwards: O_DIRECT accepts those for certain.
-                self._memory = DramRegion.allocate(lanes * self._lane_bytes)
-                cleanup.callback(self._memory.close)
-                gpu.pin(self._memory.address, self._memory.size_bytes)
-                cleanup.callback(gpu.unpin, self._memory.address)
+                self._memory = self.owning(DramRegion.allocate(lanes * self._lane_bytes))
+                gpu.pin(self._memory.address, self._memory.size_bytes, self.cleanup)
                 for _ in range(lanes):
-                    stream = gpu.create_stream(cleanup)
-                    self._queues.append((stream, handle_array([gpu.create_event(cleanup) for _ in range(max_cells)])))
-            self.cleanup = cleanup.pop_all()
+                    events = [gpu.create_event(self.cleanup) for _ in range(max_cells)]
+                    self._queues.append((gpu.create_stream(self.cleanup), handle_array(events)))
 
     def cells(self, lane: int, wanted_bytes: int) -> Cells:
         """Returns the lane's buffer as page-aligned cells of `wanted_bytes`, or smaller ones so that four fit."""

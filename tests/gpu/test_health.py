@@ -73,7 +73,7 @@ def sweep(hosts, to_gpu_gb_s, from_gpu_gb_s, peer_gb_s, peer=1, **fields):
 
 
 def findings(hosts, points):
-    return {finding.code: finding for finding in word_verdict(make_result(points, hosts=hosts)).findings}
+    return {finding.code: finding for finding in word_verdict(make_result(points, hosts=hosts)).verdict.findings}
 
 
 def after_the_pass():
@@ -282,10 +282,12 @@ def test_a_file_from_before_limits_gets_a_true_verdict():
     document = json.loads(RECORDED.read_text())
     for point in document["points"]:
         point.pop("limit_gb_s", None)
-    assert {finding.code for finding in word_verdict(xferbench.load(RECORDED)).findings} == {"shared-gpu"}
+    assert {finding.code for finding in word_verdict(xferbench.load(RECORDED)).verdict.findings} == {"shared-gpu"}
     for point in document["points"]:
         if point["initiator_seg"] != point["target_seg"]:
             point["bandwidth_gb_s"] = min(point["bandwidth_gb_s"], 44.4)
-    found = {finding.code: finding for finding in word_verdict(store.decode(json.dumps(document), "old")).findings}
+    found = {
+        finding.code: finding for finding in word_verdict(store.decode(json.dumps(document), "old")).verdict.findings
+    }
     assert "of PCIe 5.0 x16" in found["marginal-link"].evidence
     assert "sees one GPU" in found["shared-gpu"].remedy

@@ -29,7 +29,7 @@ def default_run(cli):
     outcome = cli("run")
     outcome.verified_points()
     result = xferbench.load(outcome.output)
-    return outcome, result, {finding.code: finding for finding in word_verdict(result).findings}
+    return outcome, result, {finding.code: finding for finding in word_verdict(result).verdict.findings}
 
 
 def large_vram_points(result) -> list[SweepPoint]:

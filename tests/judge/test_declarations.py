@@ -55,4 +55,4 @@ def test_a_kind_brings_its_own_headlines_and_findings(monkeypatch):
     declared = replace(view.VIEW, headlines=lambda index: [{"rows": str(len(index.measured))}])
     monkeypatch.setattr(view, "VIEW", replace(declared, findings=lambda _: [own]))
     verdict = word_verdict(make_result(line()))
-    assert (verdict.headlines.rows, verdict.findings) == ([["4"]], [own])
+    assert (verdict.headlines.rows, verdict.verdict.findings) == ([["4"]], [own])

@@ -104,8 +104,8 @@ def test_a_kv_cache_is_judged_against_its_one_piece():
     points = [retyped(paged, KvPoint, page_size=page, ms_per_request=ms, **shape) for page, ms in ((8, 70), (16, 60))]
     verdict = word_verdict(make_result(points, kind="kv"))
     assert verdict.headlines.rows[0][::2] == ["16", "60.0 ms"]
-    assert [finding.code for finding in verdict.findings] == ["descriptor-cost"]
-    assert "--engine kernel" in verdict.findings[0].remedy
+    assert [finding.code for finding in verdict.verdict.findings] == ["descriptor-cost"]
+    assert "--engine kernel" in verdict.verdict.findings[0].remedy
 
 
 def test_larger_pages_of_the_same_bytes_do_not_excuse_small_ones():
@@ -149,7 +149,7 @@ def test_nixls_emulated_read_is_flagged_with_its_remedy(ceiling_gb_s):
     nixl = VRAM | {"backend": "nixl", "target_device": 1, "placement": placed(1, 1), "ceiling_gb_s": ceiling_gb_s}
     points = line(op="write", path="NIXL UCX, cuda_ipc/cuda, zero-copy", bandwidth_gb_s=1113, **nixl)
     points += line(op="read", path="NIXL UCX, tcp/lo, software emulation", bandwidth_gb_s=0.4, **nixl)
-    (finding,) = word_verdict(on_server(points)).findings
+    (finding,) = word_verdict(on_server(points)).verdict.findings
     assert finding.code == "far-below-ceiling" and "UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on" in finding.remedy
     assert finding.evidence.startswith("read, block") and "0.400 GB/s" in finding.evidence
 
@@ -157,12 +157,12 @@ def test_nixls_emulated_read_is_flagged_with_its_remedy(ceiling_gb_s):
 def test_series_with_different_remedies_make_one_finding():
     staged = {"backend": "tcp", "bandwidth_gb_s": 1}
     points = line(**staged) + line(**staged, target_seg="vram")
-    (finding,) = word_verdict(make_result(points)).findings
+    (finding,) = word_verdict(make_result(points)).verdict.findings
     assert finding.evidence.startswith("(1) dram/dram") and "; (2) dram/vram" in finding.evidence
     assert finding.remedy.startswith("(1) --backend shm") and "; (2) --backend cuda-ipc" in finding.remedy
     for point in points:
         point.placement = placed()
-    (finding,) = word_verdict(make_result(points)).findings
+    (finding,) = word_verdict(make_result(points)).verdict.findings
     assert finding.code == "core-saturated" and finding.evidence.endswith("(1 more case like it)")
 
 
@@ -226,7 +226,7 @@ def test_gpus_without_peer_access(cli, fake_gpu):
     ],
 )
 def test_memory_on_a_remote_node(fields, evidence, node):
-    (finding,) = word_verdict(on_server(line(**fields))).findings
+    (finding,) = word_verdict(on_server(line(**fields))).verdict.findings
     assert finding.code == "remote-numa" and evidence in finding.evidence
     assert f"--initiator-cpus node{node} --target-cpus node{node}" in finding.remedy
 
@@ -263,7 +263,9 @@ def test_a_debug_build_on_one_side():
 
 @pytest.mark.parametrize(("reason", "remedy"), [("CPU quota", "--cpus"), ("GPU temperature", "nvidia-smi")])
 def test_throttling(reason, remedy):
-    (finding,) = word_verdict(make_result(line(placement=placed(0.4, throttled=[reason]), seconds=0.05))).findings
+    (finding,) = word_verdict(
+        make_result(line(placement=placed(0.4, throttled=[reason]), seconds=0.05))
+    ).verdict.findings
     assert finding.evidence == f"{reason} on the initiator (4 of 4 points)" and remedy in finding.remedy
 
 
@@ -275,7 +277,7 @@ def test_a_matrix_names_its_slow_pair_and_accepts_its_diagonal(slowest_gb_s, cod
         case = {"initiator_device": near, "target_device": far, "shared_gpu": near == far, "block_bytes": 64 * MIB}
         points.append(retyped(make_point(**VRAM, **case, bandwidth_gb_s=rate, ceiling_gb_s=rate), MatrixPoint))
     verdict = word_verdict(structs.replace(on_server(points, cards=3), kind="matrix"))
-    assert [finding.code for finding in verdict.findings] == codes
+    assert [finding.code for finding in verdict.verdict.findings] == codes
     assert verdict.headlines.rows[0][0].endswith("GB/s (2/1)") and verdict.headlines.rows[0][2].startswith("350 GB/s")
 
 

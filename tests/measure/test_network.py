@@ -33,7 +33,7 @@ def interfaces(point):
 
 def findings(outcome):
     outcome.verified_points()
-    return {finding.code: finding for finding in word_verdict(xferbench.load(outcome.output)).findings}
+    return {finding.code: finding for finding in word_verdict(xferbench.load(outcome.output)).verdict.findings}
 
 
 @pytest.mark.netns

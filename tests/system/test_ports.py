@@ -57,7 +57,7 @@ def limit(result):
 
 
 def findings(result):
-    return {finding.code: finding for finding in word_verdict(result).findings}
+    return {finding.code: finding for finding in word_verdict(result).verdict.findings}
 
 
 def test_healthy_rails_beside_a_spare_port_have_no_fault(sysfs):

@@ -63,4 +63,4 @@ def test_tcp_is_a_finding_where_rdma_was_asked_for_or_expected(backend, options,
     for host, machine in zip(result.hosts, machines, strict=True):
         host.machine, host.environment, host.rdma_devices = machine, environment, ["mlx5_0"]
         host.ports = [Port(name="eth0", kind="ethernet"), Port(name="mlx5_0:1", kind="rdma", state="up")]
-    assert ("rdma-unused" in [finding.code for finding in word_verdict(result).findings]) == is_found
+    assert ("rdma-unused" in [finding.code for finding in word_verdict(result).verdict.findings]) == is_found

@@ -6,7 +6,6 @@ received on each connection with those that the hub has read, and disconnects a 
 """
 
 import contextlib
-import os
 import socket
 import sys
 import threading
@@ -14,12 +13,12 @@ from collections.abc import Callable, Collection, Iterator
 
 import zmq
 
+from xferbench.system.sockets import borrow_socket, received_bytes
 from xferbench.units import MIB
 
 MAX_UNREAD_BYTES = 16 * MIB
 _CHECK_INTERVAL_S = 0.02
 _CHECK_INTERVAL_PER_CONNECTION_S = 0.0005  # keeps the checks of a large cluster to a few percent of a core
-_BYTES_RECEIVED = slice(128, 136)  # where tcpi_bytes_received lies in Linux's struct tcp_info
 
 
 class BacklogGuard:
@@ -99,21 +98,3 @@ def receive_event(monitor: "zmq.Socket[bytes]") -> tuple[int, int]:
     """Returns a socket monitor's next event and value. pyzmq's helper imports asyncio, a tenth of start-up time."""
     frame = monitor.recv_multipart()[0]
     return int.from_bytes(frame[:2], sys.byteorder), int.from_bytes(frame[2:], sys.byteorder)
-
-
-def borrow_socket(descriptor: int) -> socket.socket:
-    """Returns a duplicate of one of ZeroMQ's connections. Raises OSError if the descriptor is no longer a socket."""
-    duplicate = os.dup(descriptor)
-    try:
-        return socket.socket(fileno=duplicate)
-    except OSError:
-        os.close(duplicate)
-        raise
-
-
-def received_bytes(descriptor: int) -> int:
-    """Returns how many bytes the kernel has received on a TCP connection, or 0 once it is closed."""
-    with contextlib.suppress(OSError), borrow_socket(descriptor) as connection:
-        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop)
-        return int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder)
-    return 0

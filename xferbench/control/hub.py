@@ -11,11 +11,12 @@ import zmq
 from zmq.utils import z85
 
 from xferbench.control import messages
-from xferbench.control.backlog import MAX_UNREAD_BYTES, BacklogGuard, borrow_socket, received_bytes
+from xferbench.control.backlog import MAX_UNREAD_BYTES, BacklogGuard
 from xferbench.control.liveness import DIED, PING_INTERVAL_S, Liveness
 from xferbench.control.messages import HEADER, BadMessage, Message, Ping, ProtocolMismatch, encode
 from xferbench.control.secret import derive_keys
 from xferbench.system.address import Address, plain_ip
+from xferbench.system.sockets import borrow_socket, received_bytes
 from xferbench.units import format_size
 
 M = TypeVar("M")

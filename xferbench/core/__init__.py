@@ -8,7 +8,7 @@ from typing import Any
 
 from xferbench.errors import RunError
 
-FAILED, PENDING, DONE = -1, 0, 1
+FAILED, DONE = -1, 1
 LIBRARY_VARIABLE = "XFERBENCH_CORE_LIBRARY"
 
 

@@ -101,11 +101,7 @@ ENGINES(sse2, , (STREAM_128(0), STREAM_128(16), STREAM_128(32), STREAM_128(48)),
 ENGINES(avx2, __attribute__((target("avx2"))), (STREAM_256(0), STREAM_256(32)), _mm_sfence())
 ENGINES(avx512, __attribute__((target("avx512f"))), _mm512_stream_si512((void *)to, _mm512_loadu_si512(from)),
         _mm_sfence())
-
-XB_EXPORT const char *xb_copy_nt_flavour(void)
-{
-    return __builtin_cpu_supports("avx512f") ? "avx512" : __builtin_cpu_supports("avx2") ? "avx2" : "sse2";
-}
+#define FLAVOUR (__builtin_cpu_supports("avx512f") ? "avx512" : __builtin_cpu_supports("avx2") ? "avx2" : "sse2")
 
 #elif defined(__aarch64__)
 
@@ -113,17 +109,13 @@ ENGINES(stnp, ,
         __asm__ volatile("ldp q0, q1, [%1]; ldp q2, q3, [%1, #32]; stnp q0, q1, [%0]; stnp q2, q3, [%0, #32]"
                          : : "r"(to), "r"(from) : "v0", "v1", "v2", "v3", "memory"),
         atomic_thread_fence(memory_order_seq_cst))
-
-XB_EXPORT const char *xb_copy_nt_flavour(void)
-{
-    return "stnp";
-}
+#define FLAVOUR "stnp"
 
 #else
+#define FLAVOUR ""
+#endif
 
 XB_EXPORT const char *xb_copy_nt_flavour(void)
 {
-    return "";
+    return FLAVOUR;
 }
-
-#endif

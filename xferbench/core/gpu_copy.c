@@ -57,7 +57,7 @@ XB_EXPORT int xb_gpu_post_batch(void *context, uint64_t slot)
 }
 
 /* Adds one slot's copies to an empty graph, as a chain, and gives the driver's status. */
-XB_EXPORT int xb_gpu_fill_graph(const xb_gpu_copy *copy, uint64_t slot, void *graph, void **nodes)
+XB_EXPORT int xb_gpu_fill_graph(const xb_gpu_copy *copy, uint64_t slot, void **nodes, void *graph)
 {
     int status = 0;
     for (uint64_t i = 0; i < copy->source.batch && status == 0; i++) {
@@ -128,12 +128,11 @@ int xb_gpu_send_slot(const xb_gpu_copy *copy, uint64_t slot, xb_pieces *pieces, 
     return 0;
 }
 
-static int launch(const xb_gpu_copy *copy, xb_pieces pieces, uint64_t grid, unsigned threads, void *stream)
+int xb_gpu_launch(const xb_gpu_copy *copy, uint64_t grid, uint64_t threads, void **arguments, void *stream)
 {
-    void *arguments[] = {&pieces};
     /* A grid that is too large is passed as 0, so that the driver refuses it rather than truncating it. */
-    return copy->gpu->launch(copy->kernel, grid > MAX_GRID ? 0 : (unsigned)grid, 1, 1, threads, 1, 1, 0, stream,
-                             arguments, NULL);
+    return copy->gpu->launch(copy->kernel, grid > MAX_GRID ? 0 : (unsigned)grid, 1, 1, (unsigned)threads, 1, 1, 0,
+                             stream, arguments, NULL);
 }
 
 int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream)
@@ -142,7 +141,7 @@ int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream)
     if (copy->pace_gb_s > 0)
         pieces.piece_ps = (uint32_t)(1e3 * (double)pieces.block_bytes / (double)pieces.per_block / copy->pace_gb_s);
     uint64_t grid = (pieces.count + groups - 1) / groups;
-    return launch(copy, pieces, copy->max_sms && copy->max_sms < grid ? copy->max_sms : grid, threads, stream);
+    return xb_gpu_launch(copy, copy->max_sms ? xb_min(copy->max_sms, grid) : grid, threads, (void *[]){&pieces}, stream);
 }
 
 XB_EXPORT int xb_gpu_post_kernel(void *context, uint64_t slot)
@@ -161,6 +160,6 @@ XB_EXPORT int xb_gpu_post_bulk(void *context, uint64_t slot)
     int status = xb_gpu_send_slot(copy, slot, &tiles, copy->stream);
     tiles.per_block = (tiles.block_bytes + BULK_TILE_BYTES - 1) / BULK_TILE_BYTES;
     tiles.count = tiles.per_block * copy->source.batch;
-    status = status ? status : launch(copy, tiles, tiles.count, 1, copy->stream);
+    status = status ? status : xb_gpu_launch(copy, tiles.count, 1, (void *[]){&tiles}, copy->stream);
     return xb_gpu_finish_post(copy, status, "launching the bulk copy");
 }

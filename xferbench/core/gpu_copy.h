@@ -59,7 +59,8 @@ static inline xb_pieces xb_pieces_of(const xb_gpu_copy *copy, uint64_t first, ui
  * Returns the driver's status. */
 int xb_gpu_send_slot(const xb_gpu_copy *copy, uint64_t slot, xb_pieces *pieces, void *stream);
 
-/* Launches gpu/table_copy.cu, and gives the driver's status. */
+/* These launch the engine's kernel, which for the second is one of gpu/table_copy.cu, and give the driver's status. */
+int xb_gpu_launch(const xb_gpu_copy *copy, uint64_t grid, uint64_t threads, void **arguments, void *stream);
 int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream);
 XB_EXPORT int xb_gpu_poll(void *context);
 /* Records the completion event of the work just put on `copy->stream`. Returns XB_PENDING, or XB_FAILED. */

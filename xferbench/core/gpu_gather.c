@@ -75,7 +75,7 @@ static int post_step(xb_gather *gather, uint64_t slot, xb_pieces pieces, uint64_
     const xb_gpu *gpu = gather->copy.gpu;
     uint64_t turn = (gather->chunks_posted + chunk) % BUFFERS, first = chunk * gather->chunk_blocks;
     uint64_t left = gather->copy.source.batch - first;
-    uint64_t end = first + (left < gather->chunk_blocks ? left : gather->chunk_blocks);
+    uint64_t end = first + xb_min(left, gather->chunk_blocks);
     void *after = (is_emptying ? gather->filled : gather->emptied)[turn];
     void *done = (is_emptying ? gather->emptied : gather->filled)[turn];
     int crosses = is_emptying == gather->is_outward;

@@ -17,31 +17,20 @@ typedef struct {
     uint64_t teams, members, threads;
 } grid;
 
-static uint64_t least(uint64_t one, uint64_t other)
-{
-    return one < other ? one : other;
-}
-
 static grid grid_for(const xb_gpu_copy *copy, uint64_t depth)
 {
-    uint64_t pieces = xb_pieces_of(copy, 0, copy->source.batch).count, teams = least(depth, copy->max_sms);
-    return (grid){teams, least((pieces + MAX_GROUPS - 1) / MAX_GROUPS, copy->max_sms / teams),
-                  least(pieces, MAX_GROUPS) * XB_THREADS_PER_PIECE};
+    uint64_t pieces = xb_pieces_of(copy, 0, copy->source.batch).count, teams = xb_min(depth, copy->max_sms);
+    return (grid){teams, xb_min((pieces + MAX_GROUPS - 1) / MAX_GROUPS, copy->max_sms / teams),
+                  xb_min(pieces, MAX_GROUPS) * XB_THREADS_PER_PIECE};
 }
 
 /* One thread block takes a small transfer alone, as a team costs a microsecond. A larger one is spread over all SMs. */
 static grid resident_grid(const xb_gpu_copy *copy)
 {
-    uint64_t pieces = xb_pieces_of(copy, 0, copy->source.batch).count, teams = least(copy->depth, copy->max_sms);
-    uint64_t members = least((pieces + RESIDENT_MIN_GROUPS - 1) / RESIDENT_MIN_GROUPS, copy->max_sms / teams);
+    uint64_t pieces = xb_pieces_of(copy, 0, copy->source.batch).count, teams = xb_min(copy->depth, copy->max_sms);
+    uint64_t members = xb_min((pieces + RESIDENT_MIN_GROUPS - 1) / RESIDENT_MIN_GROUPS, copy->max_sms / teams);
     members = pieces <= RESIDENT_LONE_GROUPS ? 1 : members;
-    return (grid){teams, members, least((pieces + members - 1) / members, RESIDENT_MAX_GROUPS) * XB_THREADS_PER_PIECE};
-}
-
-static int launch(const xb_gpu_copy *copy, grid shape, void **arguments)
-{
-    return copy->gpu->launch(copy->kernel, (unsigned)(shape.teams * shape.members), 1, 1, (unsigned)shape.threads, 1, 1,
-                             0, copy->stream, arguments, NULL);
+    return (grid){teams, members, xb_min((pieces + members - 1) / members, RESIDENT_MAX_GROUPS) * XB_THREADS_PER_PIECE};
 }
 
 typedef struct {
@@ -57,11 +46,12 @@ static int launch_resident(xb_resident *resident)
     xb_gpu_copy *copy = &resident->copy;
     xb_pieces pieces = xb_pieces_of(copy, 0, copy->source.batch);
     uint64_t idle_ns = IDLE_NS;
+    grid shape = resident->shape;
     void *arguments[] = {&pieces, &copy->source.batch, &resident->shape.members, &resident->ring,
                          &resident->ring_mask, &resident->completions, &idle_ns, &resident->lines};
-    size_t lines_bytes = resident->shape.teams * LINE_WORDS * sizeof(uint64_t);
+    size_t lines_bytes = shape.teams * LINE_WORDS * sizeof(uint64_t);
     int status = copy->gpu->copy(resident->lines, resident->completions, lines_bytes, copy->stream);
-    status = status ? status : launch(copy, resident->shape, arguments);
+    status = status ? status : xb_gpu_launch(copy, shape.teams * shape.members, shape.threads, arguments, copy->stream);
     return xb_gpu_check(copy->gpu, status, "launching the resident kernel");
 }
 
@@ -143,7 +133,7 @@ static int launch_issuer(xb_issuer *issuer, uint64_t first_slot, uint64_t count,
     uint64_t timeout_ns = BARRIER_TIMEOUT_NS;
     void *arguments[] = {&pieces, &copy->source.batch, &shape.members, &copy->source.slots, &first_slot,
                          &count,  &issuer->lines,      &times_ns,      &issuer->timed_out,    &timeout_ns};
-    return launch(copy, shape, arguments);
+    return xb_gpu_launch(copy, shape.teams * shape.members, shape.threads, arguments, copy->stream);
 }
 
 static int check_teams(const xb_issuer *issuer, int state)
@@ -158,7 +148,7 @@ XB_EXPORT int xb_issuer_run(void *context, uint64_t first_slot, uint64_t count, 
     const xb_gpu_copy *copy = &issuer->copy;
     uint64_t turns = LAUNCH_BYTES / (copy->source.block_bytes * copy->source.batch * depth) + 1;
     for (uint64_t done = 0, step; done < count; done += step) {
-        step = least(count - done, least(turns * depth, issuer->launch_transfers));
+        step = xb_min(count - done, xb_min(turns * depth, issuer->launch_transfers));
         int status = launch_issuer(issuer, (first_slot + done) % copy->source.slots, step, depth,
                                    times_ns ? issuer->times_ns : NULL);
         if (status == 0 && times_ns)

@@ -1,6 +1,5 @@
 """Defines the blocks to move, and the prepared transfer that the timed loop drives."""
 
-import contextlib
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xferbench import core
+from xferbench.resources import Resource
 from xferbench.traits import Traits
 
 Offsets = NDArray[np.uint64]
@@ -69,7 +69,7 @@ class Blocks:
         return core.BlockTable(memory.address, memory.size_bytes, pointer, self.block_bytes, self.batch, self.slots)
 
 
-class Transfer:
+class Transfer(Resource):
     """A prepared transfer. A backend written in Python overrides `post`, and `poll` if `post` can leave work behind.
 
     "Done" always means that the bytes are at the destination. The same slot may be in flight more than once.
@@ -82,11 +82,11 @@ class Transfer:
     """This is True if a persistent kernel serves many transfers with one launch."""
 
     def __init__(self, path: str) -> None:
+        super().__init__()
         self.path = path  # the way that the bytes really take, in a few words
         self.traits = Traits()
         self.warnings: list[str] = []
         self.is_plain_copy = False  # True if this is the same bare copy that a reference copy would make
-        self.cleanup = contextlib.ExitStack()
         self.error: BaseException | None = None
         self._hooks: core.Hooks | None = None
 
@@ -114,7 +114,7 @@ class Transfer:
 
     def close(self) -> None:
         self._hooks = None
-        self.cleanup.close()
+        super().close()
 
     def hooks(self) -> core.Hooks:
         if self._hooks is None:
@@ -149,8 +149,8 @@ class NativeTransfer(Transfer):
         context: ctypes.Structure | None,
         post: str | int,
         poll: str | int = 0,
-        enter_thread: Callable[[], None] | None = None,
-        leave_thread: Callable[[], None] | None = None,
+        enter_thread: Callable[[], None] = lambda: None,
+        leave_thread: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(path)
         self.context: Any = context
@@ -165,12 +165,10 @@ class NativeTransfer(Transfer):
         return _is_done(_POLL(self._native.poll)(self._native.context))
 
     def enter_thread(self) -> None:
-        if self._enter_thread is not None:
-            self._enter_thread()
+        self._enter_thread()
 
     def leave_thread(self) -> None:
-        if self._leave_thread is not None:
-            self._leave_thread()
+        self._leave_thread()
 
 
 def _is_done(state: int) -> bool:

@@ -13,11 +13,6 @@ static inline uint64_t xb_transfer_bytes(const xb_blocks *blocks)
     return blocks->block_bytes * blocks->batch;
 }
 
-static inline uint64_t xb_min(uint64_t one, uint64_t other)
-{
-    return one < other ? one : other;
-}
-
 /* The slot's bytes from `position` to the end of their block, but not past `end`. */
 static inline struct iovec xb_piece(const xb_blocks *blocks, uint64_t slot, uint64_t position, uint64_t end)
 {

@@ -29,6 +29,11 @@ typedef struct {
     uint64_t slots;
 } xb_blocks;
 
+static inline uint64_t xb_min(uint64_t one, uint64_t other)
+{
+    return one < other ? one : other;
+}
+
 static inline uint64_t xb_block_offset(const xb_blocks *blocks, uint64_t slot, uint64_t index)
 {
     assert(slot < blocks->slots && index < blocks->batch);

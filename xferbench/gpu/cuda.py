@@ -10,7 +10,7 @@ from xferbench.errors import Unavailable
 from xferbench.gpu import vendor_info
 from xferbench.gpu.vendor import GpuError, Vendor
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _RDMA_WITH_VMM = 75, 76, 110
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _DEVICE_UNAVAILABLE = 46
 
 
@@ -25,6 +25,7 @@ class Cuda(Vendor):
         "memory_clock_khz": 36,
         "memory_bus_bits": 37,
         "l2_bytes": 38,
+        "rdma_with_vmm": 110,
     }
     compiler_prefix, compiler_output, compiler_target = "nvrtc", "CUBIN", "--gpu-architecture"
 
@@ -64,6 +65,3 @@ class Cuda(Vendor):
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         self.call("cuMemcpy", destination, source, size_bytes)
-
-    def vmm_is_rdma_capable(self, handle: int) -> bool:
-        return bool(self.attribute(_RDMA_WITH_VMM, handle))

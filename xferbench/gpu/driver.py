@@ -185,13 +185,11 @@ class Device:
         cleanup.callback(self._call, "cuMemFreeHost", address)
         return address
 
-    def pin(self, address: int, size_bytes: int) -> int:
+    def pin(self, address: int, size_bytes: int, cleanup: ExitStack) -> int:
         """Page-locks host memory, and returns the address by which the GPU reaches it."""
         self._call("cuMemHostRegister_v2", address, size_bytes, _PORTABLE_AND_MAPPED)
+        cleanup.callback(self._call, "cuMemHostUnregister", address)
         return self._get("cuMemHostGetDevicePointer_v2", address, 0)
-
-    def unpin(self, address: int) -> None:
-        self._call("cuMemHostUnregister", address)
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         """Copies between any two host or GPU addresses, and waits until the copy is complete."""
@@ -209,15 +207,13 @@ class Device:
         self._call("cuIpcGetMemHandle", byref(handle), address)
         return bytes(handle)
 
-    def open_exported(self, handle: bytes) -> tuple[int, int]:
+    def open_exported(self, handle: bytes, cleanup: ExitStack) -> tuple[int, int]:
         """Maps another process's allocation from its IPC handle, and returns its address and size in bytes."""
         address = self._get("cuIpcOpenMemHandle_v2", _IpcHandle.from_buffer_copy(handle), _ENABLE_PEER_ACCESS)
+        cleanup.callback(self._call, "cuIpcCloseMemHandle", address)
         size_bytes = c_size_t()
         self._get("cuMemGetAddressRange_v2", byref(size_bytes), address)
         return address, size_bytes.value
-
-    def close_exported(self, address: int) -> None:
-        self._call("cuIpcCloseMemHandle", address)
 
     def create_stream(self, cleanup: ExitStack) -> int:
         """Creates a stream of the highest priority, as serving engines do for their transfers."""

@@ -32,7 +32,7 @@ _MIN_BULK_BLOCK_BYTES = 8 * KIB
 _BULK_ALIGNMENT = 16
 _FIRST_BULK_ARCHITECTURE = 90
 
-_fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [c_void_p, c_uint64, c_void_p, c_void_p])
+_fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [ctypes.POINTER(GpuCopy), c_uint64, c_void_p, c_void_p])
 
 
 def candidates(device: driver.Device, blocks: Blocks, far_offsets: Offsets | None, max_sms: int | None) -> list[str]:
@@ -113,16 +113,12 @@ def _set_up_graph(builder: GpuTransferBuilder) -> NativeTransfer:
     most_graphs = _MAX_TRIED_GRAPHS if batch == copy.depth == 1 else _MAX_GRAPHS
     each_slot_has_one = slots <= most_graphs and slots * batch <= _MAX_GRAPH_NODES
     nodes = np.zeros((slots if each_slot_has_one else copy.depth, batch), np.uint64)
-    fills = (functools.partial(_fill_slot, copy, index % slots, row.ctypes.data) for index, row in enumerate(nodes))
+    fills = (functools.partial(_fill_graph, copy, index % slots, row.ctypes.data) for index, row in enumerate(nodes))
     copy.graphs = handle_array([device.create_graph(fill, copy.stream, builder.cleanup) for fill in fills])
     copy.nodes = pointer_to(nodes)
     if each_slot_has_one:
         return builder.transfer("graph", "xb_gpu_post_graph")
     return builder.transfer("graph, re-pointed", "xb_gpu_post_repointed_graph")
-
-
-def _fill_slot(copy: GpuCopy, slot: int, nodes: int, graph: int) -> int:
-    return int(_fill_graph(ctypes.byref(copy), slot, graph, nodes))
 
 
 def _set_up_kernel(builder: GpuTransferBuilder, path: str = "kernel") -> NativeTransfer:

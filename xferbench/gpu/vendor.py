@@ -21,7 +21,7 @@ class Vendor(abc.ABC):
     not_installed: str  # the message for a machine without this vendor's library
     timed_calls: str  # the name of the C function that fills the `xb_gpu` table for this vendor
     batch_copy_calls: tuple[str, ...]  # the names that the batch copy has in drivers that are new enough for it
-    attributes: ClassVar[dict[str, int]]  # the vendor's id for each device attribute that `Device` reads
+    attributes: ClassVar[dict[str, int]]  # the vendor's id for each device attribute that is read
     compiler_prefix: str  # how the run-time compiler's function names start, such as "nvrtc"
     compiler_output: str  # the compiler's name for its machine code, such as the "CUBIN" of nvrtcGetCUBIN
     compiler_target: str  # the compiler option that selects the GPU architecture
@@ -58,10 +58,6 @@ class Vendor(abc.ABC):
     def descriptor_argument(self, descriptor: int) -> Any:
         """Converts a file descriptor to the form that cuMemImportFromShareableHandle takes."""
         return descriptor
-
-    def vmm_is_rdma_capable(self, handle: int) -> bool:
-        """Returns whether VMM allocations should carry the flag that lets an RDMA NIC register them."""
-        return False
 
     @functools.cached_property
     def library(self) -> ctypes.CDLL:

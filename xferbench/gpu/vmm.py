@@ -82,7 +82,8 @@ def _create(
     vendor = driver.vendor()
     gpu.activate()
     wanted = AllocationProperties(PINNED, handle_type, ON_A_DEVICE, gpu.index)
-    wanted.rdma_capable = vendor.vmm_is_rdma_capable(gpu.index)
+    if attribute := vendor.attributes.get("rdma_with_vmm"):  # the flag lets an RDMA NIC register the memory
+        wanted.rdma_capable = bool(vendor.attribute(attribute, gpu.index))
     granule_bytes = vendor.get("cuMemGetAllocationGranularity", byref(wanted), RECOMMENDED_GRANULE, kind=c_size_t)
     size_bytes = round_up(size_bytes, granule_bytes)
     memory = vendor.get("cuMemCreate", size_bytes, byref(wanted), 0)

@@ -15,9 +15,7 @@ class Chain(Transfer):
         super().__init__("; ".join(dict.fromkeys(part.path for part in parts)))
         self.traits = parts[0].traits
         self.warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
-        for part in parts:
-            self.cleanup.callback(part.close)
-        self._parts = parts
+        self._parts = list(map(self.owning, parts))
         self._slots: collections.deque[int] = collections.deque()
         self._current, self._is_posted = 0, False
 

@@ -17,6 +17,7 @@ from xferbench.measure.pair import Pair
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.resources import Resource
 from xferbench.results.model import SweepPoint
 from xferbench.sweep import layout
 from xferbench.sweep.area import Area, Lane
@@ -40,12 +41,12 @@ class _Memories:
     gpu: driver.Device | None
 
 
-class ReferenceCopies:
+class ReferenceCopies(Resource):
     """Measures one pair's reference copies. Target memory that is not mapped here is replaced by local memory."""
 
     def __init__(self, pair: Pair) -> None:
+        super().__init__()
         self._pair = pair
-        self._cleanup = contextlib.ExitStack()
         self._rates_gb_s: dict[tuple[Any, ...], dict[str, float]] = {}
 
     def measure(self, burst_s: float, seen_gb_s: dict[str, float], point: SweepPoint) -> ReferenceCopy | None:
@@ -107,15 +108,10 @@ class ReferenceCopies:
         if 2 * size_bytes > (owner_gpu.free_bytes() if owner_gpu else limits.free_dram_bytes()):
             raise RunError("no room for substitute memory")
         region = VramRegion.allocate(size_bytes, owner_gpu.index) if owner_gpu else DramRegion.allocate(size_bytes)
-        self._cleanup.callback(region.close)
-        region.fill(0, size_bytes, seed=0)
+        self.owning(region).fill(0, size_bytes, seed=0)
         if copying_gpu and not owner_gpu:
-            copying_gpu.pin(region.address, region.size_bytes)
-            self._cleanup.callback(copying_gpu.unpin, region.address)
+            copying_gpu.pin(region.address, region.size_bytes, self.cleanup)
         return region
-
-    def close(self) -> None:
-        self._cleanup.close()
 
 
 def _in_one_piece(lane: Lane) -> Area:

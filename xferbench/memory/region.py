@@ -1,24 +1,24 @@
 """Defines a memory region, which verification can fill, poison and check."""
 
 import abc
-import contextlib
 from collections.abc import Iterator
 
 from xferbench.core import pattern
+from xferbench.resources import Resource
 
 GUARD_BYTES = 4096  # this much is poisoned before and after a lane's blocks, to catch stray writes
 
 
-class Region(abc.ABC):
+class Region(Resource, abc.ABC):
     """Holds one side's memory. `seg` is "dram", "vram" or "file", and `device` is the GPU's index for VRAM."""
 
     seg: str
 
     def __init__(self, size_bytes: int, device: int = 0) -> None:
+        super().__init__()
         self.size_bytes = size_bytes
         self.device = device
         self.address = 0
-        self.cleanup = contextlib.ExitStack()
 
     @abc.abstractmethod
     def fill(self, offset: int, size_bytes: int, seed: int) -> None:
@@ -30,14 +30,11 @@ class Region(abc.ABC):
     @abc.abstractmethod
     def check(self, offset: int, size_bytes: int, expectation: pattern.Expectation) -> pattern.WrongByte | None: ...
 
-    def assign_lanes(self, spans: dict[int, range]) -> None:  # noqa: B027
+    def assign_lanes(self, spans: dict[int, range]) -> None:
         """Tells the region which byte range each lane will use, before filling. Most regions ignore it."""
 
     def numa_node(self) -> int | None:
         return None
-
-    def close(self) -> None:
-        self.cleanup.close()
 
 
 class StagedRegion(Region):

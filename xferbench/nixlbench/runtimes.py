@@ -9,6 +9,7 @@ from xferbench.control.secret import fresh_token, require_secret
 from xferbench.errors import RunError, UsageError
 from xferbench.nixlbench import etcd
 from xferbench.nixlbench.flags import Flags
+from xferbench.resources import Resource
 from xferbench.system.address import Address, is_loopback, listen, parse_address
 
 _POLL_INTERVAL_S = 0.3
@@ -18,7 +19,7 @@ class TryAgain(Exception):
     """The rendezvous must start over, for the reason given."""
 
 
-class Runtime(abc.ABC):
+class Runtime(Resource, abc.ABC):
     place: str  # where the processes look for each other, for error messages
     token: str | None  # the secret of the rank 0 that `find_hub` last returned
 
@@ -26,14 +27,11 @@ class Runtime(abc.ABC):
     def find_hub(self) -> socket.socket | Address:
         """Returns a listening socket if this process is to be rank 0, or else rank 0's address. May raise TryAgain."""
 
-    def while_hosting(self) -> None:  # noqa: B027
+    def while_hosting(self) -> None:
         """Rank 0 calls this often while it waits for the others. It may raise TryAgain."""
 
-    def note_refusal(self) -> None:  # noqa: B027
+    def note_refusal(self) -> None:
         """Tells the runtime that nothing listens at the address that `find_hub` last returned."""
-
-    def close(self) -> None:  # noqa: B027
-        """Releases what the runtime holds, once the rendezvous is over."""
 
 
 def _asio_address(flags: Flags) -> Address:
@@ -48,6 +46,7 @@ class _AsioRuntime(Runtime):
     """Makes rank 0 of the process that manages to bind --asio_address. The other connects to it."""
 
     def __init__(self, flags: Flags, token: str | None) -> None:
+        super().__init__()
         self._address = _asio_address(flags)
         self.place, self.token = str(self._address), token
         require_secret(self._address, token, flags.no_auth)
@@ -66,9 +65,10 @@ class _EtcdRuntime(Runtime):
     """
 
     def __init__(self, flags: Flags, token: str | None) -> None:
+        super().__init__()
         self.token = self._user_token = token
         self.place = f"group {flags.benchmark_group!r} of etcd {flags.etcd_endpoints}"
-        self._etcd = etcd.Etcd(flags.etcd_endpoints)
+        self._etcd = self.owning(etcd.Etcd(flags.etcd_endpoints))
         self._hub_key = f"xferbench/{flags.benchmark_group}/hub"
         self._outside_key = f"xferbench/{flags.benchmark_group}/etcd_host"
         self._hosted: Address | None = None
@@ -119,9 +119,6 @@ class _EtcdRuntime(Runtime):
     def note_refusal(self) -> None:
         """Deletes the key, which a crashed run left, so that this run need not wait for its lease to expire."""
         self._etcd.delete(self._hub_key, self._published)
-
-    def close(self) -> None:
-        self._etcd.close()
 
 
 def check_addresses(flags: Flags) -> None:

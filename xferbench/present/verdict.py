@@ -47,10 +47,6 @@ class VerdictText:
         return "; ".join([f"{self.verdict.outcome.upper()}  {where}{lead}", *self.extent])
 
     @property
-    def findings(self) -> list[Finding]:
-        return self.verdict.findings
-
-    @property
     def further_findings(self) -> list[Finding]:
         """The findings that add something to the parts."""
         return [finding for finding in self.verdict.findings if not finding.repeats_parts]

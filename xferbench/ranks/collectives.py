@@ -9,6 +9,7 @@ from torch import Tensor
 from xferbench.gpu.vendor_info import vendor_info_of
 from xferbench.ranks.group import Group
 from xferbench.ranks.heap import Heap, Layout
+from xferbench.resources import Resource
 
 Traffic = Sequence[Sequence[int]]
 """`traffic[sender][receiver]` is how many rows that sender sends to that receiver."""
@@ -21,10 +22,11 @@ def open_receive_buffers(group: Group, layout: Layout) -> "_HeapReceiveBuffers |
     return _DistributedReceiveBuffers(group, layout)
 
 
-class _HeapReceiveBuffers:
+class _HeapReceiveBuffers(Resource):
     def __init__(self, group: Group, layout: Layout) -> None:
+        super().__init__()
         self._group = group
-        self._heap = Heap(group, layout)
+        self._heap = self.owning(Heap(group, layout))
         self.path = f"copies, {self._heap.path}"  # how the bytes move, in a few words
 
     def own(self, name: str) -> Tensor:
@@ -45,9 +47,6 @@ class _HeapReceiveBuffers:
             for peer in self._group.peers():
                 destinations[peer].narrow(0, starts[peer], traffic[rank][peer]).copy_(parts[peer])
         self._group.barrier()
-
-    def close(self) -> None:
-        self._heap.close()
 
 
 class _DistributedReceiveBuffers:

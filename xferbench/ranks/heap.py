@@ -94,8 +94,7 @@ class Heap:
         for peer, handle in enumerate(group.group_client.gather(gpu.export(own.address), bytes)):
             address = own.address
             if peer != group.rank:
-                address, true_bytes = gpu.open_exported(handle)  # which also turns on peer access
-                self._mappings.callback(gpu.close_exported, address)
+                address, true_bytes = gpu.open_exported(handle, self._mappings)  # which also turns on peer access
                 if true_bytes < size_bytes:
                     raise RunError(f"the heap of rank {peer} is smaller than that of rank {group.rank}")
             blocks.append(_tensor_at(address, size_bytes, group.device))

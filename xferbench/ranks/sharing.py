@@ -25,7 +25,8 @@ def try_vram_handles(group_client: GroupClient, own: driver.Device) -> str | Non
         for peer, handle in enumerate(group_client.gather(own.export(region.address), bytes)):
             try:
                 if peer != group_client.rank:
-                    own.close_exported(own.open_exported(handle)[0])
+                    with contextlib.ExitStack() as mapping:
+                        own.open_exported(handle, mapping)
             except driver.GpuError as error:
                 problem = f"rank {group_client.rank} cannot open the VRAM of rank {peer} ({error}); let it see that GPU"
         group_client.gather(None, None)  # freeing memory that a peer has open is undefined

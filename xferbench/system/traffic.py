@@ -5,7 +5,6 @@ RDMA bypasses the kernel, so its figures come from the ports' own counters.
 """
 
 import contextlib
-import ctypes
 import os
 import socket
 import struct
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 
 from xferbench.system import network, ports
 from xferbench.system.limits import read_text
+from xferbench.system.sockets import borrow_socket, tcp_info
 
 RETRANSMISSIONS = "TCP retransmissions"
 
@@ -42,8 +42,6 @@ _MIN_PAYLOAD_SHARE = 0.5  # ports that together moved less than this share of th
 _MIN_CARRIER_SHARE = 1 / 64  # a port counts as a carrier if it moved at least this share of the bytes
 # Some retransmissions are normal, because TCP finds a link's rate by losing packets, above all during slow start.
 _ORDINARY_RETRANSMITTED_SHARE, _ORDINARY_RETRANSMISSIONS = 0.02, 30
-
-_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -105,13 +103,14 @@ class Traffic:
     def tcp_segments(self) -> tuple[int, int]:
         """Returns how many data segments the open connections have sent, and how many of those were really lost."""
         own = (number for name, number in _open_files().items() if name not in self._older_files)
-        infos = [info for descriptor in own if (info := _tcp_info(descriptor, _TCP_LOSSES))]
+        infos = [info for descriptor in own if (info := tcp_info(descriptor, _TCP_LOSSES))]
         return sum(sent for _, sent, _ in infos), sum(max(resent - needless, 0) for resent, _, needless in infos)
 
     def _read_connections(self, files: dict[str, int]) -> dict[str, _Connection]:
         connections = {}
         for name, descriptor in files.items():
-            if name.startswith("socket:") and name not in self._older_files and (info := _tcp_info(descriptor)):
+            is_new_socket = name.startswith("socket:") and name not in self._older_files
+            if is_new_socket and (info := tcp_info(descriptor, _TCP_INFO)):
                 if self._interfaces.get(name) is None:
                     self._interfaces[name] = _interface_of(descriptor)
                 retransmissions, acked_bytes, received_bytes, segments = info
@@ -140,16 +139,8 @@ def _open_files() -> dict[str, int]:
     return files
 
 
-def _tcp_info(descriptor: int, fields: struct.Struct = _TCP_INFO) -> tuple[int, ...] | None:
-    info, size = ctypes.create_string_buffer(fields.size), ctypes.c_uint(fields.size)
-    failed = _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-    return None if failed else fields.unpack(info.raw)
-
-
 def _interface_of(descriptor: int) -> str | None:
-    # With SOCK_NONBLOCK, Python leaves the blocking mode of the library's socket unchanged.
-    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-    with contextlib.suppress(OSError), socket.socket(type=kind, fileno=os.dup(descriptor)) as copy:
+    with contextlib.suppress(OSError), borrow_socket(descriptor) as copy:
         peer = copy.getpeername()[0]
         interface = network.route_interface(peer, copy.getsockname()[0])
         if interface == network.LOOPBACK:

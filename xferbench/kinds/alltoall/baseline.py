@@ -13,9 +13,8 @@ class TorchExchange(Exchange):
         super().__init__(group, shape)
         returned = Buffer((min(shape.ranks, shape.top_k) * shape.tokens, shape.hidden), torch.bfloat16)
         traffic = Buffer((shape.ranks, shape.ranks), torch.int32)
-        self._buffers = open_receive_buffers(
-            group, shape.receive_buffers() | {"returned": returned, "traffic": traffic}
-        )
+        layout = shape.receive_buffers() | {"returned": returned, "traffic": traffic}
+        self._buffers = self.owning(open_receive_buffers(group, layout))
         self.outputs = shape.outputs().allocate(group.device)
         self.path = f"all-to-all by {self._buffers.path}"
 
@@ -44,6 +43,3 @@ class TorchExchange(Exchange):
 
     def poison_combine(self) -> None:
         poison(self.combined, self._buffers.own("returned"))
-
-    def close(self) -> None:
-        self._buffers.close()

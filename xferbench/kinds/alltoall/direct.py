@@ -18,9 +18,8 @@ class _HeapExchange(Exchange):
     def __init__(self, group: Group, shape: Shape, extra_buffers: Layout | None = None) -> None:
         super().__init__(group, shape)
         counts = Buffer((shape.ranks,), torch.int32)
-        self.heap = Heap(
-            group, {**shape.receive_buffers(), "outputs": shape.outputs(), "counts": counts, **(extra_buffers or {})}
-        )
+        layout = {**shape.receive_buffers(), "outputs": shape.outputs(), "counts": counts, **(extra_buffers or {})}
+        self.heap = self.owning(Heap(group, layout))
         self.outputs = self.heap.own("outputs")
         self._starts = torch.arange(shape.ranks, dtype=torch.int32, device=group.device) * shape.tokens
 
@@ -30,9 +29,6 @@ class _HeapExchange(Exchange):
 
     def poison_dispatch(self) -> None:
         poison(*map(self.heap.own, ("tokens", "metadata", "outputs", "counts")))
-
-    def close(self) -> None:
-        self.heap.close()
 
 
 class CpuExchange(_HeapExchange):

@@ -10,6 +10,7 @@ from xferbench.errors import UsageError
 from xferbench.kinds.alltoall.options import experts_per_rank
 from xferbench.ranks.group import Group
 from xferbench.ranks.heap import Buffer, Layout, layout_bytes
+from xferbench.resources import Resource
 
 SCALE_BLOCK = 128
 _POISON = 0xFF  # NaN in every floating-point type, and -1 as an integer
@@ -102,13 +103,14 @@ def poison(*tensors: Tensor) -> None:
         tensor.view(torch.uint8).fill_(_POISON)
 
 
-class Exchange(abc.ABC):
+class Exchange(Resource, abc.ABC):
     """Implements one method. `dispatch` and `combine` only start work; except with `step`, the caller adds barriers."""
 
     path: str
     outputs: Tensor  # where the experts leave one row for each received row
 
     def __init__(self, group: Group, shape: Shape) -> None:
+        super().__init__()
         self.group, self.shape = group, shape
         self.count = 0
         self.inputs = {name: buffer.allocate(group.device) for name, buffer in shape.inputs().items()}
@@ -169,6 +171,3 @@ class Exchange(abc.ABC):
     def check(self) -> None:
         """Raises if a rank has been lost."""
         self.group.group_client.check()
-
-    @abc.abstractmethod
-    def close(self) -> None: ...

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from xferbench.backends.support import environment
+
 _ALGORITHM = re.compile(r"Bytes -> Algo (\w+) proto (\w+)")
 _CONNECTION = re.compile(r" via (?:(P2P|SHM)\b|((?:COLL)?NET/[^/\n]+)/(\d+)(?:\(\d+\))?(/GDRDMA)?)")
 _DEVICE_LIST = re.compile(r"NET/(\w+) : Using (.*)")
@@ -48,7 +50,6 @@ def captured_log(reread_settings: Callable[[], None]) -> Iterator[Callable[[], s
     descriptor, level = os.memfd_create("nccl-log"), os.environ.get("NCCL_DEBUG", "").upper()
     path = f"/proc/self/fd/{descriptor}"
     ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET,TUNING", "NCCL_DEBUG_FILE": path}
-    theirs = {name: os.environ[name] for name in ours if name in os.environ}
     is_over = threading.Event()
 
     def echo(file: TextIO) -> None:
@@ -58,16 +59,12 @@ def captured_log(reread_settings: Callable[[], None]) -> Iterator[Callable[[], s
                 is_last = is_over.wait(_ECHO_INTERVAL_S)
                 sys.stderr.writelines(line for line in file if level != "WARN" or " NCCL WARN " in line)
 
-    os.environ.update(ours)
-    reread_settings()
     if level in ("WARN", "INFO", "TRACE"):
         threading.Thread(target=echo, args=[open(path, errors="replace")], name="NCCL log", daemon=True).start()  # noqa: SIM115
     try:
-        with open(descriptor, errors="replace") as log:
+        with environment.overrides(ours, is_exclusive=False), open(descriptor, errors="replace") as log:
+            reread_settings()
             yield log.read
     finally:
         is_over.set()
-        for name in ours:
-            del os.environ[name]
-        os.environ.update(theirs)
         reread_settings()
