@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from xferbench.errors import UsageError
 from xferbench.kinds.kv.options import KvOptions
 from xferbench.kinds.kv.paged_cache import AttentionSpan
-from xferbench.kinds.kv.planner import read_kv_transfers, read_models
+from xferbench.kinds.kv.planner import plan_kv, read_kv_transfers, read_models
 
 
 def sized(model_type, layers, hidden, heads, kv_heads=None, **others):
@@ -225,6 +225,13 @@ def test_kvbenchs_own_numbers(yaml_pair, model, access, tp, pp, shape):
     ]:
         (plan,) = plans_of(**yaml_pair(model, text), **options)
         assert (plan.block_bytes, plan.batch) == shape
+
+
+def test_with_kvbenchs_files_one_rank_needs_its_share_of_a_load(yaml_pair):
+    config = "strategy:\n  tp_size: 4\n  pp_size: 2\nruntime:\n  isl: 1024\n"
+    (plan,) = plan_kv(KvOptions(**yaml_pair(QWEN, config), rate=100))
+    assert plan.loads[0].all_ranks_gb_s == pytest.approx(100 * plan.request_bytes / 1e9)
+    assert plan.loads[0].rank_gb_s == pytest.approx(plan.loads[0].all_ranks_gb_s / 8, rel=0.01)
 
 
 def test_kvbench_sizes_gqa_by_the_weights_type_and_mla_by_the_caches(yaml_pair):

@@ -103,6 +103,8 @@ def _loads(transfer: KvTransfer, counts: Counter[int], rates: tuple[float, ...])
     weights = list(counts.values()) or [1]
     rank_gb = fmean([plan.total_bytes for plan in plans], weights) / 1e9
     all_ranks_gb = fmean([plan.request_bytes for plan in plans], weights) / 1e9
+    if transfer.plan.access_pattern:  # kvbench's transfer holds the blocks of all ranks
+        rank_gb /= transfer.plan.tp * transfer.plan.pp
     return tuple(
         LoadPlan(requests_per_s=rate, rank_gb_s=rate * rank_gb, all_ranks_gb_s=rate * all_ranks_gb) for rate in rates
     )
