@@ -17,6 +17,7 @@ from xferbench.gpu.transfer_builder import FarEnd
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
+from xferbench.units import MIB
 
 
 @dataclass
@@ -87,9 +88,9 @@ class _IpcLink(Link):
     def engines(self, job: Job) -> list[str]:
         far = job.blocks.local if self._is_far["local"] else job.blocks.remote if self._is_far["remote"] else None
         candidates = engines.candidates(self._gpu, job.blocks, far, job.max_sms)
-        # To or from DRAM, a block large enough to have graphs moves faster by the copy engine than by any kernel.
-        is_one_pcie_block = self._pinned and job.blocks.batch == 1
-        return [engine for engine in candidates if not (is_one_pcie_block and engine == "kernel-graph")]
+        # Across PCIe the copy engine is quickest for one large block, and building a graph for each slot takes long.
+        is_large_pcie_block = self._pinned and job.blocks.batch == 1 and job.blocks.block_bytes >= MIB
+        return [engine for engine in candidates if not (is_large_pcie_block and engine == "kernel-graph")]
 
     def _far_end(self, op: str) -> FarEnd | None:
         source, destination = ("local", "remote") if op == "write" else ("remote", "local")
