@@ -6,6 +6,7 @@
 #include <nvshmem_host.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <vector>
 
 static double put_gb_s(char *heap, size_t size_bytes, cudaStream_t stream, double least_s)
 {
@@ -36,7 +37,12 @@ int main(int count, char **sizes)
         nvshmemx_set_attr_uniqueid_args(pe, 2, &id, &attributes) ||
         nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes))
         return 1;
-    char *heap = (char *)nvshmem_malloc(atol(sizes[count - 1]));
+    std::vector<char> data(atol(sizes[count - 1]));  // Random, as xferbench's is, in place of a new heap's zeros.
+    for (char &byte : data)
+        byte = (char)random();
+    char *heap = (char *)nvshmem_malloc(data.size());
+    if (cudaMemcpy(heap, data.data(), data.size(), cudaMemcpyDefault))
+        return 1;
     for (int i = 1; i < count && pe == 0; i++) {
         put_gb_s(heap, atol(sizes[i]), stream, 0.05);
         printf("%g\n", put_gb_s(heap, atol(sizes[i]), stream, 0.2));
