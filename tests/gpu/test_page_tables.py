@@ -31,7 +31,7 @@ WITH_A_STAND_IN_GEMM = """if True:
             step_until_now(50_000)
     ends_ns.append(time.monotonic_ns())
     pair.Pair.run, beside.Gemm = run_beside, Gemm
-    beside._GEMM_TIMING_S["decode"] = beside._PAUSE_S = beside._TRIAL_S = 0.01
+    beside._GEMM_TIMING_S = beside._PAUSE_S = beside._TRIAL_S = 0.01
     runpy.run_module("xferbench", run_name="__main__")
 """
 

@@ -141,7 +141,8 @@ int xb_gpu_launch_copy(const xb_gpu_copy *copy, xb_pieces pieces, void *stream)
     if (copy->pace_gb_s > 0)
         pieces.piece_ps = (uint32_t)(1e3 * (double)pieces.block_bytes / (double)pieces.per_block / copy->pace_gb_s);
     uint64_t grid = (pieces.count + groups - 1) / groups;
-    return xb_gpu_launch(copy, copy->max_sms ? xb_min(copy->max_sms, grid) : grid, threads, (void *[]){&pieces}, stream);
+    grid = copy->max_sms ? xb_min(copy->max_sms, grid) : grid;
+    return xb_gpu_launch(copy, grid, threads, (void *[]){&pieces}, stream);
 }
 
 XB_EXPORT int xb_gpu_post_kernel(void *context, uint64_t slot)

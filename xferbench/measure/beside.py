@@ -19,9 +19,9 @@ from xferbench.results.model import Beside, BesideTrial
 from xferbench.sweep.case import Case, burst_bytes
 from xferbench.units import gb_per_s
 
-# A prefill GEMM reaches the GPU's power limit, which then slows it by up to a tenth for a moment, once every second.
+# Either GEMM reaches the GPU's power limit, which then slows it by up to a tenth for a moment, once every second.
 # So it is warmed up and timed for whole seconds.
-_GEMM_TIMING_S = {"prefill": 1.0, "decode": 0.25}
+_GEMM_TIMING_S = 1.0
 _PAUSE_S = 0.2
 _TRIAL_S = 0.15  # a trial must outlast many GEMM steps
 _PCIE_SMS, _VRAM_SMS = (2, 4), (4, 16, 64)  # a few SMs fill a PCIe link
@@ -55,7 +55,7 @@ class ConcurrentGemm:
         pair.enter("preparing the GEMM", LOAD_ALLOWANCE_S)
         bursts: dict[_Setting, tuple[float, Span]] = {}
         with Gemm(gpu.index, self._workload).running() as ends_ns:
-            time.sleep(_GEMM_TIMING_S[self._workload] + _PAUSE_S)
+            time.sleep(_GEMM_TIMING_S + _PAUSE_S)
             alone = [_pause(_PAUSE_S)]
             for engine, max_sms, pace_gb_s in settings:
                 pair.case = replace(case, max_sms=max_sms, pace_gb_s=pace_gb_s)
@@ -83,16 +83,16 @@ class ConcurrentGemm:
         gemm = Gemm(_driving_gpu(pair).index, self._workload)
         passes.measure(pair, self._transfer_alone, lambda: None)
         pair.enter("running the GEMM")
-        samples.spans, case, timing_s = [], pair.case, _GEMM_TIMING_S[self._workload]
-        # A steady pass ends after half of its time.
-        pair.case = replace(case, schedule=replace(case.schedule, measure_s=case.schedule.measure_s or 2 * timing_s))
+        samples.spans, case = [], pair.case
+        measure_s = case.schedule.measure_s or 2 * _GEMM_TIMING_S  # a steady pass ends after half of its time
+        pair.case = replace(case, schedule=replace(case.schedule, measure_s=measure_s))
         with gemm.running() as ends_ns:
-            time.sleep(timing_s + _PAUSE_S)
-            before = _pause(timing_s)
+            time.sleep(_GEMM_TIMING_S + _PAUSE_S)
+            before = _pause(_GEMM_TIMING_S)
             passes.measure(pair, samples, save)
             pair.enter("running the GEMM")
             time.sleep(_PAUSE_S)
-            after = _pause(timing_s)
+            after = _pause(_GEMM_TIMING_S)
         pair.case = case
         for total, spans in ((self._gemm_alone, [before, after]), (self._gemm_beside, samples.spans)):
             total += (gemm.step_flop * steps_within(ends_ns, spans), sum(end - start for start, end in spans) / 1e9)
