@@ -47,7 +47,8 @@ def test_a_search_ends_in_a_decision(cli):
     search = "--backend shm --op-type write --tokens 64,256 --num-iter 100 --repeats 2 --max-p99-ms"
     outcome = cli(TINY, search, "1e-6")
     assert "No choice kept p99 within 1e-06 ms" in outcome.stdout
-    outcome = cli(TINY, search, "60000 --repeats 1")
+    # These requests take milliseconds, so that waiting for a busy core does not saturate every rate.
+    outcome = cli(TINY, search, "60000 --repeats 1 --tokens 32k --total-buffer-size 128M")
     (point,) = outcome.verified_points()
     assert point["stream"]["requests"] == 100 and not point["stream"]["saturated"]
     assert f"at {point['stream']['offered_per_s']:g} requests/s." in outcome.stdout
