@@ -8,6 +8,26 @@ from tests.fixtures.harness import SMALL
 
 VRAM = "--initiator-seg-type vram --target-seg-type vram --block-size 70001"
 ON_BOTH = ["fake", pytest.param("real", marks=pytest.mark.gpu)]
+TWO_RANKS_TRY_HANDLES = """
+import multiprocessing, os, types
+from xferbench.gpu import driver
+from xferbench.ranks.sharing import try_vram_handles
+
+ends = multiprocessing.Pipe()
+child = os.fork()
+rank = 0 if child else 1
+ends[1 - rank].close()
+
+def gather(value, kind):
+    ends[rank].send(value)
+    other = ends[rank].recv()
+    return [other, value] if rank else [value, other]
+
+problems = gather(try_vram_handles(types.SimpleNamespace(rank=rank, gather=gather), driver.device(0)), str)
+if child:
+    os.waitpid(child, 0)
+    print(*problems, sep="\\n")
+"""
 
 
 @pytest.mark.parametrize("place", ON_BOTH)
@@ -36,6 +56,18 @@ def test_a_hidden_gpu_whose_handle_does_not_open_is_named(cli, fake_gpu):
     env = fake_gpu | {"FAKE_GPUS": "1", "FAKE_GPU_NO_IPC": "open"}
     error = cli(f"initiator --target {target.address} --backend cuda-ipc", VRAM, *SMALL, env=env).error
     assert "does not see its GPU GPU-0202" in error and "CUDA_VISIBLE_DEVICES" in error
+
+
+@pytest.mark.parametrize("place", ON_BOTH)
+def test_ranks_that_can_open_each_others_vram_report_no_problem(cli, fake_gpu, place):
+    outcome = cli(program=(sys.executable, "-c", TWO_RANKS_TRY_HANDLES), env=fake_gpu if place == "fake" else None)
+    assert outcome.stdout.splitlines() == ["None", "None"]
+
+
+def test_ranks_that_cannot_open_each_others_vram_name_the_peer(cli, fake_gpu):
+    outcome = cli(program=(sys.executable, "-c", TWO_RANKS_TRY_HANDLES), env=fake_gpu | {"FAKE_GPU_NO_IPC": "open"})
+    first, second = outcome.stdout.splitlines()
+    assert "rank 0 cannot open the VRAM of rank 1" in first and "rank 1 cannot open the VRAM of rank 0" in second
 
 
 def test_a_mig_slice_has_its_own_kind_of_uuid_and_is_found_by_torchs(cli, fake_gpu):
