@@ -1,7 +1,6 @@
 """The cuda-ipc backend: a GPU copies to or from the target's VRAM or pinned DRAM, which the initiator maps."""
 
 import os
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -9,7 +8,7 @@ from msgspec import structs
 from xferbench.backends.contract import Exposure, Job, Link, Offer, Route, Setup
 from xferbench.backends.support.handoff import Handle, cannot_open, find_peer_gpu
 from xferbench.backends.support.one_sided import OneSided
-from xferbench.core.transfer import NativeTransfer, Transfer
+from xferbench.core.transfer import Memory, NativeTransfer, Transfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.gpu import driver, engines, vendor_info, vmm
 from xferbench.gpu.reuse import TransferCache
@@ -17,7 +16,6 @@ from xferbench.gpu.transfer_builder import FarEnd
 from xferbench.memory.dram import DramRegion
 from xferbench.memory.region import Region
 from xferbench.memory.vram import VramRegion
-from xferbench.units import MIB
 
 
 @dataclass
@@ -31,7 +29,7 @@ class _GpuView:
 class _IpcLink(Link):
     def __init__(self, region: Region, peer: Handle, peer_seg: str) -> None:
         super().__init__()
-        self._pinned: dict[DramRegion, ExitStack] = {}  # closing the stack unpins the region
+        self._pinned: list[driver.PinnedMemory] = []
         with self.closing_on_error():
             peer_gpu = find_peer_gpu(peer) if peer_seg == "vram" else None
             own_gpu = region.gpu if isinstance(region, VramRegion) else None
@@ -39,6 +37,7 @@ class _IpcLink(Link):
             self._path = "one GPU" if own_gpu and peer_seg == "vram" else "pinned DRAM"
             self._is_far = {"local": own_gpu is None, "remote": own_gpu is not None and peer_gpu is not own_gpu}
             self._local = self._pin(region) if isinstance(region, DramRegion) else region
+            self._remote: Memory
             if peer_seg != "vram":
                 self._remote = self._pin(self.owning(DramRegion.attach(peer.descriptors[0], region.size_bytes)))
             else:
@@ -53,9 +52,9 @@ class _IpcLink(Link):
             self.cleanup.callback(self._cache.clear)
             self._kernel_unavailable_reason = engines.kernel_unavailable_reason(self._gpu)
 
-    def _pin(self, region: DramRegion) -> _GpuView:
-        self._pinned[region] = pinning = self.owning(ExitStack())
-        return _GpuView(self._gpu.pin(region.address, region.size_bytes, pinning), region.size_bytes)
+    def _pin(self, region: DramRegion) -> driver.PinnedMemory:
+        self._pinned.append(self.owning(driver.PinnedMemory(self._gpu, region.address, region.size_bytes)))
+        return self._pinned[-1]
 
     def _open(self, peer: Handle, peer_gpu: driver.Device | None, size_bytes: int) -> _GpuView:
         if peer_gpu is not self._gpu:
@@ -87,10 +86,7 @@ class _IpcLink(Link):
 
     def engines(self, job: Job) -> list[str]:
         far = job.blocks.local if self._is_far["local"] else job.blocks.remote if self._is_far["remote"] else None
-        candidates = engines.candidates(self._gpu, job.blocks, far, job.max_sms)
-        # Across PCIe the copy engine is quickest for one large block, and building a graph for each slot takes long.
-        is_large_pcie_block = self._pinned and job.blocks.batch == 1 and job.blocks.block_bytes >= MIB
-        return [engine for engine in candidates if not (is_large_pcie_block and engine == "kernel-graph")]
+        return engines.candidates(self._gpu, job.blocks, far, job.max_sms, is_over_pcie=bool(self._pinned))
 
     def _far_end(self, op: str) -> FarEnd | None:
         source, destination = ("local", "remote") if op == "write" else ("remote", "local")
@@ -119,9 +115,8 @@ class _IpcLink(Link):
         return transfer
 
     def reregister(self) -> None:
-        for region, pinning in self._pinned.items():
-            pinning.close()
-            self._gpu.pin(region.address, region.size_bytes, pinning)
+        for memory in self._pinned:
+            memory.register()
 
 
 class CudaIpc(OneSided):

@@ -2,7 +2,6 @@
 
 import mmap
 from collections import deque
-from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from xferbench.backends.contract import Job, Link, Setup
@@ -92,7 +91,7 @@ class _CopyLink(Link):
     def __init__(self, region: Region, peer: Handle, setup: Setup) -> None:
         super().__init__()
         self._warnings: list[str] = []
-        self._pinned: list[tuple[driver.Device, int, int, ExitStack]] = []
+        self._pinned: driver.PinnedMemory | None = None
         self._tensors: list[Tensor] = []  # This side's tensor, and then the target's.
         self.cleanup.callback(self._tensors.clear)
         with self.closing_on_error(), tensors.failing_as("opening the target's tensor"):
@@ -128,7 +127,12 @@ class _CopyLink(Link):
         if not gpus:
             self._path = f"shared memory, intra-op threads: {torch.get_num_threads()}"
         elif dram:
-            self._staged = not self._pin(dram[0], driver.device(gpus[0]))
+            gpu = driver.device(gpus[0])
+            try:
+                self._pinned = self.owning(driver.PinnedMemory(gpu, dram[0].data_ptr(), len(dram[0])))
+            except driver.GpuError as error:
+                self._warnings.append(f"the DRAM could not be pinned, which slows copies: {error}")
+                self._staged = True
             self._path = "pageable DRAM" if self._staged else "pinned DRAM"
         elif is_hidden:
             self._path = f"peer access from GPU {gpus[0]} to a hidden one"
@@ -138,19 +142,9 @@ class _CopyLink(Link):
             self._staged = not torch.cuda.can_device_access_peer(*gpus)
             self._path = "staged through the host" if self._staged else "peer access"
 
-    def _pin(self, tensor: "Tensor", gpu: driver.Device) -> bool:
-        try:
-            gpu.pin(tensor.data_ptr(), len(tensor), pinning := self.owning(ExitStack()))
-        except driver.GpuError as error:
-            self._warnings.append(f"the DRAM could not be pinned, which slows copies: {error}")
-            return False
-        self._pinned.append((gpu, tensor.data_ptr(), len(tensor), pinning))
-        return True
-
     def reregister(self) -> None:
-        for gpu, address, size_bytes, pinning in self._pinned:
-            pinning.close()
-            gpu.pin(address, size_bytes, pinning)
+        if self._pinned:
+            self._pinned.register()
 
     def prepare(self, job: Job) -> Transfer:
         near = BlockViews(self._tensors[0], job.blocks.local, job.blocks.block_bytes)

@@ -11,14 +11,6 @@ enum { MAX_QPS = 64, MAX_LIST_LENGTH = 32, MAX_LISTS = 1024, REAPED_AT_ONCE = 16
 
 /* These mirror <infiniband/verbs.h>, so that building needs no RDMA headers. */
 enum { SEND_SIGNALED = 2 };
-enum {
-    WC_LOC_PROT_ERR = 4,
-    WC_WR_FLUSH_ERR = 5,
-    WC_REM_INV_REQ_ERR = 9,
-    WC_REM_ACCESS_ERR = 10,
-    WC_REM_OP_ERR = 11,
-    WC_RETRY_EXC_ERR = 12,
-};
 
 typedef struct {
     uint64_t addr;
@@ -47,6 +39,7 @@ typedef struct {
     const char *name;
     void *cq, *qps[MAX_QPS];
     uint32_t qp_count, queue_depth;
+    uint32_t failed_status, vendor_error; /* from the completion that failed, for Python to explain */
 } verbs_queues;
 
 /* The state that all transfers of one thread share. Python allocates it zeroed, and fills in `queues`. */
@@ -73,27 +66,6 @@ typedef struct {
 
 XB_EXPORT const size_t xb_verbs_lane_bytes = sizeof(verbs_lane);
 
-static const char *explain(uint32_t status)
-{
-    switch (status) {
-    case WC_RETRY_EXC_ERR:
-        return "retries exceeded, as the peer's NIC did not answer; check that both ports are up and on one network, "
-               "and the switches' MTU, --gid-index and --traffic-class";
-    case WC_REM_ACCESS_ERR:
-        return "remote access error, as the peer's NIC refused the memory; the peer may have freed it";
-    case WC_REM_OP_ERR:
-        return "remote operation error, as the peer's NIC could not reach its memory; check ACS and the IOMMU there";
-    case WC_LOC_PROT_ERR:
-        return "local protection error, as the NIC could not reach this side's memory; check ACS and the IOMMU";
-    case WC_REM_INV_REQ_ERR:
-        return "the peer's NIC found the request invalid; check that both ports have the same MTU";
-    case WC_WR_FLUSH_ERR:
-        return "the connection was shut down, as after a reset of the NIC; see dmesg";
-    default:
-        return "the NIC reported an error; see dmesg";
-    }
-}
-
 static int reap(verbs_lane *lane)
 {
     verbs_wc completions[REAPED_AT_ONCE];
@@ -101,9 +73,11 @@ static int reap(verbs_lane *lane)
     if (count <= 0)
         return count ? xb_fail("RDMA %s: the completion queue failed; see dmesg", lane->queues.name) : XB_PENDING;
     for (const verbs_wc *completion = completions; completion < completions + count; completion++) {
-        if (completion->status)
-            return xb_fail("RDMA %s: %s (status %u, vendor error 0x%x)", lane->queues.name,
-                           explain(completion->status), completion->status, completion->vendor_err);
+        if (completion->status) {
+            lane->queues.failed_status = completion->status;
+            lane->queues.vendor_error = completion->vendor_err;
+            return XB_FAILED;
+        }
         lane->lists[completion->wr_id].is_done = 1;
     }
     for (uint64_t oldest; lane->lists[oldest = lane->completed_lists % MAX_LISTS].is_done; lane->completed_lists++) {

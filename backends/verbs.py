@@ -22,7 +22,7 @@ from xferbench.backends.support.verbs_connection import (
     qp_numbers,
 )
 from xferbench.backends.support.verbs_ports import usable_ports
-from xferbench.core.transfer import Blocks, NativeTransfer, Transfer
+from xferbench.core.transfer import Blocks, NativeTransfer
 from xferbench.errors import RunError, Unavailable
 from xferbench.memory.region import Region
 from xferbench.system import verbs_abi as abi
@@ -37,6 +37,17 @@ _LISTS_IN_FLIGHT = 4  # with fewer, the NIC would idle while a completed list is
 _MIN_QUEUE_DEPTH, _LANE_REQUESTS = 128, 1024
 _GID_TYPES = {abi.IBV_GID_TYPE_ROCE_V1: "RoCE v1", abi.IBV_GID_TYPE_ROCE_V2: "RoCE v2"}
 _FIRST_BYTE = Blocks(1, np.zeros((1, 1), np.uint64), np.zeros((1, 1), np.uint64))
+_COMPLETION_ERRORS = {  # the cause and the remedy, by ibv_wc_status
+    4: ("local protection error, as the NIC could not reach this side's memory", "check ACS and the IOMMU"),
+    5: ("the connection was shut down, as after a reset of the NIC", "see dmesg"),
+    9: ("the peer's NIC found the request invalid", "check that both ports have the same MTU"),
+    10: ("remote access error, as the peer's NIC refused the memory", "the peer may have freed it"),
+    11: ("remote operation error, as the peer's NIC could not reach its memory", "check ACS and the IOMMU there"),
+    12: (
+        "retries exceeded, as the peer's NIC did not answer",
+        "check that both ports are up and on one network, and the switches' MTU, --gid-index and --traffic-class",
+    ),
+}
 
 
 class _VerbsQueues(ctypes.Structure):
@@ -46,8 +57,7 @@ class _VerbsQueues(ctypes.Structure):
         ("name", c_char_p),
         ("cq", c_void_p),
         ("qps", c_void_p * MAX_QPS),
-        ("qp_count", c_uint32),
-        ("queue_depth", c_uint32),
+        *((name, c_uint32) for name in ("qp_count", "queue_depth", "failed_status", "vendor_error")),
     )
 
 
@@ -62,6 +72,20 @@ class _VerbsContext(ctypes.Structure):
 
 
 _LANE_BYTES = ctypes.c_size_t.from_address(core.address_of("xb_verbs_lane_bytes")).value
+
+
+class _VerbsTransfer(NativeTransfer):
+    def cause_and_remedy(self) -> tuple[str, ...]:
+        """Explains the call that has just failed. Only a failed completion has a remedy of its own."""
+        queues = _VerbsQueues.from_address(self.context.lane)
+        if not queues.failed_status:
+            return (str(core.last_error()),)
+        cause, remedy = _COMPLETION_ERRORS.get(queues.failed_status, ("the NIC reported an error", "see dmesg"))
+        codes = f"status {queues.failed_status}, vendor error {queues.vendor_error:#x}"
+        return f"RDMA {queues.name.decode()}: {cause} ({codes})", remedy
+
+    def last_error(self) -> RunError:
+        return RunError("; ".join(self.cause_and_remedy()))
 
 
 class _VerbsExposure(Exposure):
@@ -143,15 +167,14 @@ class _VerbsLink(Link):
         transfer, deadline_s = self.prepare(Job("read", _FIRST_BYTE)), time.monotonic() + self._setup.timeout_s
         try:
             transfer.post(0)
-            while not transfer.poll():
-                if time.monotonic() > deadline_s:
-                    raise RunError(f"RDMA {self._name.decode()}: no answer came; check that both are on one network")
+            while not (is_done := transfer.poll()) and time.monotonic() < deadline_s:
                 time.sleep(1e-4)
-        except RunError as error:
-            cause, _, remedy = str(error).partition("; ")
-            raise Unavailable(cause, remedy) from None
+        except RunError:
+            raise Unavailable(*transfer.cause_and_remedy()) from None
+        if not is_done:
+            raise Unavailable(f"RDMA {self._name.decode()}: no answer came", "check that both are on one network")
 
-    def prepare(self, job: Job) -> Transfer:
+    def prepare(self, job: Job) -> _VerbsTransfer:
         own, far, blocks = self._own, self._far, job.blocks
         piece_bytes = min(blocks.block_bytes, own.address.max_message_bytes, far.port.max_message_bytes)
         if self._qp_count > 1:
@@ -171,7 +194,7 @@ class _VerbsLink(Link):
             list_length=max(1, min(longest, transfers_per_list * requests)),
             may_wait=transfers_per_list > 1,
         )
-        transfer = NativeTransfer(self._path, context, "xb_verbs_post", "xb_verbs_poll")
+        transfer = _VerbsTransfer(self._path, context, "xb_verbs_post", "xb_verbs_poll")
         transfer.traits = self._traits
         if not own.address.is_roce and (own.options.flow_label or own.options.traffic_class):
             transfer.warnings.append("within an InfiniBand subnet, --flow-label and --traffic-class have no effect")

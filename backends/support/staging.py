@@ -38,7 +38,7 @@ class Staging(Resource):
             with self.closing_on_error():
                 # Ordinary pages, pinned afterwards: O_DIRECT accepts those for certain.
                 self._memory = self.owning(DramRegion.allocate(lanes * self._lane_bytes))
-                gpu.pin(self._memory.address, self._memory.size_bytes, self.cleanup)
+                self.owning(driver.PinnedMemory(gpu, self._memory.address, self._memory.size_bytes))
                 for _ in range(lanes):
                     events = [gpu.create_event(self.cleanup) for _ in range(max_cells)]
                     self._queues.append((gpu.create_stream(self.cleanup), handle_array(events)))

@@ -91,6 +91,15 @@ def test_a_fault_gets_one_line_in_an_operators_words(cli, nics, devices, options
     assert words in outcome.error
 
 
+def test_ports_that_cannot_reach_each_other_are_skipped_with_the_cause_and_the_remedy_apart(cli, nics):
+    nics.add("nic0")
+    nics.add("nic1", network=1)
+    outcome = run(cli, nics, "--backend verbs,null --device-list nic0 --target-device-list nic1")
+    (point,) = [point for point in outcome.points if point["backend"] == "verbs"]
+    assert point["cause"].endswith("did not answer (status 12, vendor error 0x0)")
+    assert point["remedy"].startswith("check that both ports are up") and point["remedy"].endswith("--traffic-class")
+
+
 def test_too_little_locked_memory_names_ulimit(cli, nics):
     nics.add("mlx5_0", max_locked_bytes=65536)
     outcome = cli("run --backend verbs", ONE_POINT, env=nics.env(), prefix=["prlimit", "--memlock=65536"])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xferbench import core
+from xferbench.errors import RunError
 from xferbench.resources import Resource
 from xferbench.traits import Traits
 
@@ -110,7 +111,11 @@ class Transfer(Resource):
 
     def failure(self) -> BaseException:
         """Returns the error that made `post` or `poll` fail on this thread."""
-        return self.error or core.last_error()
+        return self.error or self.last_error()
+
+    def last_error(self) -> RunError:
+        """Returns the error of the C function that has just failed on this thread."""
+        return core.last_error()
 
     def close(self) -> None:
         self._hooks = None
@@ -159,10 +164,10 @@ class NativeTransfer(Transfer):
         self._hooks = self._native = core.Hooks(None if context is None else ctypes.addressof(context), *addresses)
 
     def post(self, slot: int) -> bool:
-        return _is_done(_POST(self._native.post)(self._native.context, slot))
+        return self._is_done(_POST(self._native.post)(self._native.context, slot))
 
     def poll(self) -> bool:
-        return _is_done(_POLL(self._native.poll)(self._native.context))
+        return self._is_done(_POLL(self._native.poll)(self._native.context))
 
     def enter_thread(self) -> None:
         self._enter_thread()
@@ -170,11 +175,10 @@ class NativeTransfer(Transfer):
     def leave_thread(self) -> None:
         self._leave_thread()
 
-
-def _is_done(state: int) -> bool:
-    if state == core.FAILED:
-        raise core.last_error()
-    return state == core.DONE
+    def _is_done(self, state: int) -> bool:
+        if state == core.FAILED:
+            raise self.last_error()
+        return state == core.DONE
 
 
 stopping: Callable[[], int] = core.function("xb_stopping", ctypes.c_int)

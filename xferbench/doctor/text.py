@@ -62,7 +62,8 @@ def _matrix(probes: Sequence[Probe], numbers: dict[tuple[str | None, str | None]
     for probe in probes:
         mark = f" [{numbers[probe.cause, probe.remedy]}]" if probe.cause else ""
         cells.setdefault(probe.backend, {})[_pair(probe)] = _CELLS[probe.status] + mark
-    pairs = sorted(set(map(_pair, probes)), key=lambda pair: (not pair.endswith("ram"), pair))
+    memory_first = sorted(probes, key=lambda probe: (probe.target_seg not in ("dram", "vram"), _pair(probe)))
+    pairs = list(dict.fromkeys(map(_pair, memory_first)))
     rows = [[backend, *(row.get(pair, "") for pair in pairs)] for backend, row in cells.items()]
     return TextTable(["backend", *pairs], rows, left={"backend", *pairs})
 

@@ -15,6 +15,7 @@ from xferbench.gpu.hip import Hip
 from xferbench.gpu.vendor import GpuError as GpuError
 from xferbench.gpu.vendor import Vendor
 from xferbench.gpu.vendor_info import VendorInfo
+from xferbench.resources import Resource
 
 _NON_BLOCKING_STREAM = 1
 _HIGHEST_PRIORITY = -100  # the driver clamps this to its highest stream priority
@@ -185,12 +186,6 @@ class Device:
         cleanup.callback(self._call, "cuMemFreeHost", address)
         return address
 
-    def pin(self, address: int, size_bytes: int, cleanup: ExitStack) -> int:
-        """Page-locks host memory, and returns the address by which the GPU reaches it."""
-        self._call("cuMemHostRegister_v2", address, size_bytes, _PORTABLE_AND_MAPPED)
-        cleanup.callback(self._call, "cuMemHostUnregister", address)
-        return self._get("cuMemHostGetDevicePointer_v2", address, 0)
-
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         """Copies between any two host or GPU addresses, and waits until the copy is complete."""
         self.activate()
@@ -263,3 +258,20 @@ class Device:
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         self._call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, 0, pointers, 0)
         self._call("cuStreamSynchronize", 0)
+
+
+class PinnedMemory(Resource):
+    """Keeps host memory page-locked until it is closed. The GPU reaches the memory at `address`."""
+
+    def __init__(self, gpu: Device, host_address: int, size_bytes: int) -> None:
+        super().__init__()
+        self._gpu, self._host_address, self.size_bytes = gpu, host_address, size_bytes
+        with self.closing_on_error():
+            self.register()
+
+    def register(self) -> None:
+        """Registers the memory with the driver, in place of any earlier registration."""
+        self.close()
+        self._gpu._call("cuMemHostRegister_v2", self._host_address, self.size_bytes, _PORTABLE_AND_MAPPED)
+        self.cleanup.callback(self._gpu._call, "cuMemHostUnregister", self._host_address)
+        self.address = self._gpu._get("cuMemHostGetDevicePointer_v2", self._host_address, 0)

@@ -35,13 +35,17 @@ _FIRST_BULK_ARCHITECTURE = 90
 _fill_graph = core.function("xb_gpu_fill_graph", ctypes.c_int, [ctypes.POINTER(GpuCopy), c_uint64, c_void_p, c_void_p])
 
 
-def candidates(device: driver.Device, blocks: Blocks, far_offsets: Offsets | None, max_sms: int | None) -> list[str]:
+def candidates(
+    device: driver.Device, blocks: Blocks, far_offsets: Offsets | None, max_sms: int | None, is_over_pcie: bool
+) -> list[str]:
     """Returns the engines worth a trial. `far_offsets` locate the end outside this GPU's memory, if there is one."""
     # A server would have to build a graph for each request's pages.
     has_few_slots = blocks.slots <= _MAX_TRIED_GRAPHS and not blocks.layers
     kernels = []
     if not kernel_unavailable_reason(device):
-        kernels = ["kernel", "kernel-graph"] if has_few_slots else ["kernel"]
+        # Across PCIe the copy engine is quickest for one large block, and building a graph for each slot takes long.
+        is_large_pcie_block = is_over_pcie and blocks.batch == 1 and blocks.block_bytes >= MIB
+        kernels = ["kernel", "kernel-graph"] if has_few_slots and not is_large_pcie_block else ["kernel"]
         if far_offsets is not None and gather.is_worth_a_trial(far_offsets, blocks.block_bytes):
             kernels.append("gather")
         is_large = blocks.block_bytes * blocks.batch >= _MIN_BULK_L2_MULTIPLE * device.l2_bytes

@@ -25,7 +25,7 @@ _UNKNOWN_TURN_S, _UNKNOWN_BYTES_S = 4e-4, 1e8  # the speed assumed for the first
 
 # These are the defaults of --measure-time. A network takes longer to reach full speed than a copy to mapped memory.
 MAPPED_MEASURE_S, _UNMAPPED_MEASURE_S = 0.05, 0.2
-_BESIDE_MEASURE_S = 0.5  # the default with --beside, where a window must outlast many GEMM steps
+_BESIDE_MEASURE_S = 0.5  # With --beside, this sizes the trials and the pass without the GEMM.
 _WINDOWS = 10
 _MAX_WINDOWS = 15
 _FEWEST_WINDOWS = 3

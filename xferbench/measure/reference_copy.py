@@ -110,7 +110,7 @@ class ReferenceCopies(Resource):
         region = VramRegion.allocate(size_bytes, owner_gpu.index) if owner_gpu else DramRegion.allocate(size_bytes)
         self.owning(region).fill(0, size_bytes, seed=0)
         if copying_gpu and not owner_gpu:
-            copying_gpu.pin(region.address, region.size_bytes, self.cleanup)
+            self.owning(driver.PinnedMemory(copying_gpu, region.address, region.size_bytes))
         return region
 
 

@@ -42,7 +42,7 @@ def _paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
                 yield from (_table(table), *map(_escape, notes))
             case VerdictBlock(verdict):
                 yield f"**Verdict: {_escape(verdict.summary)}**"
-                yield "\n".join(re.sub(r"^( *)  ", r"\1- ", _escape(line)) for line in verdict.fault_lines())
+                yield "\n".join(map(_escape, verdict.fault_lines(bullet="- ")))
                 yield from (*map(_escape, verdict.scope), _table(verdict.headlines))
                 yield from _paragraphs(verdict.further_findings)
             case Finding(title=title, evidence=evidence, remedy=remedy):

@@ -72,11 +72,11 @@ class VerdictText:
         lines = [passed and f"passed: {passed}", *(f"not tested: {text}" for text in (*untested, rest) if text)]
         return list(filter(None, [*lines, self.coverage]))
 
-    def fault_lines(self) -> Iterator[str]:
+    def fault_lines(self, bullet: str = "  ") -> Iterator[str]:
         for name, part in self.faults:
-            yield f"  {name}  {'warning: ' if part.status == 'warn' else ''}{part.reason}"
+            yield f"{bullet}{name}  {'warning: ' if part.status == 'warn' else ''}{part.reason}"
             if part.remedy:
-                yield f"      remedy: {part.remedy}"
+                yield f"    {bullet}remedy: {part.remedy}"
 
     def lines(self, with_headlines: bool = True) -> list[str]:
         lines = []
