@@ -23,7 +23,7 @@ import click
 from xferbench.cli.report import report
 from xferbench.kinds.check.steps import steps_for
 from xferbench.kinds.cluster.inventory import HostInventory
-from xferbench.kinds.cluster.messages import CheckDone, FlowReport, OrderDone
+from xferbench.kinds.cluster.messages import CheckDone, FlowReport, PairDone
 from xferbench.kinds.cluster.options import ClusterOptions
 from xferbench.kinds.cluster.retest import RetestScheduler, read_earlier
 from xferbench.kinds.cluster.scheduler import ClusterScheduler
@@ -90,12 +90,12 @@ class SimulatedFleet:
         self.gpu_share: Callable[[str, int], float] = lambda host, gpu: 1  # of a healthy GPU's rate with its host
         self._spoil, self._chance, self._fabric = spoil, random.Random(seed), fabric or LeafSpine(1 << 20)
 
-    def measure(self, tasks: Sequence[Task]) -> list[OrderDone | None]:
+    def measure(self, tasks: Sequence[Task]) -> list[PairDone | None]:
         self.steps += 1
-        outcomes: list[OrderDone | None] = []
+        outcomes: list[PairDone | None] = []
         for task, share in zip(tasks, self._fabric.shares(tasks), strict=True):
-            points = [self._point(task, size_bytes, share) for size_bytes in task.order.sizes]
-            outcomes.append(done := OrderDone(points, next((p.reason for p in points if p.reason), None)))
+            points = [self._point(task, size_bytes, share) for size_bytes in task.request.sizes]
+            outcomes.append(done := PairDone(points, next((p.reason for p in points if p.reason), None)))
             if links := self._fabric.links(task):
                 hops = f"leaf{links[0][0]}", f"spine{links[0][1]}", f"leaf{links[1][0]}"
                 done.probed = FlowReport((task.flow, 0), hops=hops)
@@ -122,18 +122,18 @@ class SimulatedFleet:
         return []
 
     def _point(self, task: Task, size_bytes: int, share: float) -> ClusterPoint:
-        order, noise = task.order, self._chance.gauss(1, _NOISE)
+        request, noise = task.request, self._chance.gauss(1, _NOISE)
         rate_gb_s, latency_us = _HEALTHY_GB_S * noise * (share or 1), _LATENCY_US / noise
-        segs, count = order.segs or ("dram", "dram"), order.count or 100
-        nics = {"initiator": order.nic, "target": task.target_nic}
+        segs, count = request.segs or ("dram", "dram"), request.count or 100
+        nics = {"initiator": request.nic, "target": task.target_nic}
         point = ClusterPoint(
-            backend=order.backends[0], op=order.op, initiator_seg=segs[0], target_seg=segs[1], batch=1,
-            initiator_device=order.gpus[0], target_device=order.gpus[1], block_bytes=size_bytes, verified=True,
-            initiator_host=task.initiator, target_host=task.target, initiator_nic=order.nic, target_nic=task.target_nic,
-            rail=task.rail, flow=task.flow, step=self.steps,
+            backend=request.backends[0], op=request.op, initiator_seg=segs[0], target_seg=segs[1], batch=1,
+            initiator_device=request.gpus[0], target_device=request.gpus[1], block_bytes=size_bytes, verified=True,
+            initiator_host=task.initiator, target_host=task.target, initiator_nic=request.nic,
+            target_nic=task.target_nic, rail=task.rail, flow=task.flow, step=self.steps,
             transfers=count, bytes=count * size_bytes, seconds=count * size_bytes / rate_gb_s / 1e9,
             bandwidth_gb_s=rate_gb_s, repeats_gb_s=[rate_gb_s], path="simulated", traits=Traits(fills_link="rdma"),
-            limit_gb_s=_LIMIT_GB_S, limit_kind="rdma", limit_path="400 Gbit/s", crosses_network=not order.is_own,
+            limit_gb_s=_LIMIT_GB_S, limit_kind="rdma", limit_path="400 Gbit/s", crosses_network=not request.is_own,
             latency_us=Latency(samples=count, mean=latency_us, p50=latency_us, p99=2 * latency_us, max=3 * latency_us),
             placement={role: Placement(cpu_cores=1, cpus=[0], interface=nic) for role, nic in nics.items()},
         )  # fmt: skip

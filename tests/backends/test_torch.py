@@ -11,10 +11,11 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.fixtures import library_pairs
+from tests.fixtures import library_pairs, parts
 from tests.fixtures.harness import wait_until
 from tests.fixtures.library_pairs import BRIEF, Pair, blocks_of, listening_addresses, setup_for
 from xferbench import backends
@@ -207,10 +208,20 @@ def test_nccl_on_one_gpu_is_skipped_with_the_reason(cli):
     assert "two ranks on one GPU" in point["reason"]
 
 
+@pytest.fixture
+def own_dev_shm(tmp_path):
+    """Gives a command behind `prefix` a /dev/shm of its own, as tests beside it make files in the real one."""
+    unshare = ("unshare", "--map-root-user", "--mount")
+    parts.require(subprocess.run([*unshare, "true"]).returncode == 0, "the right to make a mount namespace")
+    (folder := tmp_path / "shm").mkdir()
+    prefix = (*unshare, "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"', str(folder))
+    return SimpleNamespace(prefix=prefix, files=lambda: os.listdir(folder))
+
+
 @pytest.mark.gpu
-def test_torch_copy_labels_every_memory_pair(cli):
-    before = set(os.listdir("/dev/shm"))
-    outcome = cli(f"run --backend torch-copy --initiator-device 0 --target-device 0 --block-size 4099,64M {BRIEF}")
+def test_torch_copy_labels_every_memory_pair(cli, own_dev_shm):
+    sweep = f"run --backend torch-copy --initiator-device 0 --target-device 0 --block-size 4099,64M {BRIEF}"
+    outcome = cli(sweep, prefix=own_dev_shm.prefix)
     print(outcome.stdout, outcome.stderr)
     points = outcome.verified_points()
     assert {(each["initiator_seg"], each["target_seg"], each["path"].split(", ")[1]) for each in points} == {
@@ -219,11 +230,11 @@ def test_torch_copy_labels_every_memory_pair(cli):
         ("vram", "dram", "pinned DRAM"),
         ("vram", "vram", "one GPU"),
     }
-    assert set(os.listdir("/dev/shm")) <= before
+    assert own_dev_shm.files() == []
 
 
 @pytest.mark.gpu
-def test_shared_vram_is_freed_on_closing_and_leaves_no_file_when_killed():
+def test_shared_vram_is_freed_on_closing_and_leaves_no_file_when_killed(own_dev_shm):
     code = """
 import os, signal, torch
 from xferbench.backends.support.torch_ipc import SharedVram
@@ -235,10 +246,16 @@ region = SharedVram(64 << 20, 0)
 print(reserved_bytes, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
-    before = set(os.listdir("/dev/shm"))
-    done = subprocess.run([sys.executable, "-P", "-c", code], stdout=subprocess.PIPE)
+    done = subprocess.run([*own_dev_shm.prefix, sys.executable, "-P", "-c", code], stdout=subprocess.PIPE)
     assert json.loads(done.stdout) == [0, 0, 0]
-    assert set(os.listdir("/dev/shm")) <= before
+    assert own_dev_shm.files() == []
+
+
+@pytest.mark.gpu
+def test_the_check_of_dev_shm_sees_what_torchs_own_sharing_leaves_when_killed(own_dev_shm):
+    code = "import os, torch; torch.empty(1, device='cuda').untyped_storage()._share_cuda_(); os.kill(os.getpid(), 9)"
+    subprocess.run([*own_dev_shm.prefix, sys.executable, "-P", "-c", code])
+    assert own_dev_shm.files()
 
 
 def test_nccl_is_kept_to_the_interface_of_the_address_or_refused(monkeypatch):

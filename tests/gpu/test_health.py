@@ -10,10 +10,10 @@ from tests.fixtures import machines
 from tests.fixtures.harness import ROOT
 from tests.fixtures.samples import SIZES, make_point, make_result
 from xferbench.gpu import management
+from xferbench.judge.assess import judge_result
 from xferbench.measure.limit import set_limit
 from xferbench.measure.side import Side
 from xferbench.memory.dram import DramRegion
-from xferbench.present.verdict import word_verdict
 from xferbench.results import link_limits, store
 from xferbench.results.link_limits import DirectedLink
 from xferbench.results.model import Placement
@@ -73,7 +73,7 @@ def sweep(hosts, to_gpu_gb_s, from_gpu_gb_s, peer_gb_s, peer=1, **fields):
 
 
 def findings(hosts, points):
-    return {finding.code: finding for finding in word_verdict(make_result(points, hosts=hosts)).verdict.findings}
+    return {finding.code: finding for finding in judge_result(make_result(points, hosts=hosts)).findings}
 
 
 def after_the_pass():
@@ -282,12 +282,10 @@ def test_a_file_from_before_limits_gets_a_true_verdict():
     document = json.loads(RECORDED.read_text())
     for point in document["points"]:
         point.pop("limit_gb_s", None)
-    assert {finding.code for finding in word_verdict(xferbench.load(RECORDED)).verdict.findings} == {"shared-gpu"}
+    assert {finding.code for finding in judge_result(xferbench.load(RECORDED)).findings} == {"shared-gpu"}
     for point in document["points"]:
         if point["initiator_seg"] != point["target_seg"]:
             point["bandwidth_gb_s"] = min(point["bandwidth_gb_s"], 44.4)
-    found = {
-        finding.code: finding for finding in word_verdict(store.decode(json.dumps(document), "old")).verdict.findings
-    }
+    found = {finding.code: finding for finding in judge_result(store.decode(json.dumps(document), "old")).findings}
     assert "of PCIe 5.0 x16" in found["marginal-link"].evidence
     assert "sees one GPU" in found["shared-gpu"].remedy

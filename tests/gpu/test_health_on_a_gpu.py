@@ -6,8 +6,8 @@ import pytest
 
 import xferbench
 from xferbench.gpu import driver, tensor_gemm
+from xferbench.judge.assess import judge_result
 from xferbench.judge.gpu_compute import check_own_gemm
-from xferbench.present.verdict import word_verdict
 from xferbench.results.host import describe_host
 from xferbench.results.model import SweepPoint
 
@@ -29,7 +29,7 @@ def default_run(cli):
     outcome = cli("run")
     outcome.verified_points()
     result = xferbench.load(outcome.output)
-    return outcome, result, {finding.code: finding for finding in word_verdict(result).verdict.findings}
+    return outcome, result, {finding.code: finding for finding in judge_result(result).findings}
 
 
 def large_vram_points(result) -> list[SweepPoint]:

@@ -7,6 +7,7 @@ import xferbench
 from tests.fixtures.findings import AILING, VRAM, findings, line, on_server, placed, retyped
 from tests.fixtures.harness import SMALL
 from tests.fixtures.samples import SIZES, gpu_sweep, make_point, make_result
+from xferbench.judge.assess import judge_result
 from xferbench.kinds.kv.point import KvPoint
 from xferbench.kinds.matrix.point import MatrixPoint
 from xferbench.measure.samples import UNSTABLE_WARNING
@@ -149,7 +150,7 @@ def test_nixls_emulated_read_is_flagged_with_its_remedy(ceiling_gb_s):
     nixl = VRAM | {"backend": "nixl", "target_device": 1, "placement": placed(1, 1), "ceiling_gb_s": ceiling_gb_s}
     points = line(op="write", path="NIXL UCX, cuda_ipc/cuda, zero-copy", bandwidth_gb_s=1113, **nixl)
     points += line(op="read", path="NIXL UCX, tcp/lo, software emulation", bandwidth_gb_s=0.4, **nixl)
-    (finding,) = word_verdict(on_server(points)).verdict.findings
+    (finding,) = judge_result(on_server(points)).findings
     assert finding.code == "far-below-ceiling" and "UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on" in finding.remedy
     assert finding.evidence.startswith("read, block") and "0.400 GB/s" in finding.evidence
 
@@ -157,12 +158,12 @@ def test_nixls_emulated_read_is_flagged_with_its_remedy(ceiling_gb_s):
 def test_series_with_different_remedies_make_one_finding():
     staged = {"backend": "tcp", "bandwidth_gb_s": 1}
     points = line(**staged) + line(**staged, target_seg="vram")
-    (finding,) = word_verdict(make_result(points)).verdict.findings
+    (finding,) = judge_result(make_result(points)).findings
     assert finding.evidence.startswith("(1) dram/dram") and "; (2) dram/vram" in finding.evidence
     assert finding.remedy.startswith("(1) --backend shm") and "; (2) --backend cuda-ipc" in finding.remedy
     for point in points:
         point.placement = placed()
-    (finding,) = word_verdict(make_result(points)).verdict.findings
+    (finding,) = judge_result(make_result(points)).findings
     assert finding.code == "core-saturated" and finding.evidence.endswith("(1 more case like it)")
 
 
@@ -226,7 +227,7 @@ def test_gpus_without_peer_access(cli, fake_gpu):
     ],
 )
 def test_memory_on_a_remote_node(fields, evidence, node):
-    (finding,) = word_verdict(on_server(line(**fields))).verdict.findings
+    (finding,) = judge_result(on_server(line(**fields))).findings
     assert finding.code == "remote-numa" and evidence in finding.evidence
     assert f"--initiator-cpus node{node} --target-cpus node{node}" in finding.remedy
 
@@ -263,9 +264,7 @@ def test_a_debug_build_on_one_side():
 
 @pytest.mark.parametrize(("reason", "remedy"), [("CPU quota", "--cpus"), ("GPU temperature", "nvidia-smi")])
 def test_throttling(reason, remedy):
-    (finding,) = word_verdict(
-        make_result(line(placement=placed(0.4, throttled=[reason]), seconds=0.05))
-    ).verdict.findings
+    (finding,) = judge_result(make_result(line(placement=placed(0.4, throttled=[reason]), seconds=0.05))).findings
     assert finding.evidence == f"{reason} on the initiator (4 of 4 points)" and remedy in finding.remedy
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import xferbench
 from tests.fixtures.harness import SMALL
-from xferbench.present.verdict import word_verdict
+from xferbench.judge.assess import judge_result
 
 SECRET = {"XFERBENCH_TOKEN": "a secret for two", "UCX_TLS": "tcp"}
 ONE_POINT = ("--block-size 256K --op-type write --target-seg-type dram", *SMALL)
@@ -33,7 +33,7 @@ def interfaces(point):
 
 def findings(outcome):
     outcome.verified_points()
-    return {finding.code: finding for finding in word_verdict(xferbench.load(outcome.output)).verdict.findings}
+    return {finding.code: finding for finding in judge_result(xferbench.load(outcome.output)).findings}
 
 
 @pytest.mark.netns

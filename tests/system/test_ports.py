@@ -11,10 +11,10 @@ from tests.fixtures.stand_in_ports import EDR, NDR, add_interface, add_rails, ad
 from xferbench import backends
 from xferbench.backends.support.data_address import check_choice
 from xferbench.backends.support.nixl_devices import ucx_variables
+from xferbench.judge.assess import judge_result
 from xferbench.kinds.sweep import view as sweep
-from xferbench.measure.affinity import Affinity, Home, home_of
+from xferbench.measure.affinity import Affinity, Locality, locality_of
 from xferbench.measure.limit import record_network_path, set_limit
-from xferbench.present.verdict import word_verdict
 from xferbench.results.model import Placement
 from xferbench.sweep.area import Area, Lane
 from xferbench.sweep.case import Case, Flow
@@ -57,7 +57,7 @@ def limit(result):
 
 
 def findings(result):
-    return {finding.code: finding for finding in word_verdict(result).verdict.findings}
+    return {finding.code: finding for finding in judge_result(result).findings}
 
 
 def test_healthy_rails_beside_a_spare_port_have_no_fault(sysfs):
@@ -189,18 +189,20 @@ def test_a_side_belongs_with_its_gpu_or_else_its_nic(sysfs):
     gpus = [Gpu(index=k, name="H100", uuid=f"GPU-{k}", numa_node=k) for k in (0, 1)]
     host = Host(role="target", pid=1, gpus=gpus, ports=ports.describe_ports(), rdma_devices=["mlx5_0"])
     dram, nixl = setup_for("target"), backends.get("nixl")
-    assert home_of(host, replace(dram, seg="vram", device=1), nixl, "GPU-0") == Home(1, "GPU 1")
-    assert home_of(host, dram, backends.get("cuda-ipc"), "GPU-1") == Home(1, "GPU 1")
-    assert home_of(host, setup_for("target", device_list="mlx5_6"), nixl, "GPU-far") == Home(1, "mlx5_6")
-    assert home_of(host, setup_for("target", device_list="mlx5_0,mlx5_6"), nixl, None) is None
+    assert locality_of(host, replace(dram, seg="vram", device=1), nixl, "GPU-0") == Locality(1, "GPU 1")
+    assert locality_of(host, dram, backends.get("cuda-ipc"), "GPU-1") == Locality(1, "GPU 1")
+    assert locality_of(host, setup_for("target", device_list="mlx5_6"), nixl, "GPU-far") == Locality(1, "mlx5_6")
+    assert locality_of(host, setup_for("target", device_list="mlx5_0,mlx5_6"), nixl, None) is None
 
 
-@pytest.mark.parametrize(("name", "home"), [("tcp", Home(1, "eth0")), ("torch", Home(1, "eth0")), ("nixl", None)])
-def test_beside_rdma_only_a_backend_that_follows_the_route_belongs_with_its_nic(sysfs, monkeypatch, name, home):
+@pytest.mark.parametrize(
+    ("name", "locality"), [("tcp", Locality(1, "eth0")), ("torch", Locality(1, "eth0")), ("nixl", None)]
+)
+def test_beside_rdma_only_a_backend_that_follows_the_route_belongs_with_its_nic(sysfs, monkeypatch, name, locality):
     add_interface(sysfs, "eth0", 400_000, card(sysfs, 1, 1))
     monkeypatch.setattr(network, "route_interface", lambda peer: "eth0")
     host = Host(role="target", pid=1, ports=ports.describe_ports(), rdma_devices=["mlx5_0"])
-    assert home_of(host, setup_for("target"), backends.get(name), None) == home
+    assert locality_of(host, setup_for("target"), backends.get(name), None) == locality
 
 
 def test_a_side_keeps_to_the_allowed_cpus_of_its_node_until_released(monkeypatch):
@@ -209,7 +211,7 @@ def test_a_side_keeps_to_the_allowed_cpus_of_its_node_until_released(monkeypatch
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: moves.append(sorted(cpus)))
     affinity = Affinity(Host(role="target", pid=1, numa_nodes={0: [0, 1, 2, 3], 1: [4, 5, 6], 2: [8, 9]}), "target")
     for connection, node in enumerate((1, 0, 2)):
-        affinity.move(connection, Home(node, f"GPU {connection}"), lanes=1)
+        affinity.move(connection, Locality(node, f"GPU {connection}"), lanes=1)
     assert moves == [[4, 5], [1, 2, 3], sorted(allowed)]  # one CPU is too few for two sides
     assert affinity.describe() == "node 0 (GPU 1), node 1 (GPU 0)"
     assert affinity.cpus_of([Lane(connection, 0, "write", Area(64, 1, "contiguous")) for connection in (0, 1)]) == [

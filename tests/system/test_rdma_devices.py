@@ -7,8 +7,7 @@ from tests.fixtures.stand_in_ports import NDR, add_rdma, card, write
 from xferbench import backends
 from xferbench.backends.contract import End, Route
 from xferbench.backends.options import BackendOptions
-from xferbench.judge.assess import judge_hosts
-from xferbench.present.verdict import word_verdict
+from xferbench.judge.assess import judge_hosts, judge_result
 from xferbench.system import ports, verbs
 from xferbench.system.facts import Host, Port
 from xferbench.traits import Traits
@@ -63,4 +62,4 @@ def test_tcp_is_a_finding_where_rdma_was_asked_for_or_expected(backend, options,
     for host, machine in zip(result.hosts, machines, strict=True):
         host.machine, host.environment, host.rdma_devices = machine, environment, ["mlx5_0"]
         host.ports = [Port(name="eth0", kind="ethernet"), Port(name="mlx5_0:1", kind="rdma", state="up")]
-    assert ("rdma-unused" in [finding.code for finding in word_verdict(result).verdict.findings]) == is_found
+    assert ("rdma-unused" in [finding.code for finding in judge_result(result).findings]) == is_found

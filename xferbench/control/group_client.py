@@ -55,7 +55,7 @@ class Finished(Message):
     pass
 
 
-class Begun(Message):
+class AllJoined(Message):
     """Tells a rank that the rendezvous is complete, as every rank has joined."""
 
     rank: int
@@ -78,7 +78,7 @@ class Stop(Message):
 
 
 ToServer = Join | Status | Gather | Put | Fetch | Failure | Interrupted | Finished | Bye
-FromServer = Begun | Gathered | Fetched | Stop
+FromServer = AllJoined | Gathered | Fetched | Stop
 
 
 def ping_interval_of(ranks: int) -> float:
@@ -152,7 +152,7 @@ class GroupClient(Member[FromServer]):
 
     def begin(self, check: Callable[[], None] = lambda: None) -> None:
         """Waits until all ranks have joined. The group server times out this wait, as it does every other."""
-        begun = self._expect(Begun, check)
+        begun = self._expect(AllJoined, check)
         self.rank, self.own_ip = begun.rank, begun.own_ip
 
     def gather(

@@ -176,7 +176,7 @@ class GroupServer:
         public_ip = next((client.hub_ip for client in self._peers if not is_loopback(client.ip)), None)
         for rank, peer in self._ranks.items():
             own_ip = peer.client.ip
-            self._hub.send(peer.client, m.Begun(rank, public_ip if public_ip and is_loopback(own_ip) else own_ip))
+            self._hub.send(peer.client, m.AllJoined(rank, public_ip if public_ip and is_loopback(own_ip) else own_ip))
 
     def _unassigned(self) -> list[_ConnectedRank]:
         return [peer for peer in self._peers.values() if peer.rank < 0]

@@ -80,7 +80,7 @@ static int post_step(xb_gather *gather, uint64_t slot, xb_pieces pieces, uint64_
     void *done = (is_emptying ? gather->emptied : gather->filled)[turn];
     int crosses = is_emptying == gather->is_outward;
     void *stream = crosses ? gather->link_stream : gather->streams[turn];
-    /* The host waits in a kernel's place: beside a GEMM, the link was slower while kernels waited on the GPU. */
+    /* The CPU waits before it launches a kernel, as kernels that wait on the GPU slow the link beside a GEMM. */
     int status = crosses ? gpu->stream_follow(stream, after, 0) : gpu->event_wait(after);
     if (status == 0)
         status = crosses ? copy_runs(gather, slot, first, end, gather->buffers[turn], stream)

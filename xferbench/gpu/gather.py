@@ -17,7 +17,8 @@ ENGINES = ("gather", "gather-held")
 _BUFFERS = 4
 # A kernel may have to wait for a GEMM to end, so the other buffers must keep the link busy for milliseconds.
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 8 * MIB, 192 * MIB
-# On held SMs a kernel starts at once but is slow, and the link idles during an offload's first and a reload's last.
+# On reserved SMs a kernel starts at once but is slow. Chunks are small, since the link idles during one
+# kernel of each transfer: an offload's first, or a reload's last.
 _HELD_SMS, _HELD_CHUNK_BYTES = 2, 10 * MIB
 _MAX_CHUNK_BLOCKS = 1 << 16
 _MIN_TRIAL_RUN_BYTES = 128 * KIB
@@ -53,7 +54,7 @@ def is_worth_a_trial(far_offsets: Offsets, block_bytes: int) -> bool:
 
 
 def set_up(builder: GpuTransferBuilder, is_held: bool = False) -> NativeTransfer:
-    """With `is_held`, a few SMs are kept from other kernels for as long as transfers follow each other closely."""
+    """Prepares a gather transfer. With `is_held`, a few SMs stay reserved while transfers follow each other closely."""
     device, cleanup = builder.device, builder.cleanup
     block_bytes, batch = builder.copy.source.block_bytes, builder.copy.source.batch
     if not _has_blocks_to_gather(block_bytes, batch):

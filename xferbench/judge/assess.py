@@ -49,14 +49,14 @@ def judge_hosts(hosts: Sequence[Host]) -> Verdict:
 
 
 def judge_result(result: Result[Any]) -> Verdict:
-    """Judges every part of the result's hosts. In a run, a description can fail a part, but only a speed passes it."""
+    """Judges every part of the result's hosts. Its description can fail a part, but only a measured speed passes it."""
     index = ResultIndex(result)
     checks = fleet_checks.host_checks(result)
     checked = {name: gpus.hosts_under_load(check)[0] for name, check in checks.items()}
     hosts = [checked.get(host.hostname, host) for host in gpus.hosts_under_load(index)]
     evidence = [one for one in _described(hosts) if one.status != "pass"]
     described = grouped(evidence, lambda one: one.part.host)
-    for name, check in checks.items():  # in a fleet, only the bytes that it carries between hosts pass a NIC
+    for name, check in checks.items():  # in a fleet, a NIC passes only on transfers between hosts
         found = fleet_checks.check_server(check, described.get(name, []))
         evidence += [one for one in found if one.status != "pass" or one.part.kind == "gpu"]
     findings, measured = find_doubts(result), []

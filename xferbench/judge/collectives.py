@@ -59,7 +59,7 @@ def healthy_share(limit_kind: str | None, size_bytes: int) -> float | None:
 
 
 def check_speed(index: ResultIndex) -> Iterator[Evidence]:
-    """Passes the parts of a fast all-reduce. A slow one fails none, as it does not show which part is slow."""
+    """Passes the parts that a fast all-reduce used. A slow one fails none, as it does not show which part is slow."""
     points = [p for p in index.measured if p.op == "all-reduce" and healthy_share(p.limit_kind, p.size_bytes)]
     if not points:
         return
@@ -78,7 +78,7 @@ def check_speed(index: ResultIndex) -> Iterator[Evidence]:
         return
     if best.limit_kind != "nvlink":
         yield from (Evidence(host_part(host), "pass", seen) for host in hosts)
-    if "NET/Socket" not in best.transports:  # a socket asks too little of a GPU's links to test them
+    if "NET/Socket" not in best.transports:  # a socket is too slow to test a GPU's links
         uuids = set(best.gpus)
         yield from (Evidence(gpu_part(h, gpu), "pass", seen) for h in hosts for gpu in h.gpus if gpu.uuid in uuids)
 
@@ -104,7 +104,7 @@ def fleet_runs(result: Result[Any]) -> list[GroupRun]:
 
 
 def as_collective(result: Result[Any]) -> list[Result[Any]]:
-    """Returns a list with the all-reduce over a whole fleet as a result of `collective`, or an empty list."""
+    """Converts a cluster's whole-fleet all-reduce into a `collective` result. The list is empty if there was none."""
     runs = [run for run in fleet_runs(result) if run.purpose == "fleet"]
     return [structs.replace(result, kind="collective", points=runs[-1:])] if runs else []
 
@@ -122,7 +122,7 @@ def check_fleet_speed(result: Result[Any]) -> Iterator[Evidence]:
         return
     run = runs[0]
     by_limit_gb_s = (run.limit_gb_s or 0) * (healthy_share(run.limit_kind, run.size_bytes) or 0)
-    # Two hosts can beat the wire, so only larger groups show what the fleet should reach.
+    # The bus bandwidth of two hosts can exceed the link's rate, so only larger groups show what the fleet should reach.
     parts = [part for part in result.groups if part.purpose == "search" and len(part.hosts) > 3]
     parts_gb_s = median([part.bus_gb_s or 0 for part in parts if part.round == parts[-1].round] or [0])
     healthy_gb_s = max(by_limit_gb_s, parts_gb_s * t.ALL_REDUCE_FLEET_SHARE.value)

@@ -13,7 +13,7 @@ from xferbench.wording import format_number
 
 
 def find_debug_build(hosts: Sequence[Host], usual: Build | None = None) -> Iterator[Finding]:
-    """Yields a finding if any host ran a debug build. One that names no build ran the `usual` one."""
+    """Yields a finding if any host ran a debug build. `usual` stands in for a host that recorded no build."""
     builds = {f"the {host.role}": host.build or usual for host in hosts} or {"xferbench": usual}
     modes = {user: build.mode for user, build in builds.items() if build and build.mode.startswith("debug")}
     if users := grouped(modes, modes.__getitem__):
@@ -70,12 +70,12 @@ def _is_starved(point: SweepPoint) -> bool:
     # Only a CPU copy is sure never to sleep, and in a short pass the control messages distort the CPU time.
     cores = point.placement["initiator"].cpu_cores if "initiator" in point.placement else None
     is_cpu_copy = point.traits.direct and not uses_vram(point)
-    is_telling = is_cpu_copy and point.traffic == "stream" and _pass_s(point) >= t.SHORTEST_PASS_S.value
-    return is_telling and cores is not None and cores < t.STARVED_SHARE.value * point.threads
+    is_usable = is_cpu_copy and point.traffic == "stream" and _pass_s(point) >= t.SHORTEST_PASS_S.value
+    return is_usable and cores is not None and cores < t.STARVED_SHARE.value * point.threads
 
 
 def find_unstable_rate(index: ResultIndex) -> Iterator[Finding]:
-    """Reports many unstable short passes or one long one. Any busy machine disturbs a few short ones."""
+    """Yields a finding if many short passes or one long pass were unstable. A few short ones are on any busy host."""
     points = index.most_of_a_series(_instability, t.FEWEST_DISTURBED_POINTS.value)
     if len(points) < len(index.series) / 2:  # a matrix has one point in each series, so half of all must agree
         points = []

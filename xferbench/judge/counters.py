@@ -37,7 +37,7 @@ def check_counters(host: Host, counters: Mapping[str, int], seconds: float) -> I
 
 
 def _check_counter(part: Part, name: str, count: int, seconds: float) -> Iterator[Evidence]:
-    """A shorter time than the limit's period counts as that period."""
+    """Yields evidence if the counter rose faster than its limit. A short time gets a whole period's allowance."""
     limit = t.COUNTER_LIMITS.get(name, t.CONGESTION)
     allowed = limit.allowed * max(1, seconds / limit.period_s)
     if count > allowed:

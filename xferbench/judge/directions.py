@@ -112,10 +112,10 @@ def _ranked_if_agreed(cases: list[_Rates]) -> list[_Rates]:
 
 def _are_comparable(write: SweepPoint, read: SweepPoint) -> bool:
     size_bytes, slower_gb_s = transfer_bytes(write), min(rate_gb_s(write), rate_gb_s(read))
-    is_telling = size_bytes >= t.BANDWIDTH_BYTES.value or size_bytes / slower_gb_s / 1e9 >= t.BANDWIDTH_S.value
+    is_usable = size_bytes >= t.BANDWIDTH_BYTES.value or size_bytes / slower_gb_s / 1e9 >= t.BANDWIDTH_S.value
     one_is_emulated = write.traits.emulated_by != read.traits.emulated_by
     # Many small blocks show the cost of a descriptor, which also differs between the two.
-    return is_telling and not one_is_emulated and (write.batch == 1 or write.block_bytes >= t.LARGE_BLOCK_BYTES.value)
+    return is_usable and not one_is_emulated and (write.batch == 1 or write.block_bytes >= t.LARGE_BLOCK_BYTES.value)
 
 
 def _name(point: SweepPoint, side: End) -> str:

@@ -1,4 +1,4 @@
-"""Holds a server to what its owner expects: the numbers of its parts, and the description of a good one."""
+"""Compares a server with what its owner expects: the --expect-* counts of parts, and the server that --like names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -52,12 +52,12 @@ def check_fleet(index: ResultIndex) -> Iterator[Evidence]:
     hosts = {host.hostname: host for host in result.hosts}
     points = [point for point in index.measured if point.stage != "load"]
     for suspect in result.suspects:
-        if suspect.cause != "inspected":  # the checks that found those run again
+        if suspect.cause != "inspected":  # those suspects came from descriptions and counters, which are judged anew
             yield _as_evidence(suspect, hosts)
     for name in result.fabric.unresolved_hosts if result.fabric else ():
         yield Evidence(Part(name, "host", name), "untested", "the cause of its bad pairs", blocks_pass=True)
     for name, check in result.checks.items():
-        if all(point.test == "counters" for point in check):  # those of a first check outlast a second one that broke
+        if all(point.test == "counters" for point in check):  # a broken second check keeps the first's counters
             yield Evidence(Part(name, "host", name), "untested", "its GPUs, as its check did not run", blocks_pass=True)
     yield from _check_counters(index.measured, hosts)
     yield from _check_gpus([point for point in points if point.is_own], hosts, least_share_of(result))
@@ -70,7 +70,7 @@ def check_fleet(index: ResultIndex) -> Iterator[Evidence]:
 
 
 def excluded_hosts(result: Result[Any], verdict: Verdict) -> set[str]:
-    """Returns the hosts with a part that failed or that a retest did not clear, and the ends of each sure link."""
+    """Returns the hosts with a part that failed or that a retest did not clear, and both ends of each faulty link."""
     ends = (host for s in result.suspects if s.kind == "link" and s.is_certain for host in (s.host, s.peer) if host)
     failed = (part.host for part in verdict.parts if part.status == "fail")
     uncleared = (one.part.host for one in verdict.not_tested if one.code == NOT_CLEARED)
@@ -94,7 +94,7 @@ def unnamed_faults(result: Result[Any], verdict: Verdict) -> list[Suspect]:
 
 
 def final_points(points: Sequence[ClusterPoint], key: Callable[[ClusterPoint], Hashable]) -> list[ClusterPoint]:
-    """Returns the points with each retest in place of the one it repeats. Other further tests are dropped."""
+    """Returns the points with each retest in place of the point that it repeats, and without watch and control runs."""
     standing = {key(point): point for point in points if point.stage in ("own", "survey", "load")}
     standing |= {key(point): point for point in points if point.stage == "retest" and key(point) in standing}
     return list(standing.values())
@@ -113,7 +113,9 @@ def describe_fabric(index: ResultIndex) -> Iterator[Finding]:
     if facts.one_flow_share:
         seen.append(f"one flow between leaves gets {facts.one_flow_share:.2f} of a NIC's rate")
     if seen:
-        remedy = "none, if the fabric was built so" + "; --topology measures the ratio itself" * facts.is_inferred
+        remedy = "none, if the fabric was built so"
+        if facts.is_inferred:
+            remedy += "; --topology measures the ratio itself"
         yield Finding("oversubscribed", "the uplinks are oversubscribed", "; ".join(seen), remedy)
     if facts.slowed_to is not None:
         evidence = (
@@ -215,9 +217,9 @@ def _check_nics(
     elsewhere: dict[tuple[str, str | None], str] = {}
     for rail, on_rail in by_rail.items():
         measured = [point for point in on_rail if point.status == "ok"]
-        if measured and (detour := _detour(index, measured)):
+        if measured and (bypass := _rdma_bypass(index, measured)):
             part = Part("", "link", "the whole fleet" + (f" on {rail}" if rail else ""))
-            yield Evidence(part, "fail", detour, _RDMA_REMEDY, "rdma-unused", "RDMA is not used")
+            yield Evidence(part, "fail", bypass, _RDMA_REMEDY, "rdma-unused", "RDMA is not used")
         if measured and not any(p.limit_gb_s and (p.limit_kind not in GPU_KINDS or rates.is_rdma(p)) for p in measured):
             seen = "its speed against a limit, so the hosts pass only against each other (--link-gbit-s gives one)"
             yield Evidence(Part("", "link", "the network"), "untested", seen)
@@ -245,8 +247,8 @@ def _check_nics(
         yield Evidence(host_part(hosts[name]), "untested", "it met no other host", blocks_pass=True)
 
 
-def _detour(index: ResultIndex, points: Sequence[ClusterPoint]) -> str | None:
-    """Says how all of a rail's points missed the RDMA that they should have used, if they did."""
+def _rdma_bypass(index: ResultIndex, points: Sequence[ClusterPoint]) -> str | None:
+    """Returns why none of a rail's points used real RDMA although they should have, or else None."""
     if all(point.traits.emulated_by and point.traits.over_rdma for point in points):
         return f"{points[0].traits.emulated_by} emulates RDMA in software on every host"
     if all(point.traits.over_sockets for point in points) and missed_rdma(index, points[0]):

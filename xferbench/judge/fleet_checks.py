@@ -1,4 +1,4 @@
-"""Judges the checks that a cluster run made of its hosts, and holds each host's speeds to the fleet's."""
+"""Judges the checks that a cluster run made of its hosts, and compares each host's speeds with the fleet's."""
 
 import statistics
 from collections import defaultdict
@@ -46,7 +46,7 @@ def slower_than_the_fleet(result: Result[Any]) -> Iterator[tuple[str, CheckPoint
 
 
 def shares_of_slow_gpus(result: Result[Any]) -> dict[tuple[str, int | None], float]:
-    """Returns the share of the fleet's rate of each GPU that is slow with its host, or 0 if it is broken."""
+    """Maps each GPU with slow H2D or D2H copies to its share of the fleet's rate, and each broken GPU to 0."""
     shares: dict[tuple[str, int | None], float] = {}
     for host, points in result.checks.items():
         shares |= {(host, gpu): 0 for gpu in server.broken_devices(points) if isinstance(gpu, int)}

@@ -1,4 +1,4 @@
-"""Says whether each run of a pair test was bad, by holding it against the healthy speed of like hardware."""
+"""Decides whether each run of a pair test was bad, by comparing it with the healthy speed of the same hardware."""
 
 import math
 from collections import Counter, defaultdict
@@ -63,7 +63,7 @@ def is_under_its_limit(point: ClusterPoint) -> bool:
     return is_long and (point.bandwidth_gb_s or 0) < floor_gb_s and not is_cpu_bound(point)
 
 
-def chance_of_luck(bad: int, runs: int, others_bad: int, others_runs: int) -> float:
+def binomial_p_value(bad: int, runs: int, others_bad: int, others_runs: int) -> float:
     """Returns the chance that a part as healthy as the others has `bad` or more bad runs among `runs`."""
     rate = (others_bad + 1) / (others_runs + 20)  # a few runs without a bad one do not prove that there are none
     logs = (math.log(math.comb(runs, n)) + n * math.log(rate) + (runs - n) * math.log1p(-rate) for n in range(bad))
@@ -129,19 +129,19 @@ class FleetBaseline:
         return (self.share(point) or 1) < (self._least_for_latency if point.is_for_latency else self.least_share)
 
     def is_at_full_speed(self, point: ClusterPoint) -> bool:
-        """Returns whether the point kept up with the fleet, with no allowance for its path or its time."""
+        """Returns whether the point kept up with the fleet, with no allowance for narrow uplinks or slow controls."""
         return (self.plain_share(point) or 0) >= (1 + self.least_share) / 2
 
     def is_bad(self, point: ClusterPoint) -> bool:
         return self.is_behind_the_fleet(point) or self._is_lossy(point)
 
     def is_near_miss(self, run: JudgedRun) -> bool:
-        """Returns whether the run was only slow, and by under twice the tolerance, as a busy host is now and then."""
+        """Returns whether the run's only fault is a rate within twice the tolerance, as happens on a busy host."""
         bad = filter(self.is_bad, run.points)
         return all((self.share(point) or 0) > 2 * self.least_share - 1 and not self._is_lossy(point) for point in bad)
 
     def runs(self, rail: str | None) -> list[JudgedRun]:
-        """Returns the runs between hosts on a rail, but for those that the controls around them make meaningless."""
+        """Returns a rail's runs between hosts, without those that a change in the fleet's speed makes ambiguous."""
         by_run = grouped(self._by_rail.get(rail, []), lambda point: (point.test, point.step))
         return [
             JudgedRun(
@@ -154,17 +154,17 @@ class FleetBaseline:
                 any(self._caps.get(id(point), 1) < self.least_share for point in run),
             )
             for (test, step), run in by_run.items()
-            if not any(map(self._is_void, run)) and any(p.status == "ok" or self.is_bad(p) for p in run)
+            if not any(map(self._is_ambiguous, run)) and any(p.status == "ok" or self.is_bad(p) for p in run)
         ]
 
     def allow_for_uplinks(self, rail: str | None, leaf_of: Mapping[str, str], is_given: bool) -> None:
-        """Holds pairs between leaves to a lower rate, if uplinks that are narrower than a NIC are the design."""
+        """Lowers the rate expected of pairs between leaf switches, if the uplinks are narrower than a NIC by design."""
         sizes = sorted(Counter(leaf_of.values()).values())
         large = [point for point in self._by_rail.get(rail, []) if point.status == "ok" and not point.is_for_latency]
         crossing = [p for p in large if leaf_of.get(p.sender, "") != leaf_of.get(p.receiver, "")]
         placed = {id(point) for point in crossing if point.sender in leaf_of and point.receiver in leaf_of}
         shares = [self.share(point) or 1 for point in crossing if point.alone and id(point) in placed]
-        # A group that was inferred and is much larger than the others is several leaves with wide uplinks.
+        # An inferred leaf that is much larger than the others is really several leaves with wide uplinks.
         if not shares or not (is_given or sizes[-1] < 2 * sizes[-2]):
             return
         cap = self._fastest_group(shares)
@@ -177,7 +177,7 @@ class FleetBaseline:
     def is_short_of_cpu(
         self, host: str, faults: Sequence[ClusterPoint], loopbacks_gb_s: Mapping[str, float]
     ) -> str | None:
-        """Returns what shows that the host's CPU, and not its NIC, made these points slow over TCP, if anything."""
+        """Returns the evidence that the host's CPU, and not its NIC, made these points slow over TCP, or else None."""
         sides = [point.placement.get(role) for point in faults for role, name, _ in point.ends if name == host]
         if 2 * sum(bool(side and THROTTLED_BY_CPU_QUOTA in side.throttled) for side in sides) > len(sides):
             return "its CPU quota throttled it"
@@ -207,7 +207,7 @@ class FleetBaseline:
     def _should_have_run(self, point: ClusterPoint) -> bool:
         """Returns whether a skipped point is a fault, as ports that cannot reach each other are skipped too.
 
-        It is if like hosts ran its case, if both of its hosts did in other tests, or if nothing works on its rail.
+        It is a fault if hosts of the same models, or its own two in other tests, ran its case, or if its rail is dead.
         """
         are_able = all((host, point.backend, point.op, point.case) in self._able for _, host, _ in point.ends)
         return self._class_of(point) in self._usual or are_able or point.rail not in self._working_rails
@@ -247,7 +247,7 @@ class FleetBaseline:
         ranked = sorted(speeds, reverse=True)
         usual, earlier = ranked[max(1, int(t.FASTEST_PAIRS.value * len(ranked))) if len(ranked) > 3 else 0], math.inf
         while usual < earlier:
-            usual, earlier = median(each for each in ranked if each >= self.least_share * usual), usual
+            usual, earlier = median(speed for speed in ranked if speed >= self.least_share * usual), usual
         return earlier
 
     def _is_lossy(self, point: ClusterPoint) -> bool:
@@ -257,7 +257,7 @@ class FleetBaseline:
         return _loss(point) > max(t.LOST_SEGMENTS.value, t.LOST_SEGMENTS_RATIO.value * usual)
 
     def _apply_controls(self, rail: str | None, points: Sequence[ClusterPoint]) -> None:
-        """Gives each point the shares that the controls before and after it reached, where those were slow."""
+        """Records, for each point, how slow the healthy control pairs before and after it ran, if they were slow."""
         stretches: list[list[ClusterPoint]] = [[]]  # the points before each set of controls, and after the last
         levels: list[float] = []
         for point in points:
@@ -279,8 +279,8 @@ class FleetBaseline:
             if min(around) < 1:
                 self._levels |= dict.fromkeys(map(id, stretch), (min(around), max(around)))
 
-    def _is_void(self, point: ClusterPoint) -> bool:
-        """Returns whether the point is good by one of the controls around it and bad by the other, or one failed."""
+    def _is_ambiguous(self, point: ClusterPoint) -> bool:
+        """Returns whether a slow point cannot be judged, as the controls before and after it disagree or one failed."""
         if (levels := self._levels.get(id(point))) is None or point.mismatch:
             return False
         least_share = self.least_share * min(self._caps.get(id(point), 1), levels[1])

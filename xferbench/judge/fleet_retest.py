@@ -1,4 +1,4 @@
-"""Says of each suspect of an earlier run whether a retest shows it to be mended."""
+"""Decides, for each suspect of an earlier run, whether a retest shows that it is mended."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median_low
@@ -36,7 +36,7 @@ def is_within_a_host(suspect: Suspect) -> bool:
     return suspect.kind == "gpu" or (suspect.kind in ("link", "switch", "path") and hosts_of(suspect) == [suspect.host])
 
 
-def bears_on(point: ClusterPoint, suspect: Suspect) -> bool:
+def may_pass_through(point: ClusterPoint, suspect: Suspect) -> bool:
     """Returns whether the point's bytes went through the suspect, or may have."""
     hosts, ends = hosts_of(suspect), {point.sender, point.receiver}
     if point.is_own:
@@ -58,7 +58,7 @@ def judge_retest(index: ResultIndex) -> Iterator[RetestOutcome]:
     doubts = [one for one in evidence if one.status == "untested" and one.blocks_pass]
     large = [p for p in result.points if p.stage not in ("load", "control") and not p.is_for_latency]
     for suspect in result.earlier_suspects:
-        part, points = suspect_part(suspect, hosts), [p for p in large or result.points if bears_on(p, suspect)]
+        part, points = suspect_part(suspect, hosts), [p for p in large or result.points if may_pass_through(p, suspect)]
         if again := [other for other in result.suspects if _may_be_the_same(suspect, other)]:
             yield RetestOutcome(suspect, part, "not mended", again[0].evidence)
             continue

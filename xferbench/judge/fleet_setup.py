@@ -8,7 +8,7 @@ from xferbench.results.grouping import grouped
 from xferbench.results.model import Suspect, SuspectCause
 from xferbench.system.facts import Host, Port
 
-Heard = Mapping[str, Mapping[str, Sequence[tuple[str, str]]]]
+Broadcasts = Mapping[str, Mapping[str, Sequence[tuple[str, str]]]]
 """By host and rail, the hosts and rails whose broadcasts arrived there."""
 
 
@@ -51,18 +51,18 @@ def shared_addresses(hosts: Mapping[str, Host], nics: Mapping[str, tuple[str, st
     for address, names in by_address.items() if len(by_address) > 1 else ():
         for name in names:
             # Several members may run on one host.
-            if other := next((each for each in names if hosts[each].hostname != hosts[name].hostname), None):
+            if other := next((peer for peer in names if hosts[peer].hostname != hosts[name].hostname), None):
                 yield _nic(name, nics[name][0], "address", f"has the address {address}, and so has {other}")
 
 
 def flapping_port(name: str, host: Host, nic: str, risen: Mapping[str, int], seconds: float) -> Iterator[Suspect]:
-    """Yields the NIC if its counters of lost links, which rose by `risen`, fail it."""
+    """Yields the NIC as a suspect if its link-down counters rose too fast. `risen` has each counter's increase."""
     counters = {f"{nic} {counter}": count for counter, count in risen.items()}
     if seen := [one.seen for one in check_counters(host, counters, seconds) if one.status == "fail"]:
         yield _nic(name, nic, "intermittent", f"lost its link during the run: {seen[0]}")
 
 
-def swapped_cables(heard: Heard) -> Iterator[Suspect]:
+def swapped_cables(heard: Broadcasts) -> Iterator[Suspect]:
     """Yields each NIC, by its rail's name, that is on the network which most hosts use for another rail."""
     for host, by_rail in heard.items():
         for rail, senders in by_rail.items():

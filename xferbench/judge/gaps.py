@@ -76,12 +76,12 @@ def _share(point: SweepPoint) -> float | None:
 
 
 def _rank(point: SweepPoint) -> float:
-    """Returns the point's share as a sort key. With none, it is first if too small for its limit, and else last."""
+    """Returns the point's share of its yardstick as a sort key. Without one, it is first if small, and else last."""
     return _share(point) or (0 if point.limit_gb_s and not fills_limit(point) else math.inf)
 
 
 def _typical_of_largest(points: Sequence[SweepPoint]) -> SweepPoint:
-    """Returns the median of the largest points. If all are small, and so show only fixed costs, the best."""
+    """Returns the median of the largest points, or the best if all are so small that they show only fixed costs."""
     large = [point for point in points if point.block_bytes >= t.LARGE_BLOCK_BYTES.value]
     large = large or [point for point in points if transfer_bytes(point) >= t.LARGE_BLOCK_BYTES.value]
     largest = (large or points)[-t.JUDGED_SIZES.value :]
@@ -229,7 +229,7 @@ def _same_case_on(index: ResultIndex, point: SweepPoint, backend: str) -> list[S
 
 
 def _unless_tried(advice: str, point: SweepPoint, tried: Sequence[SweepPoint]) -> str:
-    """Returns `advice`. If the points `tried` already followed it, returns their rate if better, and else nothing."""
+    """Returns `advice` if no point has `tried` it. Otherwise it describes their rate if better, or returns ""."""
     if not tried:
         return advice
     best = max(tried, key=rate_gb_s)

@@ -1,4 +1,4 @@
-"""Holds a GEMM's speed to what a GPU's SMs and rated clocks allow."""
+"""Compares a GEMM's speed with what a GPU's SMs and rated clocks allow."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ def check_gemm(
 ) -> Evidence:
     """Judges a large 16-bit GEMM, which is a library's unless `is_own`. `others` describes other programs' work.
 
-    A GEMM with few `flop_per_byte` of memory traffic is held to the memory's rate, if that allows less.
+    A memory-bound GEMM, with few `flop_per_byte`, is compared with what the memory's bandwidth allows.
     """
     part, rated = gpu_part(host, gpu), _rated_tflop_s(gpu, is_own)
     bound, fails, passes = "SMs and rated clock allow", t.GEMM_FAIL_SHARE, t.GEMM_PASS_SHARE

@@ -51,7 +51,7 @@ def slow_uplink(host: Host, address: str, runs_at: str, status: Status = "fail")
 
 
 def _narrow_link(host: Host, gpu: Gpu, width: int, likes: Sequence[Gpu]) -> Evidence:
-    """A narrow link may be a design if like GPUs are no wider, or if a virtual machine hides the slot."""
+    """Fails a narrow PCIe link. It only warns if like GPUs are no wider, or if a virtual machine hides the slot."""
     is_virtual = gpu.passthrough or (gpu.passthrough is None and gpu.pci_address[5:7] == "00")
     widest = max((like.pcie_width or 0 for like in likes), default=0)
     status: Status = "fail" if widest > width or not (widest or is_virtual) else "warn"
@@ -76,7 +76,7 @@ def _lesser_slot(gpu: Gpu, likes: Sequence[Gpu]) -> str | None:
 def check_busy_pcie(
     host: Host, gpu: Gpu, points: Sequence[SweepPoint], states: Sequence[tuple[SweepPoint, GpuState]]
 ) -> Iterator[Evidence]:
-    """Judges the link as it was during a run. A generation counts only if the measured rates fit it."""
+    """Judges a GPU's PCIe link during a run. A low generation fails it only if the measured rates agree with that."""
     if gpu.c2c_links or not (gpu.pcie_max_generation and gpu.pcie_max_width):
         return
     best_gb_s = max(map(_reached_over_pcie_gb_s, points), default=0)
@@ -108,8 +108,8 @@ def outruns_its_width(gpu: Gpu, points: Sequence[SweepPoint]) -> bool:
 
 
 def _reached_over_pcie_gb_s(point: SweepPoint) -> float:
-    is_telling = {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares
-    if not is_telling or transfer_bytes(point) < t.BANDWIDTH_BYTES.value:
+    is_usable = {point.initiator_seg, point.target_seg} == {"dram", "vram"} and not point.shares
+    if not is_usable or transfer_bytes(point) < t.BANDWIDTH_BYTES.value:
         return 0.0
     return max(rate_gb_s(point), 0 if point.crosses_network else point.ceiling_gb_s or 0)
 
@@ -206,7 +206,7 @@ def _unused_nvlinks(point: SweepPoint, host: Host, near: Gpu, far: Gpu) -> Findi
 
 
 def distinct_gpus(hosts: Sequence[Host]) -> list[tuple[Host, Gpu]]:
-    """Returns two GPUs of each model and state of links. To be held against these is as good as against all."""
+    """Returns two GPUs of each model and link state. Comparing a GPU with these is as good as comparing it with all."""
     alike: dict[object, dict[object, tuple[Host, Gpu]]] = defaultdict(dict)
     for host in hosts:
         for gpu in host.gpus:

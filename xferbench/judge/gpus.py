@@ -59,7 +59,7 @@ def used_gpus(index: ResultIndex) -> list[UsedGpu]:
 
 
 def hosts_under_load(index: ResultIndex) -> list[Host]:
-    """Returns the run's hosts, without the narrow PCIe widths that the rates disprove: some models rest that way."""
+    """Returns the run's hosts, with full PCIe widths where the rates prove them. Some GPUs narrow an idle link."""
     resting = {
         (used.gpu.name, used.gpu.pcie_width)
         for used in used_gpus(index)

@@ -18,16 +18,16 @@ MISSING_CARD_REMEDY = (
 )
 
 
-def check_missing(host: Host, rails: Sequence[Port], twin_rails: Sequence[Sequence[Port]]) -> Iterator[Evidence]:
-    """Names missing rails. An uneven layout alone only warns, since a server may be built that way."""
+def check_missing(host: Host, rails: Sequence[Port], like_rails: Sequence[Sequence[Port]]) -> Iterator[Evidence]:
+    """Yields evidence of missing rails. An uneven layout alone only warns, since a server may be built that way."""
     short, owner = _gpus_short_of_rails(host, rails), host_name(host)
     names = [f"NIC of GPU {', '.join(map(str, gpus))}" for gpus in short]
     seen = f"{len(host.gpus)} GPUs have {len(rails)} rails"
-    found = dict(_absent_beside_twins(host, rails, twin_rails))
+    found = dict(_absent_compared_with_like_hosts(host, rails, like_rails))
     if short and not found:
         why = f"is on the PCI bus, but has no RDMA device: {seen}"
         found = {Part(owner, "nic", f"NIC at {address}", address=address): why for address in host.nics_without_rdma}
-    if short and not found and _is_the_only_empty_place(host, rails):
+    if short and not found and _lacks_one_rail_of_a_full_server(host, rails):
         found = {Part(owner, "nic", names[0]): f"is missing: {seen}, and every other GPU has one on its PCIe switch"}
     yield from (Evidence(part, "fail", why, MISSING_CARD_REMEDY, *_FINDING) for part, why in found.items())
     for name in [] if found else names:
@@ -35,11 +35,11 @@ def check_missing(host: Host, rails: Sequence[Port], twin_rails: Sequence[Sequen
         yield Evidence(Part(owner, "nic", name), "warn", f"may be missing: {seen}", remedy, *_FINDING)
 
 
-def _absent_beside_twins(
-    host: Host, rails: Sequence[Port], twin_rails: Sequence[Sequence[Port]]
+def _absent_compared_with_like_hosts(
+    host: Host, rails: Sequence[Port], like_rails: Sequence[Sequence[Port]]
 ) -> Iterator[tuple[Part, str]]:
-    fuller = [ports for ports in twin_rails if len(ports) > len(rails)]
-    if rails and 2 * len(fuller) > len(twin_rails):
+    fuller = [ports for ports in like_rails if len(ports) > len(rails)]
+    if rails and 2 * len(fuller) > len(like_rails):
         # Linux renumbers the remaining cards, so the missing one is found by its address.
         addresses = {port.pci_address for port in host.ports if port.kind == "rdma"}
         absent = [port for port in fuller[0] if port.pci_address not in addresses]
@@ -49,7 +49,7 @@ def _absent_beside_twins(
             yield part, "is missing, though hosts of this model have it"
 
 
-def _is_the_only_empty_place(host: Host, rails: Sequence[Port]) -> bool:
+def _lacks_one_rail_of_a_full_server(host: Host, rails: Sequence[Port]) -> bool:
     """Whether a whole server has a rail on the PCIe switch of each GPU but one."""
     are_beside_gpus = all(any(shares_switch(rail, gpu) for gpu in host.gpus) for rail in rails)
     return are_beside_gpus and len(rails) + 1 == len(host.gpus) >= t.WHOLE_SERVER_GPUS.value

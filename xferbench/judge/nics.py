@@ -14,7 +14,7 @@ from xferbench.judge.result_index import ROLES, ResultIndex
 from xferbench.judge.verdict import Evidence, Finding, Status
 from xferbench.results.link_limits import find_port, hardware_under, interfaces_of
 from xferbench.results.model import SweepPoint
-from xferbench.results.rails import card_of, rail_ports_of, rails_of, shares_switch
+from xferbench.results.rails import card_of, rail_ports_of, shares_switch
 from xferbench.system.facts import Host, Port
 from xferbench.system.pcie import as_it_runs, link_gb_s, link_name
 
@@ -38,12 +38,11 @@ _OBSTACLES = {  # what it means, and the remedy
 
 
 def check_host(host: Host, hosts: Sequence[Host]) -> Iterator[Evidence]:
-    """Judges each NIC by the host's description. Nothing passes here, since a NIC passes on bytes that it carried."""
+    """Judges each NIC by the host's description. None passes here, since only a measured transfer can pass a NIC."""
     rail_ports = rail_ports_of(host)
     alike = (other for other in hosts if other.machine != host.machine and _model(other) == _model(host))
-    twins = itertools.islice(alike, t.MOST_TWINS.value)
-    twin_rails = [[port for nic in rails_of(twin) if (port := find_port(twin, nic))] for twin in twins]
-    peers = [*rail_ports, *itertools.chain(*twin_rails)]
+    like_rails = [rail_ports_of(other) for other in itertools.islice(alike, t.MOST_LIKE_HOSTS.value)]
+    peers = [*rail_ports, *itertools.chain(*like_rails)]
     rail_parts = {nic_part(host, port) for port in rail_ports}
     for port in host.ports:
         part = nic_part(host, port)
@@ -59,12 +58,12 @@ def check_host(host: Host, hosts: Sequence[Host]) -> Iterator[Evidence]:
                 yield from _check_settings(host, port, rail_ports)
         elif port.is_up and part not in rail_parts and part.name == port.name:
             yield from _check_pcie(host, port, [])
-    yield from check_missing(host, rail_ports, twin_rails)
+    yield from check_missing(host, rail_ports, like_rails)
     yield from _check_gpudirect(host)
 
 
 def check_run(index: ResultIndex) -> Iterator[Evidence]:
-    """Judges the ports that the run used by the rate that they negotiated, unless the user gave the network's rate."""
+    """Judges the negotiated rate of each port that the run used, unless the user gave the network's rate."""
     points = [point for point in index.transfers if point.crosses_network and point.limit_kind != "given"]
     for role, host in zip(ROLES, index.result.hosts, strict=False):
         names = {name for point in points for name in interfaces_of(point.placement.get(role))}
@@ -100,7 +99,7 @@ def _check_state(host: Host, port: Port, is_needed: bool) -> Iterator[Evidence]:
 
 
 def unusable_rdma_ports(host: Host, who: str) -> Iterator[Finding]:
-    """Names the RDMA devices that the process's set-up keeps it from using."""
+    """Yields a finding for the RDMA devices that this process cannot use, for lack of permission or of a provider."""
     for obstacle, (meaning, remedy) in _OBSTACLES.items():
         if names := [port.name for port in host.ports if port.obstacle == obstacle and not port.is_management]:
             evidence = f"{who} has {', '.join(names)}, but {meaning}"
@@ -117,7 +116,7 @@ def _port_down_remedy(port: Port) -> str:
 
 
 def _check_rate(host: Host, port: Port, rails: list[Port]) -> Iterator[Evidence]:
-    """Holds a rail's rate to the other rails', and another port's to that of the host's cards of its model."""
+    """Compares a rail's rate with the other rails', and any other port's with the host's cards of the same model."""
     alike = rails or [other for other in host.ports if port.board and other.board == port.board]
     rates = [other.gbit_s for other in alike if other.gbit_s and other.link_layer == port.link_layer]
     if not port.gbit_s:
@@ -141,7 +140,7 @@ def _slow_port(host: Host, port: Port, status: Status, *healthy_gbit_s: float) -
 
 
 def _check_pcie(host: Host, port: Port, rails: list[Port]) -> Iterator[Evidence]:
-    """Holds a card's PCIe link to what card and slot support, or to the other rails' where the slot is hidden."""
+    """Compares a NIC's PCIe link with what card and slot support, or with the other rails' if the slot is hidden."""
     if (link := port.pcie_link) is None:
         return
     part, now, built = nic_part(host, port), as_it_runs(link), (link.generation, link.width)
@@ -182,7 +181,7 @@ def _check_settings(host: Host, port: Port, rails: list[Port]) -> Iterator[Evide
 
 
 def _check_gpudirect(host: Host) -> Iterator[Evidence]:
-    """Names each NIC that refused its GPU's VRAM. If all did, the cause is the host's software, so it is named."""
+    """Blames each NIC that could not register its GPU's VRAM. If none could, it blames the host's software instead."""
     tried = [(port, port.gpudirect) for port in host.ports if port.gpudirect]
     refused = [(port, attempt) for port, attempt in tried if not attempt.method]
     have_all_refused = len(refused) == len(tried)

@@ -1,4 +1,4 @@
-"""Holds one point's rate to what a healthy link of its kind carries."""
+"""Compares one point's rate with what a healthy link of its kind carries."""
 
 from xferbench.judge import thresholds as t
 from xferbench.judge.result_index import rate_gb_s, transfer_bytes
@@ -54,7 +54,7 @@ def why_not_a_test(point: SweepPoint) -> str | None:
 
 
 def _may_be_held_back(side: Placement) -> bool:
-    """Whether throttling excuses a slow rate. The power cap does only if no one looked for another program's work."""
+    """Whether throttling excuses a slow rate. The power cap counts only if the GPU was not checked for other work."""
     was_watched = any(state.resting_wait_us is not None for state in side.gpus)
     return any(reason != THROTTLED_BY_POWER_CAP or not was_watched for reason in side.throttled)
 
@@ -68,7 +68,7 @@ def is_rdma(point: SweepPoint) -> bool:
 
 
 def relative_speed(point: SweepPoint) -> float:
-    """Returns the point's rate over the least that passes."""
+    """Returns the point's rate divided by the lowest rate that would pass."""
     return rate_gb_s(point) / _expected_gb_s(point, _shares(point).marginal)
 
 

@@ -54,7 +54,7 @@ def gpu_models(host: Host, point: CheckPoint) -> tuple[str, ...]:
 
 
 def broken_devices(points: Sequence[CheckPoint]) -> set[int | str]:
-    """Returns the GPUs and NICs that failed a test of their own, or with two partners. They are tested no further."""
+    """Returns the GPUs and NICs that failed a single-device test, or with two partners. They get no more tests."""
     partners: dict[int | str, set[int | str]] = defaultdict(set)
     for point in points:
         if point.status == "failed" and point.fault and point.test != "GPUDirect":
@@ -70,7 +70,7 @@ def worth_repeating(host: Host, points: Sequence[CheckPoint]) -> list[int]:
         index
         for index, point in enumerate(points)
         if point.speed and point.test not in _AT_ONCE and not (point.fault or point.wrong_elements)
-        and (_shortfall(host, point, points) or any(one.status != "pass" and one.code for one in _rated(host, point)))
+        and (_shortfall(host, point, points) or any(e.status != "pass" and e.code for e in _check_gemm(host, point)))
     ]  # fmt: skip
 
 
@@ -101,9 +101,9 @@ def check_run(index: ResultIndex, others: Sequence[Evidence]) -> Iterator[Eviden
             evidence.append(Evidence(_devices(host, point)[0], "untested", seen, blocks_pass=True))
         elif point.fault or not (is_disturbed(point) or numa_crossing(index, point)):
             shortfalls.append(shortfall)
-        else:  # the state of the host explains it as well as a fault would
+        else:  # throttling, other load or remote NUMA memory explains it as well as a fault would
             shortfalls.append(replace(shortfall, status="warn"))
-        evidence += _rated(host, point)
+        evidence += _check_gemm(host, point)
     yield from evidence
     yield from _blame(host, points, shortfalls, [*others, *evidence])
     excused = busy | {gpu for one in shortfalls for gpu in one.point.gpus[:1]}
@@ -127,8 +127,8 @@ def _loaded_gpus(host: Host, point: CheckPoint, busy: set[int]) -> list[Part]:
     return [gpu_part(host, gpu) for gpu in used if gpu.index in busy or _others_on(gpu, point)]
 
 
-def _rated(host: Host, point: CheckPoint) -> Iterator[Evidence]:
-    """Holds a GEMM to its GPU's rating."""
+def _check_gemm(host: Host, point: CheckPoint) -> Iterator[Evidence]:
+    """Judges a GEMM point's results and speed against its GPU's rating."""
     for gpu in host.gpus:
         if point.tflop_s and gpu.index == point.initiator_device:
             yield from check_own_gemm(host, gpu, point.tflop_s, point.wrong_elements, _others_on(gpu, point))
@@ -286,7 +286,7 @@ def _shared_end(host: Host, point: CheckPoint, same_test: Sequence[CheckPoint]) 
 def _slow_switches(
     host: Host, points: Sequence[CheckPoint], shortfalls: Sequence[_Shortfall], faulty: set[Part]
 ) -> dict[Part, Part]:
-    """Maps devices to the switch above them, if every device below that is slow with DRAM, and not within it."""
+    """Maps devices to their PCIe switch, if all devices below it are slow through its uplink but not to each other."""
     measured = {_devices(host, point)[0] for point in points if point.test in _THROUGH_UPLINKS and point.speed}
     slow = {
         _devices(host, one.point)[0] for one in shortfalls if one.point.test in _THROUGH_UPLINKS and one.point.speed

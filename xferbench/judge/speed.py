@@ -1,4 +1,4 @@
-"""Turns measured speeds into evidence, and blames a slow path on the smallest part that the other paths allow."""
+"""Turns measured speeds into evidence. A slow path is blamed on the smallest part that no healthy path has cleared."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ from xferbench.wording import format_number
 
 SLOW = "slow-link", "a link carries less than a healthy one"
 MARGINAL = "marginal-link", "a link is a little slow"
-_NARROWED_BY = {"pcie": "pcie-link", "nvlink": "nvlink-down"}  # the warnings that such a link is narrow by design
+_NARROWED_BY = {"pcie": "pcie-link", "nvlink": "nvlink-down"}  # by kind of link, the warning that can explain it
 REMEDIES = {
     "pcie": "look for other users of the link and of the host's memory ({0.show_pcie_traffic}), "
     "and check the slot, the IOMMU and ACS settings, and the NUMA node",
@@ -53,11 +53,11 @@ class _Reading:
     crossings: Sequence[Crossing]
     gpus: tuple[Part, ...]  # the source's comes first, as in `nics`
     nics: tuple[Part, ...]
-    seen: str = ""  # set if like pairs judged it, and not its limit
+    seen: str = ""  # the evidence, if it was judged against other device pairs rather than against its limit
 
     @property
     def ends(self) -> tuple[Part, ...]:
-        """The parts that such a path is a test of."""
+        """The parts that this path tests: its NICs if it crosses a network, and otherwise its GPUs."""
         return self.nics if self.is_network else self.gpus
 
     @property
@@ -80,7 +80,7 @@ class _Reading:
 
     @property
     def route(self) -> tuple[object, ...]:
-        """Is equal for series that move bytes the same way, whichever side or backend moves them."""
+        """A key that is equal for series whose bytes take the same path, whichever side or backend moves them."""
         memories = tuple((one.source.seg, one.destination.seg) for one in self.crossings)
         senders = tuple(one.source.role for one in self.crossings if self.point.crosses_network)
         return self.name, self.point.limit_path, self.gpus, self.nics, memories, senders
@@ -185,8 +185,8 @@ def _blame(
             return Evidence(known.part, known.status, seen, blocks_pass=True)
     remedy = REMEDIES.get("rdma" if rates.is_rdma(point) else point.limit_kind or "pcie", "").format(index.vendor)
     if is_disturbed(point) or numa_crossing(index, point) or len({one.pair for one in slow.crossings}) > 1:
-        status = "warn"  # the state of the host explains these as well as a fault would
-    part = _narrowed(index, slow, healthy, all_slow)
+        status = "warn"  # other load, remote NUMA memory or competing pairs explain it as well as a fault would
+    part = _shared_part(index, slow, healthy, all_slow)
     if part.kind == "host" and point.limit_kind == "vram":
         status = "warn"  # some models have too few SMs to fill their memory bus
     code, title = SLOW if status == "fail" else MARGINAL
@@ -210,7 +210,7 @@ def _blame(
     return Evidence(part, status, seen, remedy, code, title, blocks_pass=True)
 
 
-def _narrowed(index: ResultIndex, slow: _Reading, healthy: list[_Reading], all_slow: list[_Reading]) -> Part:
+def _shared_part(index: ResultIndex, slow: _Reading, healthy: list[_Reading], all_slow: list[_Reading]) -> Part:
     """Returns the one end that the slow paths share, the host if all its parts are slow, or else the link."""
     good = [one.ends for one in healthy if one.name == slow.name]
     bad = {one.ends for one in all_slow if one.name == slow.name}

@@ -60,7 +60,7 @@ FOREIGN_WAIT_US = Threshold(
 FOREIGN_BUSY_PERCENT = Threshold(10, "utilization before a run that shows another program", "an idle GPU reads 0")
 
 # NICs
-MOST_TWINS = Threshold(7, "hosts of its model that a host is held against", "keeps a fleet's judging linear")
+MOST_LIKE_HOSTS = Threshold(7, "hosts of its model that a host is held against", "keeps a fleet's judging linear")
 MOST_MISSING_RAILS = Threshold(2, "rails short of an even layout, past which it is another design", "our estimate")
 WHOLE_SERVER_GPUS = Threshold(8, "GPUs from which no container is taken to hide some", "an HGX baseboard has eight")
 

@@ -12,26 +12,26 @@ from xferbench.system.facts import Host
 
 
 @dataclass(frozen=True)
-class Home:
+class Locality:
     """The NUMA node on which a side should run, and the name of the GPU or NIC that is attached to it."""
 
     node: int
     device: str
 
 
-def home_of(host: Host, setup: Setup, backend: Backend, peer_gpu: str | None) -> Home | None:
+def locality_of(host: Host, setup: Setup, backend: Backend, peer_gpu: str | None) -> Locality | None:
     """Returns the NUMA node of the side's GPU, else of the peer's GPU on this machine, else of the NIC if known."""
     own_gpus = host.gpus[setup.device : setup.device + 1] if setup.seg == "vram" else []
     gpu = own_gpus[0] if own_gpus else next((gpu for gpu in host.gpus if gpu.uuid == peer_gpu), None)
     if gpu is not None:
-        return None if gpu.numa_node is None else Home(gpu.numa_node, f"GPU {gpu.index}")
+        return None if gpu.numa_node is None else Locality(gpu.numa_node, f"GPU {gpu.index}")
     names = list(devices_for(setup))
     if not names and (backend.follows_ip_route or not host.rdma_devices):
         named = setup.options.data_address and network.interface_of(setup.options.data_address)
         names = [named or network.route_interface(setup.peer_address) or ""]
     nodes = {port.numa_node for name in names for port in hardware_under(host, name)}
     node = nodes.pop() if len(nodes) == 1 else None
-    return None if node is None else Home(node, ",".join(names))
+    return None if node is None else Locality(node, ",".join(names))
 
 
 class Affinity:
@@ -41,36 +41,36 @@ class Affinity:
         self._role = role
         self._allowed = os.sched_getaffinity(0)
         self._cpus = {node: sorted(self._allowed.intersection(cpus)) for node, cpus in host.numa_nodes.items()}
-        self._homes: dict[int, Home] = {}  # keyed by connection
+        self._localities: dict[int, Locality] = {}  # keyed by connection
 
-    def move(self, connection: int, home: Home | None, lanes: int) -> None:
-        """Binds this thread to `home`'s node, if that has a CPU for each lane of both sides, as their threads may spin.
+    def move(self, connection: int, locality: Locality | None, lanes: int) -> None:
+        """Binds this thread to the NUMA node, if that has a CPU for each lane of both sides, as their threads may spin.
 
         Call it before the connection's memory is first touched, which decides where that memory lies.
         """
-        sharing = 1 + sum(home is not None and other.node == home.node for other in self._homes.values())
-        if home and len(self._cpus.get(home.node, ())) >= 2 * lanes * sharing:
-            self._homes[connection] = home
-            os.sched_setaffinity(0, self._cpus[home.node])
-        elif self._homes:
+        sharing = 1 + sum(locality is not None and other.node == locality.node for other in self._localities.values())
+        if locality and len(self._cpus.get(locality.node, ())) >= 2 * lanes * sharing:
+            self._localities[connection] = locality
+            os.sched_setaffinity(0, self._cpus[locality.node])
+        elif self._localities:
             os.sched_setaffinity(0, self._allowed)
 
     def cpus_of(self, lanes: list[Lane]) -> list[int]:
         """Returns a CPU for each lane if the lanes are on different nodes, and otherwise an empty list."""
-        homes = [self._homes[lane.connection] for lane in lanes if lane.connection in self._homes]
-        if len(homes) < len(lanes) or len({home.node for home in homes}) < 2:
+        localities = [self._localities[lane.connection] for lane in lanes if lane.connection in self._localities]
+        if len(localities) < len(lanes) or len({locality.node for locality in localities}) < 2:
             return []
         # The two roles count from opposite ends of a node, so that they do not share a CPU.
         free = {node: iter(cpus if self._role == "initiator" else cpus[::-1]) for node, cpus in self._cpus.items()}
-        return [next(free[home.node], self._cpus[home.node][0]) for home in homes]
+        return [next(free[locality.node], self._cpus[locality.node][0]) for locality in localities]
 
     def describe(self) -> str | None:
         devices: dict[int, dict[str, None]] = {}
-        for home in self._homes.values():
-            devices.setdefault(home.node, {})[home.device] = None
+        for locality in self._localities.values():
+            devices.setdefault(locality.node, {})[locality.device] = None
         return ", ".join(f"node {node} ({', '.join(names)})" for node, names in sorted(devices.items())) or None
 
     def release(self) -> None:
-        if self._homes:
+        if self._localities:
             os.sched_setaffinity(0, self._allowed)
-        self._homes.clear()
+        self._localities.clear()

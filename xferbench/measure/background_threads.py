@@ -81,6 +81,6 @@ class BackgroundThreads:
         if avoided or self._taken.get(thread_id):
             with contextlib.suppress(OSError):  # the thread has ended, or the kernel places it
                 allowed = os.sched_getaffinity(thread_id) | self._taken.pop(thread_id, set())
-                kept = next((allowed - each for each in avoided if len(allowed - each) >= lanes), allowed)
+                kept = next((allowed - cpus for cpus in avoided if len(allowed - cpus) >= lanes), allowed)
                 os.sched_setaffinity(thread_id, kept)
                 self._taken[thread_id] = allowed - kept

@@ -25,7 +25,7 @@ _GEMM_TIMING_S = 1.0
 _PAUSE_S = 0.2
 _TRIAL_S = 0.15  # a trial must outlast many GEMM steps
 _PCIE_SMS, _VRAM_SMS = (2, 4), (4, 16, 64)  # a few SMs fill a PCIe link
-# Spare SMs keep the pace even when some loads are slow, but a compute-bound GEMM misses each of them.
+# More SMs keep the pace even when some loads are slow, but each of them is taken from a compute-bound GEMM.
 _PACED_SMS, _PACE_SHARES = (4, 6), (0.95, 0.88)
 _ENOUGH_KEPT_PERCENT = 90
 _NO_PROGRESS = "the GEMM made no progress, even alone"

@@ -28,7 +28,7 @@ _MAX_TRIALS = 16
 
 @dataclass(frozen=True)
 class RateSearch(Arrivals):
-    """Asks for the highest rate that meets a bound on p99. Its own arrivals serve only to measure the capacity."""
+    """Requests a search for the highest rate within a bound on p99. Its own arrivals only measure the capacity."""
 
     max_p99_ms: float
     draw: Callable[[float, float], Arrivals]  # takes a rate and the capacity, which sets the number of requests

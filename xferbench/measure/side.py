@@ -17,7 +17,7 @@ from xferbench.core.pattern import Expectation, WrongByte
 from xferbench.core.transfer import Blocks, Offsets, Transfer
 from xferbench.errors import RunError
 from xferbench.gpu import management
-from xferbench.measure.affinity import Affinity, home_of
+from xferbench.measure.affinity import Affinity, locality_of
 from xferbench.measure.background_threads import BackgroundThreads
 from xferbench.measure.chain import chained
 from xferbench.measure.messages import Capacity, Checked, Endpoint
@@ -104,8 +104,8 @@ class Side:
     def bind_to_numa_node(self, connection: int, endpoint: Endpoint, peer_gpu: str | None) -> None:
         """Binds an unpinned side to the NUMA node of its GPU or NIC. Call it before allocating memory."""
         if not self.cpus and len(self.host.numa_nodes) > 1:
-            home = home_of(self.host, self.setup(endpoint), backends.get(endpoint.backend), peer_gpu)
-            self._affinity.move(connection, home, endpoint.lanes)
+            locality = locality_of(self.host, self.setup(endpoint), backends.get(endpoint.backend), peer_gpu)
+            self._affinity.move(connection, locality, endpoint.lanes)
 
     def watch_gpu(self, connection: int) -> None:
         """Starts watching the connection's GPU. Call it while both sides are idle."""

@@ -11,7 +11,7 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 class Console:
-    """No write raises, since the result file is still worth having and other processes may depend on this one."""
+    """Writes to stdout and stderr and never raises, since the result file and other processes depend on this one."""
 
     def __init__(self) -> None:
         self.failure: str | None = None  # the error message, if a write to stdout failed

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from xferbench.results.model import SweepPoint
 from xferbench.units import KIB
 
-# "survey" is the pairs, and "retest" a second look. "watch" repeats a test that passed, to catch a fault that comes and
-# goes. "control" tests what should be healthy, and "load" runs many flows. Older files have GPUs' links as "own".
+# "survey" tests the planned pairs, and "retest" a bad pair again. "watch" repeats a passed test to catch intermittent
+# faults. "control" tests a healthy pair, and "load" runs many flows at once. Older files have GPUs' links as "own".
 Stage = Literal["own", "survey", "retest", "watch", "control", "load"]
 Blockage = Literal["all packets", "large frames"]
 
@@ -27,6 +27,10 @@ class PairTest(NamedTuple):
     def loopback(cls, host: str) -> "PairTest":
         """Returns the test of TCP within one host, which only its CPU limits."""
         return cls(host, host, gpus=(None, None))
+
+    @property
+    def hosts(self) -> tuple[str, str]:
+        return self.sender, self.receiver
 
 
 class ClusterPoint(SweepPoint, kw_only=True):

@@ -74,7 +74,7 @@ def _on_card(port: Port, ports: Iterable[Port]) -> list[Port]:
 
 
 def _widest_set(host: Host) -> list[Port]:
-    """Returns the set of like ports with the most bandwidth. A port that is down has the rate of its model."""
+    """Returns the set of like ports with the most bandwidth. A port that is down counts at the rate of its model."""
     models = grouped(
         _data_ports(host),
         lambda port: (port.link_layer, bool(port.members), port.board, port.pcie_card_generation, port.pcie_card_width),

@@ -50,14 +50,14 @@ def test_a_host_that_freezes_leaves_its_partners_unblamed():
 
 
 def run_all_reduce(stocks, rate, output=None, **options):
-    """`rate` is given each host's order in a group, and returns the group's GB/s, or None for wrong data."""
+    """`rate` is given each host's request in a group, and returns the group's GB/s, or None for wrong data."""
     fleet = SimulatedFleet(lambda point: None, 1)
 
     def ask(requests, _within_s=None):
         replies = {host: GroupReply((host, 1)) for host in requests}
-        joins = {host: order for host, order in requests.items() if isinstance(order, JoinGroup)}
-        for first in {order.ip for order in joins.values()}:
-            gb_s = rate({host: order for host, order in joins.items() if order.ip == first})
+        joins = {host: request for host, request in requests.items() if isinstance(request, JoinGroup)}
+        for first in {request.ip for request in joins.values()}:
+            gb_s = rate({host: request for host, request in joins.items() if request.ip == first})
             shape = {"op": "all-reduce", "datatype": "float", "size_bytes": joins[first].size_bytes, "count": 1}
             replies[first].point = point = CollectivePoint(method="gloo", device="cpu", ranks=2, bus_gb_s=gb_s, **shape)
             point.time_us = gb_s and 1 / gb_s
@@ -70,8 +70,8 @@ def run_all_reduce(stocks, rate, output=None, **options):
 
 
 def on_own_nics(stocks):
-    def rate(orders):
-        has_nics = all(order.nics == (*stocks[host].addresses,) for host, order in orders.items())
+    def rate(requests):
+        has_nics = all(request.nics == (*stocks[host].addresses,) for host, request in requests.items())
         return 10 if has_nics else 0
 
     return rate
@@ -105,7 +105,7 @@ def test_a_host_joins_without_the_rails_that_only_another_model_has():
 def test_a_host_that_was_built_without_gpus_sits_out_an_all_reduce_on_gpus():
     stocks = stocks_of(6, 1, gpus=1)
     stocks["node2"].host.gpus, stocks["node2"].host.cpu_model = [], "another"
-    result = run_all_reduce(stocks, lambda orders: 0 if "node2" in orders else 10)
+    result = run_all_reduce(stocks, lambda requests: 0 if "node2" in requests else 10)
     assert (result.suspects, len(result.groups[0].hosts)) == ([], 5)
 
 
@@ -116,12 +116,12 @@ def test_wrong_data_that_does_not_recur_fails_the_run():
 
 
 def test_a_host_that_always_gives_wrong_data_is_named():
-    result = run_all_reduce(stocks_of(6, 1), lambda orders: None if "node2" in orders else 10)
+    result = run_all_reduce(stocks_of(6, 1), lambda requests: None if "node2" in requests else 10)
     assert [suspect.host for suspect in result.suspects] == ["node2"]
 
 
 def slowed_by(*hosts):
-    return lambda orders: 5 if orders.keys() & hosts else 10
+    return lambda requests: 5 if requests.keys() & hosts else 10
 
 
 @pytest.mark.parametrize("slow", [["node1"], ["node1", "node7"], ["node1", "node4", "node7"]])

@@ -12,10 +12,10 @@ from tests.fixtures.fleets import make_fleet, nodes
 from xferbench.cli.main import commands
 from xferbench.cli.output import Output
 from xferbench.errors import RunError, UsageError
+from xferbench.judge.assess import judge_result
 from xferbench.kinds.cluster.view import VIEW
 from xferbench.present import progress
 from xferbench.present.table import format_table
-from xferbench.present.verdict import word_verdict
 from xferbench.results import store
 from xferbench.results.model import FabricFacts, Suspect
 
@@ -74,7 +74,7 @@ def test_the_table_makes_room_for_slow_rates():
 def test_each_sort_of_link_has_its_own_remedy(parts, name, remedy):
     result = make_fleet(nodes(2))
     result.suspects = [Suspect(kind="link", evidence="slow", **parts)]
-    (part,) = [part for part in word_verdict(result).verdict.parts if part.status == "fail"]
+    (part,) = [part for part in judge_result(result).parts if part.status == "fail"]
     assert part.name == name and remedy in part.remedy
 
 

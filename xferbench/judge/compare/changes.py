@@ -97,7 +97,7 @@ class SeriesChange(Judged):
 
 _Pair = tuple[PooledCase, PooledCase]
 _Pairs = list[_Pair]
-_Spreads = Sequence[float | None]  # It holds BASE's spread, then NEW's.
+_Spreads = Sequence[float | None]  # BASE's spread within a run, and then NEW's
 _SERIES_SHARE_OF_SPREAD = 0.6  # Only this share of a point's spread remains once a series is averaged.
 
 _FEWEST_WINDOWS = 3
@@ -158,7 +158,7 @@ def _spreads(series: _Pairs) -> list[_Spreads]:
 
 
 def _has_stalled(base: PooledCase, new: PooledCase) -> bool:
-    """Returns whether NEW fitted too few windows into its time, though its own warm-up had sized them."""
+    """Returns whether NEW stalled: its pass held too few windows, although its own warm-up had set their length."""
     before, after = (sum(getattr(point, "windows", 0) for point in case.measured) for case in (base, new))
     return 0 < after < _FEWEST_WINDOWS <= before / 2
 

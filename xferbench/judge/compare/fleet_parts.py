@@ -93,7 +93,7 @@ def _rates_gb_s(side: RunSet) -> dict[_End, float]:
 
 
 def _speed_changes(base: RunSet, new: RunSet, threshold_percent: float) -> Iterator[PartChange]:
-    """Judges each change against the scatter of all like parts' changes, both as it is and beside the typical one."""
+    """Judges each part's change, both absolute and relative to the typical one, against the scatter of like parts."""
     before, after = _rates_gb_s(base), _rates_gb_s(new)
     by_case = grouped(filter(before.__contains__, after), lambda end: end[2])
     for ends in by_case.values():

@@ -8,7 +8,7 @@ from xferbench.sweep.bounds import MAX_TIMEOUT_S, MIN_TIMEOUT_S
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(Settings):
-    """The options of `xferbench check`, which needs none."""
+    """The options of `xferbench check`. None of them is required."""
 
     quick: bool = setting(
         False, flag, "", "Run only the tests that suit a job's prolog or a health check.", changes="nothing"

@@ -35,7 +35,7 @@ class _WorkerLost(Exception):
 
 
 class _WorkerProcess:
-    """Asks the worker, and starts a new one after the last has been ended."""
+    """Sends requests to the worker process, and starts a new one if the last has been ended."""
 
     def __init__(self, may_fork: bool, start_limit_s: float) -> None:
         self._may_fork, self.start_limit_s = may_fork, start_limit_s
@@ -55,7 +55,7 @@ class _WorkerProcess:
 
     def _exchange(self, child: Child, request: object, limit_s: float) -> Any:
         child.pipe.send(request)
-        for _ in range(round(limit_s / _POLL_S)):  # counted, so that time spent suspended is no hang
+        for _ in range(round(limit_s / _POLL_S)):  # polls are counted, so that a suspension is no hang
             if interrupts.pending():
                 raise KeyboardInterrupt
             if select.select([child.pipe], [], [], _POLL_S)[0]:
@@ -162,7 +162,7 @@ class _ServerCheck:
         (point,) = self._measure([structs.replace(planned, attempts=earlier.attempts + 1)])
         if earlier.status == "failed" and point.status == "skipped" and earlier.is_alone:
             return earlier  # a GPU that hangs may take the driver with it
-        if earlier.status == "failed" and point.status != "failed":  # the judge must still hear of it
+        if earlier.status == "failed" and point.status != "failed":  # the verdict must still show that it failed once
             point.fault, point.mismatch = earlier.fault, earlier.mismatch
             point.warnings = [*point.warnings, f"the first attempt failed: {earlier.reason}"]
         return point

@@ -1,4 +1,4 @@
-"""Runs `--pattern allreduce`: the search's groups on the fleet, and the suspects that follow from it."""
+"""Implements `--pattern allreduce`: runs all-reduces on the groups that GroupSearch picks, and names the suspects."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,11 +30,11 @@ class FleetAllReduce:
         fleet: Fleet,
         result: Result[Any],
         options: ClusterOptions,
-        pairs: m.Order,
+        pairs: m.MeasurePair,
         inventory: Inventory,
         switches: Mapping[str, str],
     ) -> None:
-        """It takes the memory and size from the order of the `pairs`. `switches` has the hosts' leaves, if known."""
+        """Takes the memory type and size from the pair tests' request. `switches` maps hosts to leaves, if known."""
         self._fleet, self._runs, self._switches, self._timeout_s = fleet, result.groups, switches, options.timeout
         on_gpus = "vram" in (pairs.segs or options.initiator_seg_type + options.target_seg_type)
         self._template = m.JoinGroup(
@@ -63,7 +63,7 @@ class FleetAllReduce:
                 raise RunError(f"an all-reduce of {list_hosts(hosts)} had a {reason}; no one host was the cause")
 
     def add_suspects(self, suspects: Sequence[Suspect]) -> list[Suspect]:
-        """Returns `suspects` with those of the all-reduce. A part that the pairs have named gains only the evidence."""
+        """Returns `suspects` plus the all-reduce's. A part that is already a suspect only gets the evidence added."""
         merged = list(suspects)
         for own in suspects_of(self._search, self._switches):
             hosts = {own.host} if own.host else set(own.hosts)
@@ -80,39 +80,39 @@ class FleetAllReduce:
     def _measure(self, groups: Sequence[Hosts], purpose: str) -> list[float]:
         fleet, sizes = self._fleet, {group[0]: sum(map(self._ranks.__getitem__, group)) for group in groups}
         replies = fleet.ask({host: m.OpenGroup(size) for host, size in sizes.items()}, self._timeout_s)
-        orders = {}
+        requests = {}
         for group in groups:
             if isinstance(opened := replies.get(group[0]), m.GroupReply) and opened.address:
                 (ip, port), first_rank = opened.address, 0
                 for host in group:
                     ranks = {"ranks": sizes[group[0]], "first_rank": first_rank, "local_ranks": self._ranks[host]}
-                    orders[host] = structs.replace(self._template, ip=ip, port=port, nics=self._nics[host], **ranks)
+                    requests[host] = structs.replace(self._template, ip=ip, port=port, nics=self._nics[host], **ranks)
                     first_rank += self._ranks[host]
-        replies = fleet.ask(orders)
+        replies = fleet.ask(requests)
         number = self._runs[-1].round + 1 if self._runs else 1
         runs = [self._run_of(group, number, purpose, replies.get(group[0])) for group in groups]
         # A group may notice a frozen host before the coordinator does, so the hosts of a failed one must answer.
-        fleet.ask({host: m.RollCall() for run in runs if run.reason for host in run.hosts}, self._timeout_s)
+        fleet.ask({host: m.CheckAlive() for run in runs if run.reason for host in run.hosts}, self._timeout_s)
         self._runs += runs
         return [run.bus_gb_s or 0.0 for run in runs]
 
     def _run_of(self, group: Hosts, number: int, purpose: str, reply: Message | None) -> GroupRun:
         reply = reply if isinstance(reply, m.GroupReply) else m.GroupReply(error=f"{group[0]} was lost")
-        point, order = reply.point, self._template
+        point, join = reply.point, self._template
         if point and point.reason and point.status == "failed":
             self._wrong_results[group] = point.reason
         if reply.error or point is None:
             point = CollectivePoint(
-                status="failed", reason=reply.error, method="", device=order.device, op="all-reduce", datatype="float",
-                ranks=sum(self._ranks[host] for host in group), size_bytes=order.size_bytes, count=0,
+                status="failed", reason=reply.error, method="", device=join.device, op="all-reduce", datatype="float",
+                ranks=sum(self._ranks[host] for host in group), size_bytes=join.size_bytes, count=0,
             )  # fmt: skip
-        # What a point holds for each rank would make the result grow too large.
+        # The per-rank fields are dropped, as they would make the result file too large.
         fields: dict[str, Any] = structs.asdict(point) | {"gpus": [], "gpu_states": []}
         return GroupRun(**fields, hosts=list(group), round=number, purpose=purpose)
 
 
 def suspects_of(search: GroupSearch, switches: Mapping[str, str]) -> list[Suspect]:
-    """Names a switch if all its hosts are culprits, or if culprits are fast with each other. Else it names the host."""
+    """Returns a suspect for each slow host, or for a switch if all its hosts are slow or they are fast together."""
     culprits = {culprit.host: culprit for culprit in search.culprits}
     whose = "without it" if len(culprits) == 1 else f"without {counted(len(culprits), 'suspect host')}"
     fleet = f"{whose} the fleet's all-reduce goes from {_rate(search.fleet_gb_s)} to {_rate(search.without_gb_s)}"

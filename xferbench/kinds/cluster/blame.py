@@ -1,4 +1,4 @@
-"""Finds the suspects in the points so far, and the pair tests that must run before more can be named."""
+"""Finds the suspects in the points measured so far, and the further pair tests that are needed to confirm others."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from xferbench.kinds.cluster.blame_nics import blame_intermittent_nics, blame_st
 from xferbench.kinds.cluster.blame_paths import blame_paths_and_links
 from xferbench.kinds.cluster.blame_switches import blame_switches
 from xferbench.kinds.cluster.inventory import Inventory
-from xferbench.kinds.cluster.rail_blame import Culprit, Direction, RailBlame, Wanted, is_late
+from xferbench.kinds.cluster.rail_blame import Culprit, Direction, PendingTests, RailBlame, is_late
 from xferbench.kinds.cluster.topology import Topology
 from xferbench.results.cluster_point import ClusterPoint, PairTest
 from xferbench.results.grouping import grouped
@@ -26,7 +26,7 @@ def list_hosts(hosts: Sequence[str]) -> str:
 
 
 class Blame:
-    """The `suspects` so far, and the tests that are `wanted`.
+    """Analyses a cluster's points. `suspects` holds the parts found at fault, and `pending` the tests to run next.
 
     The bad runs of `lost` hosts, and of the hosts and rails that are known to be `faulty`, need no other cause.
     `gpu_shares` has the share of the fleet's rate of each GPU that its host's check found to be slow.
@@ -44,7 +44,7 @@ class Blame:
     ) -> None:
         self._inventory, self._lost = inventory, lost
         self.baseline = baseline = FleetBaseline(points, inventory.hosts, tolerance_percent)
-        self.wanted = Wanted()
+        self.pending = PendingTests()
         self._loopbacks_gb_s: dict[str, list[float]] = defaultdict(list)
         for point in points:
             if point.is_own and point.stage == "control" and not point.is_for_latency:
@@ -53,7 +53,7 @@ class Blame:
         self.rails = [
             RailBlame(
                 rail, inventory, topology, baseline, self._is_due_to_a_gpu,
-                {*lost, *(host for host, its_rail in faulty if host and its_rail == rail)}, self.wanted,
+                {*lost, *(host for host, its_rail in faulty if host and its_rail == rail)}, self.pending,
             )
             for rail in inventory.rails
         ]  # fmt: skip
@@ -70,15 +70,15 @@ class Blame:
         ]
 
     def controls(self, rail: str | None) -> list[PairTest]:
-        return next((each.controls() for each in self.rails if each.rail == rail), [])
+        return next((blame.controls() for blame in self.rails if blame.rail == rail), [])
 
     def hosts_in_doubt(self) -> list[str]:
-        """Returns the hosts whose tests are still wanted, and pairs that were often bad alone for no known cause."""
-        hosts = {host for test in self.wanted.tests for host in test[:2]}
+        """Returns the hosts with tests still pending, and those of pairs that often failed for no known cause."""
+        hosts = {host for test in self.pending.tests for host in test.hosts}
         for rail in self.rails:
             bad = [run for run in rail.unexplained if run.alone and not is_late(run)]
-            counts = Counter(frozenset(run.test[:2]) for run in bad)
-            retests = Counter(frozenset(run.test[:2]) for run in bad if run.stage == "retest")
+            counts = Counter(frozenset(run.test.hosts) for run in bad)
+            retests = Counter(frozenset(run.test.hosts) for run in bad if run.stage == "retest")
             least = int(t.BAD_RUNS.value)
             hosts.update(*(pair for pair in retests if retests[pair] >= least and counts[pair] >= 2 * least))
         return sorted(hosts)
@@ -114,7 +114,7 @@ class Blame:
         for run in runs:
             is_out = run.test.sender in (first.hosts if first.kind in ("switch", "path") else [host])
             ways["send" if is_out else "receive"].append(run)
-        # Runs beside other pairs also show the sharing of uplinks, so they give the figure only if there are no others.
+        # Pairs that ran at once may have shared an uplink, so their rates are quoted only if no pair ran by itself.
         shown = {way: _faults([run for run in own if run.alone] or own) for way, own in ways.items()}
         seen = " and ".join(self.baseline.describe(shown[way], _VERBS[way]) for way in sorted(ways, reverse=True))
         suspect = Suspect(kind=first.kind, nic=rail, cause=_cause(faults), is_certain=first.is_certain, evidence="")
@@ -134,31 +134,31 @@ class Blame:
             if first.is_intermittent and suspect.cause == "measured":
                 suspect.cause = "intermittent"
             rails = len({culprit.rail for culprit in group})
-            partners = len({name for run in runs for name in run.test[:2]}) - 1
+            partners = len({name for run in runs for name in run.test.hosts}) - 1
             remark = (remark or f"with all {partners} partners") + (f", on all {rails} NICs" if rails > 1 else "")
             if all(p.status == "ok" and p.traits.over_sockets and self.baseline.is_behind_the_fleet(p) for p in faults):
-                if self._want_loopbacks([host, *(test.sender for test in self.controls(first.rail)[:1])], runs=1):
+                if self._request_loopbacks([host, *(test.sender for test in self.controls(first.rail)[:1])], runs=1):
                     return None
                 best_gb_s = {name: max(rates) for name, rates in self._loopbacks_gb_s.items()}
                 if shortage := self.baseline.is_short_of_cpu(host, faults, best_gb_s):
-                    # One busy moment must not excuse a bad NIC.
-                    if self._want_loopbacks([host], runs=int(t.BAD_RUNS.value)):
+                    # The loopback is repeated, so that one moment of CPU load cannot excuse a bad NIC.
+                    if self._request_loopbacks([host], runs=int(t.BAD_RUNS.value)):
                         return None
                     suspect.kind, suspect.nic, suspect.cause, suspect.is_certain = "host", None, "cpu", False
                     subject, remark = host, f"it is short of CPU, as {shortage}"
         suspect.evidence = "; ".join([f"{subject} {seen}", remark, *risen_counters(faults, first.hosts)])
         return suspect
 
-    def _want_loopbacks(self, hosts: Sequence[str], runs: int) -> bool:
-        """Asks for a loopback on each host that has had fewer than `runs`, and returns whether there is any."""
+    def _request_loopbacks(self, hosts: Sequence[str], runs: int) -> bool:
+        """Queues a loopback test for each host that has had fewer than `runs`, and returns whether any was due."""
         missing = [PairTest.loopback(name) for name in hosts if len(self._loopbacks_gb_s.get(name, ())) < runs]
-        self.wanted.loopbacks += [test for test in missing if test not in self.wanted.loopbacks]
+        self.pending.loopbacks += [test for test in missing if test not in self.pending.loopbacks]
         return bool(missing)
 
     def _under_the_limit(self) -> Iterator[Suspect]:
-        """Finds hosts that are all far below the link's limit, which comparing them with each other cannot show.
+        """Yields suspects where all like hosts are far below the link's limit, which no comparison of pairs can show.
 
-        Their typical good pair must be slow alone too, since oversubscription is no fault.
+        Their median pair must also be slow when it runs by itself, since oversubscription is no fault.
         """
         slow = []  # each slow class's typical pair, the hosts that are in all of its pairs, and whether it ran alone
         for alike in self.baseline.peers.values():
@@ -172,7 +172,7 @@ class Blame:
             if not all(map(is_under_its_limit, [typical, *again])):
                 continue
             in_all = {typical.sender, typical.receiver}.intersection(*({p.sender, p.receiver} for p in surveyed))
-            self.wanted.retests += [typical.test] * (missing := max(int(t.BAD_RUNS.value) - 1 - len(again), 0))
+            self.pending.retests += [typical.test] * (missing := max(int(t.BAD_RUNS.value) - 1 - len(again), 0))
             slow.append((typical, in_all, not missing))
         named = set()
         for typical, in_all, is_confirmed in slow:

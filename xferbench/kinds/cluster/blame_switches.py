@@ -1,22 +1,16 @@
-"""Names the switches of a rail whose hosts pass with each other and not with the rest."""
+"""Blames the switches of a rail whose hosts pass with each other and fail with all other hosts."""
 
 from collections.abc import Sequence
 
 from xferbench.judge import thresholds as t
-from xferbench.kinds.cluster.rail_blame import (
-    DIRECTIONS,
-    Culprit,
-    NicEnd,
-    RailBlame,
-    islands_of,
-)
+from xferbench.kinds.cluster.rail_blame import DIRECTIONS, Culprit, NicEnd, RailBlame, islands_of
 from xferbench.results.cluster_point import PairTest
 
 _FLOWS = int(t.BAD_FLOWS.value)
 
 
 def blame_switches(blame: RailBlame) -> None:
-    """Names each set of leaves whose hosts pass with each other, and with none of the others on any flow."""
+    """Blames each set of leaf switches whose hosts pass with each other, and fail with other hosts on every flow."""
     sound = {
         host: leaf for host, leaf in blame.leaf_of.items() if all(blame.passes(NicEnd(host, d)) for d in DIRECTIONS)
     }
@@ -29,13 +23,13 @@ def blame_switches(blame: RailBlame) -> None:
     main, *others = sorted(islands, key=size, reverse=True) or [[]]
     for number, island in enumerate(others):
         inside, rest = set(island), set(main)
-        with_main = [r for r in blame.runs if inside & {*r.test[:2]} and rest & {*r.test[:2]}]
+        with_main = [r for r in blame.runs if inside & {*r.test.hosts} and rest & {*r.test.hosts}]
         bad_ways = {True, False} - {run.test.sender in inside for run in with_main if not run.fault}
         tests = [test for test in _tests_between(blame, island, main, 2) if (test.sender in inside) in bad_ways]
         if len(others) > 1 and size(main)[0] == 1:  # the largest may be the one that is bad
             tests += _tests_between(blame, island, others[number - 1], 1)
         missing = [test for test in tests if not any(run.alone for run in blame.by_test.get(test, ()))]
-        blame.wanted.retests += missing
+        blame.pending.retests += missing
         runs = blame.take(lambda test: (test.sender in inside) != (test.receiver in inside))  # noqa: B023
         if missing or not (runs := [r for r in with_main if r.fault and r.alone] or runs):
             continue
@@ -49,7 +43,7 @@ def blame_switches(blame: RailBlame) -> None:
 
 
 def _tests_between(blame: RailBlame, near: Sequence[str], far: Sequence[str], pairs: int) -> list[PairTest]:
-    """Returns `_FLOWS` / 2 flows each way for each of so many pairs. Islands take different partners in `far`."""
+    """Returns tests on several flows, both ways, for `pairs` pairs of a host in `near` and a host in `far`."""
     offset = blame.places[near[0]] * 7
     return [
         blame.test_of(NicEnd(near[n % len(near)], way), far[(offset + n) % len(far)], n * _FLOWS // 2 + flow)

@@ -16,7 +16,7 @@ from xferbench.control.hub import Client, Hub, Loss
 from xferbench.control.liveness import DIED, JOIN_ALLOWANCE_S
 from xferbench.control.messages import BadMessage, Bye, Failure, Message, ProtocolMismatch, decode
 from xferbench.errors import RunError, UsageError, XferbenchError
-from xferbench.judge.fleet_setup import Heard
+from xferbench.judge.fleet_setup import Broadcasts
 from xferbench.kinds.cluster import member
 from xferbench.kinds.cluster import messages as m
 from xferbench.kinds.cluster.inventory import HostInventory
@@ -131,7 +131,7 @@ class Coordinator:
                 self._lose(name, f"could not describe itself ({getattr(reply, 'error', None)})")
         return inventories
 
-    def measure(self, tasks: Sequence[Task]) -> list[m.OrderDone | None]:
+    def measure(self, tasks: Sequence[Task]) -> list[m.PairDone | None]:
         """Runs all tasks at once, each on a different initiator. A task's outcome is None if a host of it is lost."""
         self._points.clear()
         results: dict[str, Message] = {}
@@ -139,32 +139,32 @@ class Coordinator:
         for task in tasks:
             report = probed.get(task.initiator)
             if report and (error := _blockage(task, report)):
-                results[task.initiator] = m.OrderDone([], error)
+                results[task.initiator] = m.PairDone([], error)
                 continue
             if report and task.is_tcp:
-                task.order.source_port = report.ports[0]
+                task.request.source_port = report.ports[0]
             by_target[task.target].append(task)
         serve = {
-            name: m.BeTarget(own[0].target_nic, len(own), bool(own[0].order.source_port))
+            name: m.StartTargets(own[0].target_nic, len(own), bool(own[0].request.source_port))
             for name, own in by_target.items()
         }
-        orders: dict[str, Message] = {}
+        requests: dict[str, Message] = {}
         for name, reply in self.ask(serve, self._options.timeout).items():
             for number, task in enumerate(by_target[name]):
-                if isinstance(reply, m.Serving):
-                    orders[task.initiator] = structs.replace(task.order, target=reply.addresses[number])
+                if isinstance(reply, m.TargetsStarted):
+                    requests[task.initiator] = structs.replace(task.request, target=reply.addresses[number])
                 elif isinstance(reply, Failure):
-                    results[task.initiator] = m.OrderDone([], str(reply.error()))
-        while orders:
-            replies = self.ask(orders)
+                    results[task.initiator] = m.PairDone([], str(reply.error()))
+        while requests:
+            replies = self.ask(requests)
             results |= replies
-            orders = {name: m.Go() for name, reply in replies.items() if isinstance(reply, m.Waiting)}
-        done = {name: reply for name, reply in results.items() if isinstance(reply, m.OrderDone)}
+            requests = {name: m.BarrierOpen() for name, reply in replies.items() if isinstance(reply, m.AtBarrier)}
+        done = {name: reply for name, reply in results.items() if isinstance(reply, m.PairDone)}
         for name, outcome in done.items():
             outcome.points, outcome.probed = self._points_of(name), probed.get(name)
         # A pair notices a dead or frozen target before the hub does, so the target of each failed pair is checked.
         failed = [task for task in tasks if task.initiator in done and done[task.initiator].error]
-        checks = {task.target: m.BeTarget(task.target_nic, 1) for task in failed}
+        checks = {task.target: m.StartTargets(task.target_nic, 1) for task in failed}
         self.ask(checks, self._options.timeout)
         void = {task.initiator for task in failed if task.target in self.lost}
         return [None if task.initiator in void else done.get(task.initiator) for task in tasks]
@@ -175,19 +175,19 @@ class Coordinator:
         opening = {task.target: m.OpenPort(task.target_nic, plan.target_interface) for task, plan in plans}
         opened = self.ask(opening, self._options.timeout)
         requests = {
-            task.initiator: m.ProbeFlow(reply, plan.interface, task.flow, task.order.flow_label, plan.with_hops)
+            task.initiator: m.ProbeFlow(reply, plan.interface, task.flow, task.request.flow_label, plan.with_hops)
             for task, plan in plans
             if isinstance(reply := opened.get(task.target), m.PortOpen)
         }
         return {name: reply for name, reply in self.ask(requests).items() if isinstance(reply, m.FlowReport)}
 
-    def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> Heard:
+    def check_cables(self, interfaces: Mapping[str, dict[str, str]]) -> Broadcasts:
         nonce, timeout_s, names = secrets.token_hex(8), self._options.timeout, list(interfaces)
         port = self._hub.address.port
         self.ask({name: m.ListenOnRails(name, own, port, nonce) for name, own in interfaces.items()}, timeout_s)
-        self.ask(dict.fromkeys(names[:: math.ceil(len(names) / _MOST_ANNOUNCERS)], m.Announce()), timeout_s)
-        replies = self.ask(dict.fromkeys(names, m.GetHeard()), timeout_s)
-        return {name: reply.by_rail for name, reply in replies.items() if isinstance(reply, m.CablesHeard)}
+        self.ask(dict.fromkeys(names[:: math.ceil(len(names) / _MOST_ANNOUNCERS)], m.SendBroadcasts()), timeout_s)
+        replies = self.ask(dict.fromkeys(names, m.GetBroadcasts()), timeout_s)
+        return {name: reply.by_rail for name, reply in replies.items() if isinstance(reply, m.BroadcastsReport)}
 
     def link_drops(self, nics: Mapping[str, list[str]]) -> dict[str, dict[str, dict[str, int]]]:
         replies = self.ask({name: m.GetLinkDrops(own) for name, own in nics.items() if own}, self._options.timeout)
@@ -233,15 +233,15 @@ class Coordinator:
         """Tells a member of another protocol version which side to upgrade, and stops waiting for it."""
         with contextlib.suppress(BadMessage):  # it was no request to join
             request = decode(body, m.ForeignJoin)
-            if (refusal := _other_release(request)) and 0 <= request.rank < self._launcher.size:
+            if (refusal := _release_mismatch(request)) and 0 <= request.rank < self._launcher.size:
                 self._absent[request.rank] = refusal
-                self._hub.send(client, m.Dismiss(refusal))
+                self._hub.send(client, m.VersionRefusal(refusal))
 
     def _admit(self, client: Client, request: m.JoinCluster) -> bool:
         own = self._options.shared_digests()
         if differing := [name for name in own | request.settings if own.get(name) != request.settings.get(name)]:
             refusal = f"{request.name} and the coordinator need the same {', '.join(differing)}"
-            refusal = _other_release(request) or refusal
+            refusal = _release_mismatch(request) or refusal
             if 0 <= request.rank < self._launcher.size:
                 self._absent[request.rank] = refusal
         elif (
@@ -281,7 +281,7 @@ class Coordinator:
                     self._lose(name, _cause_of(event))
                 elif isinstance(event, m.PointsReport):
                     self._points[name] |= event.points
-                    self._hub.send(client, m.Receipt())
+                    self._hub.send(client, m.PointsAck())
                     continue
                 elif name in awaited:
                     replies[name] = event
@@ -306,12 +306,12 @@ class Coordinator:
         self.lost[name] = cause
         self._hub.send(self._clients[name], m.Shutdown())  # so that a frozen member exits if it resumes
         self._hub.drop(self._clients[name])
-        # With no pair left, the run would end before Ctrl-C reached this process, and blame the hosts that got it.
+        # With under two hosts left, the run would fail before Ctrl-C reached this process, and blame interrupted hosts.
         if cause == m.INTERRUPTED and len(self._clients.keys() - self.lost.keys()) < 2:
             raise _CoordinatorInterrupted
 
 
-def _other_release(request: m.JoinCluster | m.ForeignJoin) -> str | None:
+def _release_mismatch(request: m.JoinCluster | m.ForeignJoin) -> str | None:
     release = request.settings.get("release", __version__)
     return None if release == __version__ else describe_mismatch(request.name, release[:_RELEASE_CHARACTERS])
 

@@ -1,4 +1,4 @@
-"""What a run shows about the fabric that is no fault: its leaves, its oversubscription, and a change in its speed."""
+"""Derives facts about the fabric that are not faults: its leaf switches, oversubscription and changes in speed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from xferbench.kinds.cluster.topology import Topology
 from xferbench.results.cluster_point import ClusterPoint
 from xferbench.results.model import FabricFacts
 
-_FEWEST_SHARED_PAIRS = 4  # fewer that were slow only beside others may be noise
+_FEWEST_SHARED_PAIRS = 4  # fewer pairs that were slow only when run concurrently may be noise
 
 
 def describe_fabric(found: Blame, topology: Topology, points: Sequence[ClusterPoint]) -> FabricFacts:
@@ -31,7 +31,7 @@ def describe_fabric(found: Blame, topology: Topology, points: Sequence[ClusterPo
                 f"leaf of {name}": [h for h, leaf in rail.leaf_of.items() if leaf == name] for name in names
             }
         if len(recovered := rail.recovered()) >= _FEWEST_SHARED_PAIRS:
-            # A mean over each step, since an uneven hash gives some flows what it takes from others.
+            # Each step's flows are averaged, since ECMP hashing divides the uplinks unevenly among them.
             by_step: dict[int, list[float]] = {run.step: [] for run in recovered}
             for run in rail.runs:
                 if run.step in by_step and run.fault and not run.fault.is_for_latency:

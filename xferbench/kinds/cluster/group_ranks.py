@@ -42,24 +42,24 @@ class GroupRanks:
         self._server = GroupServer(listener, self._token, request.ranks, self._options.timeout, reports=reports.Report)
         return m.GroupReply(address=(ip, self._server.address.port))
 
-    def join(self, order: m.JoinGroup, keep_alive: Callable[[], None]) -> m.GroupReply:
+    def join(self, group: m.JoinGroup, keep_alive: Callable[[], None]) -> m.GroupReply:
         """Sends this host's ranks to the group. Only its first host waits for the end, and returns the point."""
         if not all(map(_has_ended_well, self._children)):
             self._end_children()
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **_nic_variables(order.nics)}
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **_nic_variables(group.nics)}
         self._children += [
-            Child(rank.__name__, env=environment) for _ in range(order.local_ranks - len(self._children))
+            Child(rank.__name__, env=environment) for _ in range(group.local_ranks - len(self._children))
         ]
         own = self._options
         options = Collective(
-            minbytes=order.size_bytes, maxbytes=order.size_bytes, device=order.device, num_iter=own.num_iter or _CALLS,
+            minbytes=group.size_bytes, maxbytes=group.size_bytes, device=group.device, num_iter=own.num_iter or _CALLS,
             warmup_iter=1 if own.warmup_iter is None else own.warmup_iter, repeats=own.repeats, seed=own.seed,
             timeout=own.timeout, link_gbit_s=own.link_gbit_s,
         )  # fmt: skip
         for local_rank, child in enumerate(self._children):
-            rank_info = RankInfo(order.first_rank + local_rank, order.ranks, local_rank, Address(order.ip, order.port))
+            rank_info = RankInfo(group.first_rank + local_rank, group.ranks, local_rank, Address(group.ip, group.port))
             child.pipe.send(rank.RankArguments(rank_info, self._token, options))
-        return self._serve(keep_alive) if order.first_rank == 0 else m.GroupReply()
+        return self._serve(keep_alive) if group.first_rank == 0 else m.GroupReply()
 
     def _serve(self, keep_alive: Callable[[], None]) -> m.GroupReply:
         assert self._server is not None

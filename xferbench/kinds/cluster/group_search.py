@@ -25,15 +25,15 @@ class SlowHost:
 
 @dataclass
 class GroupSearch:
-    """Call `run`, and then read `culprits` and the fleet's rates. `hosts` should list those of one switch together."""
+    """Searches for the hosts that slow an all-reduce. `hosts` should list those under one switch next to each other."""
 
     hosts: Sequence[str]
     measure: Measure
-    tolerance: float  # a group is slow if it falls short of its like by more than this share
+    tolerance: float  # a group is slow if it falls short of the other groups of its size by more than this share
     lost: Collection[str] = ()  # `measure` adds the hosts that die or freeze
     most_hosts: int = 1 << 20  # a larger fleet runs as several groups at once, and the slowest counts
 
-    culprits: list[SlowHost] = field(default_factory=list)  # only those without which the fleet was faster
+    culprits: list[SlowHost] = field(default_factory=list)  # the hosts whose removal made the fleet faster
     fleet_gb_s: float = 0.0
     without_gb_s: float = 0.0  # the fleet's rate without the culprits
     parts_gb_s: float = 0.0  # the rate of healthy groups of the largest size that was tried
@@ -57,7 +57,7 @@ class GroupSearch:
         return [host for host in self.hosts if host not in excluded]
 
     def _whole(self, purpose: str, without: Sequence[SlowHost]) -> float:
-        """Returns the rate of all other hosts together. If a host is lost meanwhile, it runs again without that one."""
+        """Returns the rate of an all-reduce of all hosts but `without`. It runs again if a host is lost meanwhile."""
         while len(hosts := self._remaining(without)) > 1:
             gb_s = min(self.measure(_split(hosts, -(-len(hosts) // self.most_hosts)), purpose))
             if hosts == self._remaining(without):

@@ -37,6 +37,6 @@ def _check_once(fleet: Fleet, result: Result[Any], names: Collection[str], warn:
 
 
 def _shows_a_fault(point: CheckPoint) -> bool:
-    """Returns whether the point must outlast a second check, which can clear only a low speed."""
+    """Returns whether the point shows an error. It is kept after a second check, which can clear only a low speed."""
     has_errors = point.test == "counters" and any(side.counters for side in point.placement.values())
     return bool(point.fault or point.wrong_elements or has_errors)

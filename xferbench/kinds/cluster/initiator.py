@@ -1,4 +1,4 @@
-"""A member's child process, which acts as the initiator for each order that it is sent."""
+"""A member's child process, which acts as the initiator for each request that it is sent."""
 
 import contextlib
 import os
@@ -53,31 +53,31 @@ class _ClusterCase(Case):
         self.barrier()
 
 
-class _OrderStudy(SweepStudy):
+class _RequestStudy(SweepStudy):
     unreachable_advice = "check any firewall, as the hosts must reach each other on any port"
 
-    def __init__(self, options: ClusterOptions, order: m.Order, barrier: Callable[[], None]) -> None:
-        sweep = Sweep(seed=options.seed, timeout=options.timeout) if order.is_own else options.part(Sweep)
-        if order.is_own:
+    def __init__(self, options: ClusterOptions, request: m.MeasurePair, barrier: Callable[[], None]) -> None:
+        sweep = Sweep(seed=options.seed, timeout=options.timeout) if request.is_own else options.part(Sweep)
+        if request.is_own:
             sweep = replace(sweep, measure_time=options.measure_time, total_buffer_size=options.total_buffer_size)
-        if order.segs:
-            sweep = replace(sweep, initiator_seg_type=order.segs[:1], target_seg_type=order.segs[1:])
-        sweep = replace(sweep, block_size=order.sizes, start_block_size=None, max_block_size=None)
-        if order.count:
-            sweep = replace(sweep, num_iter=order.count, duration=None, repeats=1)
-        sweep = replace(sweep, initiator_device=order.gpus[0], target_device=order.gpus[1], no_ceiling=True)
+        if request.segs:
+            sweep = replace(sweep, initiator_seg_type=request.segs[:1], target_seg_type=request.segs[1:])
+        sweep = replace(sweep, block_size=request.sizes, start_block_size=None, max_block_size=None)
+        if request.count:
+            sweep = replace(sweep, num_iter=request.count, duration=None, repeats=1)
+        sweep = replace(sweep, initiator_device=request.gpus[0], target_device=request.gpus[1], no_ceiling=True)
         flow: dict[str, Any] = {
-            "source_port": order.source_port,
-            "flow_label": order.flow_label and (order.flow_label,),
+            "source_port": request.source_port,
+            "flow_label": request.flow_label and (request.flow_label,),
         }
         sweep = Sweep(**sweep.changed() | {name: value for name, value in flow.items() if value})
-        nics = (order.nic,) if order.nic else ()
-        super().__init__(replace(sweep, backend=order.backends, op_type=(order.op,), device_list=nics))
-        self._barrier = barrier if order.in_step else lambda: None
+        nics = (request.nic,) if request.nic else ()
+        super().__init__(replace(sweep, backend=request.backends, op_type=(request.op,), device_list=nics))
+        self._barrier = barrier if request.in_step else lambda: None
         self._may_be_hot, self._has_sizes = "cache" not in options.changed(), options.has_sizes
 
     def unused_options(self, cases: Sequence[Case]) -> dict[str, str]:
-        """Reports no unused options, since an order is only part of the run and sets options that the user did not."""
+        """Reports no unused options, since a request is only part of the run and sets options that the user did not."""
         return {}
 
     def cases(self, hosts: Hosts) -> list[Case]:
@@ -118,23 +118,23 @@ def _check_host(options: ClusterOptions) -> m.CheckDone:
 
 def main(member: Pipe) -> None:
     def barrier() -> None:
-        member.send(m.Waiting())
-        member.receive(m.Go)
+        member.send(m.AtBarrier())
+        member.receive(m.BarrierOpen)
 
     children.die_with_parent()
     with contextlib.suppress(ConnectionError):  # the member closed the pipe
         options, token = member.receive(tuple)
         while True:
-            if not isinstance(order := member.receive(Message), m.Order | m.ProbeFlow):
-                is_check = isinstance(order, m.CheckHost)
+            if not isinstance(request := member.receive(Message), m.MeasurePair | m.ProbeFlow):
+                is_check = isinstance(request, m.CheckHost)
                 member.send(_check_host(options) if is_check else _collect_inventory())
                 continue
             try:
-                if isinstance(order, m.ProbeFlow):
-                    member.send(probe_flow(order, options.timeout))
+                if isinstance(request, m.ProbeFlow):
+                    member.send(probe_flow(request, options.timeout))
                     continue
-                invocation = Invocation(target=order.target, token=token, observer=_Forwarder(member))
-                result = run_study(_OrderStudy(options, order, barrier), invocation)
-                member.send(m.OrderDone(result.points, result.error, tuple(result.warnings)))
+                invocation = Invocation(target=request.target, token=token, observer=_Forwarder(member))
+                result = run_study(_RequestStudy(options, request, barrier), invocation)
+                member.send(m.PairDone(result.points, result.error, tuple(result.warnings)))
             except Exception as error:
-                member.send(m.OrderDone([], describe(error)))
+                member.send(m.PairDone([], describe(error)))

@@ -92,7 +92,7 @@ class Inventory:
         return {p.netdev: gpu for p, gpu in ports if p and p.netdev and (p.netdev in addressed or not p.is_up)}
 
     def _find_rails(self, names: Sequence[str]) -> list[str]:
-        """Returns the rails of like hosts. They are those of the fullest host, so that a missing one stays a rail."""
+        """Returns the rails that these like hosts should have: those of the one with most, as others may lack some."""
         counts = Counter(tuple(self._own_rails[name]) for name in names)
         rails = max(counts, key=lambda rails: (len(rails), counts[rails]))
         for name in names:
@@ -107,7 +107,7 @@ class Inventory:
         found: dict[bool, list[str]] = defaultdict(list)
         for nic, count in Counter(nic for name in names for nic in self._inventories[name].addresses).items():
             ports = [port for name in self.hosts if (port := self.port(name, nic))]
-            addresses = [each.addresses[nic] for each in self._inventories.values() if nic in each.addresses]
+            addresses = [found.addresses[nic] for found in self._inventories.values() if nic in found.addresses]
             is_private = len(addresses) > 1 and len(set(addresses)) == 1  # docker0 has one address on all hosts
             is_used = any(self.has(name, nic) for name in names)
             if 2 * count >= len(names) and len(ports) > 1 and is_used and not is_private:
@@ -115,8 +115,8 @@ class Inventory:
         return found[True] or found[False]
 
     def _nic_on_the_network_of(self, host: str, rail: str) -> str | None:
-        """Returns the host's NIC whose address is nearer to those of the rail than to any other of the fleet's."""
-        others = [item for name, each in self._inventories.items() if name != host for item in each.addresses.items()]
+        """Returns the host's NIC that is on the rail's IP subnet, by the longest prefix shared with other hosts."""
+        others = [item for name, found in self._inventories.items() if name != host for item in found.addresses.items()]
         for nic, address in self._inventories[host].addresses.items():
             if not any(self.port(other, nic) and find_port(self.hosts[other], rail) for other in self.hosts):
                 distances = [(_distance(address, other), name) for name, other in others if name != nic]
@@ -138,9 +138,10 @@ class Inventory:
 
 
 def _distance(address: str, other: str) -> int:
-    """Returns how many bits of two addresses follow their common prefix, for IPv6 within the network's half."""
+    """Returns how many bits of two addresses follow their common prefix, without IPv6's 64-bit interface ID."""
     near, far = ipaddress.ip_address(address), ipaddress.ip_address(other)
-    return (int(near) ^ int(far)).bit_length() - 64 * (near.version == 6) if near.version == far.version else _FAR
+    interface_bits = 64 if near.version == 6 else 0
+    return (int(near) ^ int(far)).bit_length() - interface_bits if near.version == far.version else _FAR
 
 
 def _usable_nics(inventory: HostInventory, over_rdma: bool) -> set[str]:

@@ -1,4 +1,4 @@
-"""One host's part in a cluster run. Its initiator and its target's worker are processes that stay up between rounds.
+"""Runs one host's member of a cluster run, whose initiator and target worker are children that outlive each round.
 
 It runs no backend itself, so it keeps answering the coordinator whatever they do.
 """
@@ -39,7 +39,7 @@ from xferbench.wording import printable
 
 _PROGRESS_INTERVAL_S = 1.0
 _PROGRESS_BYTES = MAX_MESSAGE_BYTES // 4  # a batch may pass this by one point and still fit in a message
-_RECEIPT_POLL_S = 0.005
+_ACK_POLL_S = 0.005
 
 
 class _MemberStopped(Exception):
@@ -53,7 +53,7 @@ class _CoordinatorClient(Member[m.Command]):
         self.ping_interval_s = m.ping_interval_s(timeout_s)
         super().__init__(join_info.address, join_info.token, timeout_s, m.Command, check_stop, JOIN_ALLOWANCE_S)
         self.unsent_points: dict[int, ClusterPoint] = {}
-        self._awaits_receipt = False
+        self._awaits_ack = False
         self._next_progress_s = 0.0
 
     @property
@@ -69,12 +69,12 @@ class _CoordinatorClient(Member[m.Command]):
     def send_all_points(self) -> None:
         self._send_some_points()
         while self.unsent_points:
-            time.sleep(_RECEIPT_POLL_S)
+            time.sleep(_ACK_POLL_S)
             self.keep_alive()
             self._send_some_points()
 
     def _send_some_points(self) -> None:
-        if self._awaits_receipt or not self.unsent_points:
+        if self._awaits_ack or not self.unsent_points:
             return
         points, size_bytes = {}, 0
         for index in list(self.unsent_points):
@@ -82,13 +82,13 @@ class _CoordinatorClient(Member[m.Command]):
             if (size_bytes := size_bytes + len(encode(points[index]))) > _PROGRESS_BYTES:
                 break
         self.send(m.PointsReport(points))
-        self._awaits_receipt, self._next_progress_s = True, time.monotonic() + _PROGRESS_INTERVAL_S
+        self._awaits_ack, self._next_progress_s = True, time.monotonic() + _PROGRESS_INTERVAL_S
 
     def _deliver(self, message: m.Command) -> None:
         if isinstance(message, m.Shutdown):
             raise _ShutdownRequested(message.refusal)
-        if isinstance(message, m.Receipt):
-            self._awaits_receipt = False
+        if isinstance(message, m.PointsAck):
+            self._awaits_ack = False
         else:
             super()._deliver(message)
 
@@ -123,9 +123,9 @@ class _Workers:
             case m.GetInventory(public_ip):
                 own_ip = coordinator.local_address
                 self._ip = public_ip if public_ip and is_loopback(own_ip) else own_ip
-            case m.BeTarget() | m.OpenPort():
+            case m.StartTargets() | m.OpenPort():
                 try:
-                    return self.serve(command) if isinstance(command, m.BeTarget) else self._open_port(command)
+                    return self.serve(command) if isinstance(command, m.StartTargets) else self._open_port(command)
                 except (XferbenchError, OSError) as error:
                     return Failure.of(error)
             case m.OpenGroup():
@@ -133,18 +133,18 @@ class _Workers:
             case m.JoinGroup():
                 self._require_named(*command.nics)
                 return self._group_ranks.join(command, coordinator.keep_alive)
-            case m.RollCall():
+            case m.CheckAlive():
                 return m.GroupReply()
             case m.GetLinkDrops(nics):
                 return m.LinkDrops({nic: probes.link_drops(nic) for nic in nics})
             case m.ListenOnRails():
                 self._cable_check = probes.CableCheck(command)
-                return m.CablesHeard({})
-            case m.Announce() if self._cable_check:
+                return m.BroadcastsReport({})
+            case m.SendBroadcasts() if self._cable_check:
                 self._cable_check.announce()
-                return m.CablesHeard({})
-            case m.GetHeard() if self._cable_check:
-                return m.CablesHeard(self._cable_check.finish())
+                return m.BroadcastsReport({})
+            case m.GetBroadcasts() if self._cable_check:
+                return m.BroadcastsReport(self._cable_check.finish())
         return self._ask_initiator(command, coordinator)
 
     def _open_port(self, request: m.OpenPort) -> m.PortOpen:
@@ -155,7 +155,7 @@ class _Workers:
         self._serving.enter_context(listen(Address(ip, self._data_port)))
         return m.PortOpen(ip, self._data_port)
 
-    def serve(self, request: m.BeTarget) -> m.Serving:
+    def serve(self, request: m.StartTargets) -> m.TargetsStarted:
         self._serving.close()
         self._change_rail(request.nic)
         while len(self._workers) > request.count:
@@ -176,10 +176,10 @@ class _Workers:
             thread.start()
             self._serving.callback(thread.join)
             self._serving.callback(cutter.shutdown, socket.SHUT_WR)  # runs before the join, and ends all targets
-        return m.Serving(addresses)
+        return m.TargetsStarted(addresses)
 
     def _ask_initiator(self, command: m.Command, coordinator: _CoordinatorClient) -> Message:
-        if isinstance(command, m.Order):
+        if isinstance(command, m.MeasurePair):
             self._change_rail(command.nic)
         child = self._initiator
         child.pipe.send(command)
@@ -190,16 +190,16 @@ class _Workers:
         except OSError as error:
             child.end(PING_INTERVAL_S)
             cause = str(error) if isinstance(error, TimeoutError) else children.describe_exit(child.poll() or 0)
-            reply = m.OrderDone([], f"the initiator's process {cause}")
+            reply = m.PairDone([], f"the initiator's process {cause}")
         if isinstance(reply, HostInventory):
             self._may_use_nccl = self._options.may_use_nccl(reply.host)
             self._may_rename = not all(find_port(reply.host, nic) for nic in self._options.device_list)
-        elif isinstance(reply, m.OrderDone):
+        elif isinstance(reply, m.PairDone):
             coordinator.send_all_points()
             if reply.error and not reply.is_all_skipped:
                 child.end()
                 self._initiator = self._start_initiator()
-            return m.OrderDone([], reply.error and reply.error[:MAX_CAUSE_CHARACTERS], reply.warnings)
+            return m.PairDone([], reply.error and reply.error[:MAX_CAUSE_CHARACTERS], reply.warnings)
         return reply
 
     def close(self) -> None:
@@ -240,7 +240,7 @@ class _Workers:
 
 
 def run_member(join_info: JoinInfo, lifeline: Pipe | None = None) -> int:
-    """Obeys the coordinator until the run ends. Returns 0 even if the run failed, or a launcher would kill rank 0."""
+    """Answers the coordinator until the run ends. It returns 0 even for a failed run, lest a launcher kill rank 0."""
 
     def check_stop() -> None:
         if interrupts.pending() or (lifeline is not None and select.select([lifeline], [], [], 0)[0]):

@@ -31,8 +31,8 @@ class ForeignJoin(Struct):
     settings: dict[Name, str]
 
 
-class Dismiss(Message):
-    """Refuses a member of another protocol version. This is the name under which 0.1.0 reads a refusal."""
+class VersionRefusal(Message, tag="Dismiss"):
+    """Refuses a member of another protocol version. The tag is the one under which 0.1.0 reads a refusal."""
 
     refusal: str
 
@@ -45,7 +45,7 @@ class JoinCluster(Message):
 
 
 class GetInventory(Message):
-    """Is the first request to every member."""
+    """Asks a member to describe its host. It is the first request that every member gets."""
 
     public_ip: Name | None  # the address to listen on, if the member reached the coordinator over loopback
 
@@ -60,7 +60,7 @@ class CheckDone(Message):
     error: str | None = None  # set if the check could not run; a part that fails is no error
 
 
-class BeTarget(Message):
+class StartTargets(Message):
     """Asks a member to act as the target of `count` initiators."""
 
     nic: Name | None
@@ -96,7 +96,7 @@ class FlowReport(Message):
 
 
 class ListenOnRails(Message):
-    """Starts the check of the cables. `Announce` and `GetHeard` follow, once all members have answered."""
+    """Starts the check of the cables. `SendBroadcasts` and `GetBroadcasts` follow, once all members have answered."""
 
     host: Name
     interfaces: dict[Name, Name]  # by rail
@@ -104,15 +104,15 @@ class ListenOnRails(Message):
     nonce: Name
 
 
-class Announce(Message):
+class SendBroadcasts(Message):
     pass
 
 
-class GetHeard(Message):
+class GetBroadcasts(Message):
     pass
 
 
-class CablesHeard(Message):
+class BroadcastsReport(Message):
     by_rail: dict[str, list[tuple[str, str]]]  # the hosts and rails whose broadcasts arrived
 
 
@@ -124,11 +124,11 @@ class LinkDrops(Message):
     by_nic: dict[str, dict[str, int]]
 
 
-class Serving(Message):
+class TargetsStarted(Message):
     addresses: list[Name]
 
 
-class Order(Message, kw_only=True):
+class MeasurePair(Message, kw_only=True):
     """Asks a member to measure as the initiator. An empty field takes its value from the run's options."""
 
     target: Name = ""
@@ -142,28 +142,28 @@ class Order(Message, kw_only=True):
     flow_label: int | None = None  # this does the same for verbs
     count: int | None = None  # the number of timed transfers
     is_own: bool = False  # the test is within one host, so the network's options do not apply
-    in_step: bool = False  # the initiator sends Waiting and awaits Go before and after each timed pass
+    in_step: bool = False  # the initiator sends AtBarrier and awaits BarrierOpen before and after each timed pass
 
 
-class Waiting(Message):
+class AtBarrier(Message):
     pass
 
 
-class Go(Message):
+class BarrierOpen(Message):
     pass
 
 
 class PointsReport(Message):
-    """Carries points of the current order, by index. Each replaces any earlier point with that index."""
+    """Carries the points of the current MeasurePair, by index. Each replaces any earlier point with that index."""
 
     points: dict[int, ClusterPoint]
 
 
-class Receipt(Message):
+class PointsAck(Message):
     """The answer to a PointsReport. A member waits for it before it sends another, so no queue can overflow."""
 
 
-class OrderDone(Message):
+class PairDone(Message):
     points: list[ClusterPoint]  # empty when sent: the coordinator fills in those that came as PointsReport
     error: str | None = None
     warnings: tuple[str, ...] = ()
@@ -191,7 +191,7 @@ class JoinGroup(Message, kw_only=True):
     local_ranks: _RankCount = 1
 
 
-class RollCall(Message):
+class CheckAlive(Message):
     """Asks a member for an empty GroupReply, to show that it is not frozen."""
 
 
@@ -205,8 +205,8 @@ class Shutdown(Message):
     refusal: str | None = None
 
 
-_Measuring = JoinCluster | HostInventory | Serving | Waiting | PointsReport | OrderDone | Failure | Bye
-Report = _Measuring | PortOpen | FlowReport | CablesHeard | LinkDrops | GroupReply | CheckDone
-_Probing = OpenPort | ProbeFlow | ListenOnRails | Announce | GetHeard | GetLinkDrops
-_Grouping = OpenGroup | JoinGroup | RollCall
-Command = GetInventory | CheckHost | BeTarget | Order | Go | Receipt | Shutdown | _Probing | _Grouping
+_Measuring = JoinCluster | HostInventory | TargetsStarted | AtBarrier | PointsReport | PairDone | Failure | Bye
+Report = _Measuring | PortOpen | FlowReport | BroadcastsReport | LinkDrops | GroupReply | CheckDone
+_Probing = OpenPort | ProbeFlow | ListenOnRails | SendBroadcasts | GetBroadcasts | GetLinkDrops
+_Pairing = StartTargets | MeasurePair | BarrierOpen | PointsAck
+Command = GetInventory | CheckHost | Shutdown | OpenGroup | JoinGroup | CheckAlive | _Pairing | _Probing

@@ -1,4 +1,4 @@
-"""The runs of one rail, which the causes share as they narrow the bad ones down."""
+"""Holds one rail's runs while the checks for NICs, switches and paths each remove the bad runs that they explain."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -45,10 +45,10 @@ class Culprit:
 
 
 @dataclass
-class Wanted:
-    """The tests that must run before more can be named."""
+class PendingTests:
+    """The pair tests that must run before further parts can be blamed."""
 
-    together: list[PairTest] = field(default_factory=list)  # these need not run alone, as only passing counts
+    together: list[PairTest] = field(default_factory=list)  # these may run concurrently, as only a pass is evidence
     retests: list[PairTest] = field(default_factory=list)
     watches: list[PairTest] = field(default_factory=list)
     loopbacks: list[PairTest] = field(default_factory=list)  # to tell a host that is short of CPU from a bad NIC
@@ -59,7 +59,7 @@ class Wanted:
 
 
 def islands_of(groups: Mapping[str, str], runs: Iterable[JudgedRun]) -> list[list[str]]:
-    """Returns the sets of hosts that good runs join in both directions. Hosts of one of `groups` count as joined."""
+    """Returns the connected components of hosts, which are joined by passing both ways or by being in one group."""
     passed = {(groups.get(run.test.sender), groups.get(run.test.receiver)) for run in runs if not run.fault}
     members: dict[str, set[str]] = {group: {group} for group in groups.values()}
     for near, far in passed:
@@ -71,7 +71,7 @@ def islands_of(groups: Mapping[str, str], runs: Iterable[JudgedRun]) -> list[lis
 
 
 class RailBlame:
-    """A rail's runs. Each cause takes away the bad ones that it may explain, and adds to `culprits` or `wanted`.
+    """Holds a rail's runs. Each `blame_*` function takes the bad ones that it explains, adding culprits or tests.
 
     A good run always counts. A bad one proves something only if it ran alone, since healthy pairs share uplinks.
     """
@@ -84,10 +84,10 @@ class RailBlame:
         baseline: FleetBaseline,
         is_explained: Callable[[JudgedRun], bool],
         left_out: Collection[str],
-        wanted: Wanted,
+        pending: PendingTests,
     ) -> None:
         self.rail, self.inventory, self.topology, self.baseline = rail, inventory, topology, baseline
-        self.wanted = wanted
+        self.pending = pending
         self.hosts = [host for host in inventory.hosts if inventory.has(host, rail) and host not in left_out]
         self.places = {host: place for place, host in enumerate(self.hosts)}
         self.runs = self._runs_without(is_explained)
@@ -100,23 +100,23 @@ class RailBlame:
             for end in ends_of(run.test):
                 self.by_end[end].append(run)
         self.by_test = grouped(self.runs, lambda run: run.test)
-        self.flows = grouped(self.by_test, lambda test: test[:2])  # the tests, by sender and receiver
+        self.flows = grouped(self.by_test, lambda test: test.hosts)  # the tests, by sender and receiver
         self.unexplained = [run for run in self.runs if run.fault]
         self.culprits: list[Culprit] = []
         self.is_dead = bool(self.runs) and all(point.status != "ok" for run in self.runs for point in run.points)
 
     def controls(self) -> list[PairTest]:
         """Returns two tests that passed, between hosts with few bad runs, and with no host in common if possible."""
-        bad = Counter(host for run in self.runs if run.fault for host in run.test[:2])
+        bad = Counter(host for run in self.runs if run.fault for host in run.test.hosts)
         good = [run.test for run in self.runs if run.stage == "survey" and not (run.fault or run.is_capped)]
-        good = [test for test in good if self.places.keys() >= {*test[:2]}]  # a lost host can run no control
+        good = [test for test in good if self.places.keys() >= {*test.hosts}]  # a lost host can run no control
         used = [run.test for run in self.runs if run.stage == "control"]
         ranked = sorted(good, key=lambda test: (bad[test.sender] + bad[test.receiver], test not in used[:1]))
-        others = sorted(ranked[1:], key=lambda test: not {*test[:2]}.isdisjoint(ranked[0][:2]))
+        others = sorted(ranked[1:], key=lambda test: not {*test.hosts}.isdisjoint(ranked[0][:2]))
         return ranked[:1] + others[:1]
 
     def recovered(self) -> list[JudgedRun]:
-        """Returns the runs that were bad beside other pairs, and whose test then passed alone."""
+        """Returns the runs that were bad while other pairs ran, and whose test then passed when it ran by itself."""
         return [run for run in self.unexplained if not run.alone and self.has_recovered(run.test)]
 
     def _runs_without(self, is_explained: Callable[[JudgedRun], bool]) -> list[JudgedRun]:
@@ -124,11 +124,11 @@ class RailBlame:
             run
             for run in self.baseline.runs(self.rail)
             if not run.fault
-            or (run.stage != "control" and self.places.keys() >= {*run.test[:2]} and not is_explained(run))
+            or (run.stage != "control" and self.places.keys() >= {*run.test.hosts} and not is_explained(run))
         ]
 
     def _infer_leaves(self) -> dict[str, str]:
-        """Groups the hosts that reach each other at full speed. Uplinks that never hold a pair back stay unseen."""
+        """Infers the leaf switches from which hosts reach each other at full speed, so wide uplinks go unseen."""
         islands = islands_of({host: host for host in self.hosts}, self.runs)
         return {host: island[0] for island in islands if len(island) > 1 for host in island}
 
@@ -146,7 +146,7 @@ class RailBlame:
         return any(not run.fault and (run.stage == "retest" or not run.is_capped) for run in self.by_end.get(end, ()))
 
     def unshared(self) -> list[JudgedRun]:
-        """Returns the unexplained runs that sharing cannot explain, since that slows two pairs at once or none."""
+        """Returns the unexplained runs that a shared uplink cannot have caused, as it slows several pairs at once."""
         bad_in_step = Counter(run.step for run in self.unexplained)
         return [run for run in self.unexplained if run.alone or bad_in_step[run.step] == 1 or is_wrong(run)]
 
@@ -159,7 +159,7 @@ class RailBlame:
         return any(not run.fault for run in self.by_test[test])
 
     def count_alone(self, test: PairTest) -> tuple[int, int]:
-        """Returns how many of the test's further runs alone were bad, and how many were good."""
+        """Returns how many of the test's isolated runs after the survey were bad, and how many were good."""
         runs = [run for run in self.by_test.get(test, ()) if run.alone and run.stage != "survey"]
         return (bad := sum(bool(run.fault) for run in runs)), len(runs) - bad
 

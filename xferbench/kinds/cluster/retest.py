@@ -11,7 +11,7 @@ from xferbench.errors import RunError, UsageError
 from xferbench.judge.assess import judge_result
 from xferbench.judge.collectives import fleet_runs
 from xferbench.judge.fleet_pairs import host_model
-from xferbench.judge.fleet_retest import bears_on, hosts_of, is_within_a_host, judge_retest
+from xferbench.judge.fleet_retest import hosts_of, is_within_a_host, judge_retest, may_pass_through
 from xferbench.judge.result_index import ResultIndex
 from xferbench.kinds.cluster import schedule
 from xferbench.kinds.cluster.blame import list_hosts
@@ -55,7 +55,7 @@ def read_earlier(options: ClusterOptions) -> tuple[Result[ClusterPoint], Cluster
 
 
 def _suspects_of(earlier: Result[ClusterPoint]) -> list[Suspect]:
-    """Returns the result's suspects, with those that it could not clear or confirm."""
+    """Returns the result's suspects, plus the parts that its run could neither clear nor confirm."""
     uncleared = [outcome.suspect for outcome in judge_retest(ResultIndex(earlier)) if outcome.state == "not cleared"]
     unresolved = earlier.fabric.unresolved_hosts if earlier.fabric else []
     unconfirmed = [Suspect(kind="host", host=h, is_certain=False, evidence=f"{h} was in bad pairs") for h in unresolved]
@@ -69,7 +69,7 @@ class RetestScheduler(ClusterScheduler):
         self, options: ClusterOptions, fleet: Fleet, recorder: Recorder, earlier: Result[ClusterPoint]
     ) -> None:
         self._given_options = options
-        # What the earlier run chose by itself is kept, so that the rates can be compared.
+        # The sizes and the backend that the earlier run chose are kept, so that the rates can be compared.
         if surveyed := [point for point in earlier.points if point.stage == "survey" and point.status == "ok"]:
             if not options.has_sizes:
                 options = replace(options, block_size=tuple(sorted({point.block_bytes for point in surveyed})))
@@ -110,8 +110,8 @@ class RetestScheduler(ClusterScheduler):
         super().run({name: found for name, found in inventories.items() if name in chosen}, switches)
 
     def _own_hosts(self, suspect: Suspect, joined: Collection[str]) -> list[str]:
-        """Returns the suspect's hosts that joined. Of a switch or a path, those of its slowest pairs are enough."""
-        of_pairs = [host for test in self._slowest_tests(suspect, joined) for host in test[:2]]
+        """Returns the suspect's hosts to retest. For a switch or a path, these are a few, with its slowest pairs."""
+        of_pairs = [host for test in self._slowest_tests(suspect, joined) for host in test.hosts]
         own = [host for host in hosts_of(suspect) if host in joined]
         return list(dict.fromkeys([*(host for host in of_pairs if host in own), *own[:_PARTNERS]]))
 
@@ -119,7 +119,9 @@ class RetestScheduler(ClusterScheduler):
         """Returns the earlier run's slowest tests through a suspect that lies between hosts."""
         if suspect.kind not in ("link", "switch", "path"):
             return []
-        points = [p for p in self._earlier.points if p.stage != "load" and not p.is_own and bears_on(p, suspect)]
+        points = [
+            p for p in self._earlier.points if p.stage != "load" and not p.is_own and may_pass_through(p, suspect)
+        ]
         points.sort(key=lambda p: (not p.alone, p.status == "ok", p.is_for_latency, p.of_fleet or 0))
         tests = dict.fromkeys(p.test for p in points if p.sender in joined and p.receiver in joined)
         return list(tests)[: _BAD_PAIRS if hosts_of(suspect) else 0]
@@ -127,7 +129,7 @@ class RetestScheduler(ClusterScheduler):
     def _partners(
         self, suspect: Suspect, own: Sequence[str], candidates: Sequence[str], inventories: Mapping[str, HostInventory]
     ) -> list[str]:
-        """Returns like hosts that passed: of the same leaf if possible, and for a switch each of another."""
+        """Returns healthy partners, if possible of the same model and leaf. For a switch, their leaves differ."""
         leaves, models = {self._leaf_of.get(h) for h in own}, {host_model(inventories[h].host) for h in own}
         in_doubt = {host for other in self._suspects if other.kind == "switch" for host in other.hosts}
 
@@ -137,7 +139,7 @@ class RetestScheduler(ClusterScheduler):
             is_placed = host in one_of_each_leaf if suspect.kind == "switch" else self._leaf_of.get(host) in leaves
             return host_model(inventories[host].host) not in models, not is_placed, host in in_doubt
 
-        of_pairs = [host for test in self._slowest_tests(suspect, inventories) for host in test[:2]]
+        of_pairs = [host for test in self._slowest_tests(suspect, inventories) for host in test.hosts]
         fittest = sorted((host for host in candidates if host not in hosts_of(suspect)), key=unfitness)[:_PARTNERS]
         return [host for host in dict.fromkeys([*fittest, *of_pairs]) if host not in own]
 
@@ -157,7 +159,7 @@ class RetestScheduler(ClusterScheduler):
     def _plan_survey(self, is_quick: bool) -> list[schedule.Round]:
         tests = dict.fromkeys(test for group in self._groups for test in self._tests(*group))
         # Each host must pass with some other, or it would count as untested.
-        idle = [host for host in self.inventory.hosts if all(host not in test[:2] for test in tests)]
+        idle = [host for host in self.inventory.hosts if all(host not in test.hosts for test in tests)]
         met = [host for _, _, partners in self._groups for host in partners]
         pairs = [(host, other) for host in idle for other in [h for h in (*met, *idle) if h != host][:1]]
         tests |= dict.fromkeys(_both_ways(pairs, self.inventory.rails[:1]))
@@ -167,7 +169,7 @@ class RetestScheduler(ClusterScheduler):
         if is_within_a_host(suspect):
             return
         rails, fittest = self._rails_of(suspect), partners[:_PARTNERS]
-        # The partners meet each other too, as the healthy rate must not come from the suspect.
+        # The partners are also tested with each other, as the healthy rate must not come from the suspect.
         yield from _both_ways(list(itertools.combinations(fittest, 2)), rails)
         if len(own) == 1:
             flows = _INTERMITTENT_FLOWS if suspect.cause == "intermittent" else 1
@@ -176,21 +178,21 @@ class RetestScheduler(ClusterScheduler):
             yield from _both_ways([*itertools.pairwise(own), *zip(own, itertools.cycle(fittest))], rails)
         for test in self._slowest_tests(suspect, self.inventory.hosts):
             yield test
-            yield from _both_ways([test[:2]], rails)
+            yield from _both_ways([test.hosts], rails)
 
     def _narrow_down(self) -> None:
         """First runs further flows over each suspect path, as retests, since only those have their hops probed."""
         for suspect in (suspect for suspect in self._suspects if suspect.kind == "path"):
-            pairs = dict.fromkeys(test[:2] for test in self._slowest_tests(suspect, self.inventory.hosts))
+            pairs = dict.fromkeys(test.hosts for test in self._slowest_tests(suspect, self.inventory.hosts))
             tests = _both_ways(list(pairs), self._rails_of(suspect), _PATH_FLOWS)
             for steps in schedule.retest_rounds(dict.fromkeys(tests), self._topology):
                 self._run_round(steps, "retest")
         super()._narrow_down()
 
     def _run_all_reduce(self, options: ClusterOptions) -> None:
-        """Also holds it to the earlier run's rate without the suspects, as a search of few hosts may find none."""
-        super()._run_all_reduce(self._given_options)  # a size that the user did not give is scaled up, as before
-        now = fleet_runs(self._recorder.result)[-1]
+        """Runs the all-reduce, and raises if it is slower than the earlier run's was without the suspects."""
+        super()._run_all_reduce(self._given_options)  # so that a default size is scaled up, as in the earlier run
+        now = fleet_runs(self._recorder.result)[-1]  # a search among so few hosts may find no slow one by itself
         confirming = [r for r in fleet_runs(self._earlier) if r.purpose == "confirm" and r.size_bytes == now.size_bytes]
         gb_s, earlier_gb_s = now.bus_gb_s or 0, max((run.bus_gb_s or 0 for run in confirming), default=0)
         if gb_s < (1 - options.tolerance / 100) * earlier_gb_s:

@@ -11,7 +11,7 @@ from xferbench.results.grouping import grouped
 MAX_HOSTS_FOR_ALL = 32
 MAX_FAN_IN = 32  # the receiver runs a process for each sender
 QUICK_FLOWS = 4  # how many flows a quick run gives each pair between leaves
-_QUICK_ROUNDS = 3  # two partners tell a host from a link, and a third covers for one that is bad itself
+_QUICK_ROUNDS = 3  # two partners tell a bad host from a bad link, and a third is there in case one is itself bad
 
 HostPair = tuple[str, str]
 Step = list[PairTest]
@@ -65,7 +65,7 @@ def _pack(pairs: Iterable[HostPair], links_of: Callable[[HostPair], set[Hashable
     rounds: list[tuple[list[HostPair], set[Hashable]]] = []
     for pair in pairs:
         links = links_of(pair)
-        if (free := next((each for each in rounds if each[1].isdisjoint(links)), None)) is None:
+        if (free := next((round_ for round_ in rounds if round_[1].isdisjoint(links)), None)) is None:
             rounds.append(free := ([], set()))
         free[0].append(pair)
         free[1].update(links)
@@ -82,7 +82,7 @@ def retest_rounds(tests: Iterable[PairTest], topology: Topology | None) -> list[
     """Gives each pair of hosts a round, which only pairs with no link in common share. Without a `topology`, pairs
     with no host in common do. Tests within hosts run one at a time while they are few, as hosts may share a CPU.
     """
-    queues = grouped(tests, lambda test: (min(test[:2]), max(test[:2])))
+    queues = grouped(tests, lambda test: (min(test.hosts), max(test.hosts)))
     are_few = sum(near == far for near, far in queues) <= MAX_HOSTS_FOR_ALL // 2
 
     def links_of(pair: HostPair) -> set[Hashable]:
@@ -97,7 +97,7 @@ def retest_rounds(tests: Iterable[PairTest], topology: Topology | None) -> list[
 
 
 def is_alone(step: Step, topology: Topology) -> bool:
-    return max(Counter(link for test in step for link in topology.links_of(*test[:2])).values(), default=1) == 1
+    return max(Counter(link for test in step for link in topology.links_of(*test.hosts)).values(), default=1) == 1
 
 
 def uplink_step(topology: Topology, rail: str | None, able: set[str]) -> Step:

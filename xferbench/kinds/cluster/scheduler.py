@@ -93,22 +93,22 @@ class ClusterScheduler:
         self._checks.look_for_flaps()
 
     def _run_all_reduce(self, options: ClusterOptions) -> None:
-        result, order, leaves = self._recorder.result, self._maker.order, self._topology.leaf_of
-        self._all_reduce = FleetAllReduce(self._fleet, result, options, order, self.inventory, leaves)
+        result, request, leaves = self._recorder.result, self._maker.request, self._topology.leaf_of
+        self._all_reduce = FleetAllReduce(self._fleet, result, options, request, self.inventory, leaves)
         self._all_reduce.run(self._warn)
 
     def _narrow_down(self) -> None:
-        """Runs the tests that the blame asks for, with a control before them and after each round that was bad."""
+        """Runs the retests that `Blame` asks for. A healthy pair runs first and after each bad round, as a control."""
         for _ in range(_MOST_PASSES):
             found = self._update_result()
-            if not (found and found.wanted.tests):
+            if not (found and found.pending.tests):
                 break
-            self._run_controls(found, found.wanted.tests)
+            self._run_controls(found, found.pending.tests)
             stages: list[tuple[Stage, list[PairTest], Topology | None]] = [
-                ("retest", found.wanted.together, None),
-                ("retest", found.wanted.retests, self._topology),
-                ("watch", found.wanted.watches, self._topology),
-                ("control", found.wanted.loopbacks, self._topology),
+                ("retest", found.pending.together, None),
+                ("retest", found.pending.retests, self._topology),
+                ("watch", found.pending.watches, self._topology),
+                ("control", found.pending.loopbacks, self._topology),
             ]
             for stage, tests, topology in stages:
                 for steps in schedule.retest_rounds(tests, topology):
@@ -160,7 +160,7 @@ class ClusterScheduler:
         ]
         if self._checks is None:
             return None
-        # Half of a retest could clear a pair before the size at which it was bad has run.
+        # An unfinished retest is not judged: it could clear a pair before the size at which it was bad has run.
         judged = result.points if stage == "survey" else self._points
         tolerance, lost = self._options.tolerance, self._fleet.lost
         found = Blame(judged, self.inventory, self._topology, tolerance, lost, self._checks.faulty, self._gpu_shares)
@@ -242,45 +242,45 @@ class ClusterScheduler:
     def _label(self, points: list[ClusterPoint], task: Task, stage: Stage) -> list[ClusterPoint]:
         for point in points:
             point.initiator_host, point.target_host = task.initiator, task.target
-            point.initiator_nic, point.target_nic, point.rail = task.order.nic, task.target_nic, task.rail
+            point.initiator_nic, point.target_nic, point.rail = task.request.nic, task.target_nic, task.rail
             point.stage, point.round, point.step, point.alone = stage, self.rounds, self.steps, self._is_alone
             point.flow, point.pattern = task.flow, self._pattern
-            if task.order.flow_label and point.backend == "verbs":  # a flow that never connected has no traits
-                point.traits = structs.replace(point.traits, flow_labels=(task.order.flow_label,))
+            if task.request.flow_label and point.backend == "verbs":  # a flow that never connected has no traits
+                point.traits = structs.replace(point.traits, flow_labels=(task.request.flow_label,))
         return points
 
     def _load_uplinks(self) -> None:
         """Fills the leaves' uplinks on the first rail, to measure how far they are oversubscribed."""
         rail = self.inventory.rails[0]
-        if self._topology.leaves and (found := self._able_hosts(rail)):
-            suspects = {host for each in self._recorder.result.suspects for host in (each.host, *each.hosts)}
+        if self._topology.leaves and (found := self._working_hosts(rail)):
+            suspects = {host for suspect in self._recorder.result.suspects for host in (suspect.host, *suspect.hosts)}
             if step := schedule.uplink_step(self._topology, rail, {*found[0]} - suspects):
                 self._load_once("uplinks", step, found[1])
 
     def _load(self, is_quick: bool) -> None:
         for rail in self.inventory.rails:
-            if found := self._able_hosts(rail):
+            if found := self._working_hosts(rail):
                 for step in schedule.load_steps(self._options.pattern, found[0], rail, is_quick):
                     self._load_once(self._options.pattern, step, found[1])
 
-    def _able_hosts(self, rail: str | None) -> tuple[list[str], float] | None:
-        """Returns the hosts that moved data on the rail and the seconds of a large transfer, if there are two."""
+    def _working_hosts(self, rail: str | None) -> tuple[list[str], float] | None:
+        """Returns the hosts that moved data on the rail and a large transfer's time, or None for under two hosts."""
         pairs = [p for p in self._points if p.stage == "survey" and p.rail == rail and p.status == "ok"]
-        transfers_s = [p.seconds / p.transfers for p in pairs if p.block_bytes == max(self._maker.order.sizes)]
+        transfers_s = [p.seconds / p.transfers for p in pairs if p.block_bytes == max(self._maker.request.sizes)]
         able = {host for point in pairs for host in (point.sender, point.receiver)} - self._fleet.lost.keys()
         hosts = [host for host in self.inventory.hosts if host in able]
         return (hosts, median(transfers_s)) if transfers_s and len(hosts) > 1 else None
 
     def _load_once(self, pattern: str, step: Step, transfer_s: float) -> None:
         """Runs one step of a load. All flows move the same bytes between the same two barriers."""
-        step, size_bytes = list(filter(self._maker.can_run, step)), max(self._maker.order.sizes)
+        step, size_bytes = list(filter(self._maker.can_run, step)), max(self._maker.request.sizes)
         options, fan_in = self._options, max(Counter(test.receiver for test in step).values(), default=1)
         duration_s = options.duration or options.measure_time or _LOAD_S
         count = options.num_iter or max(2, round(duration_s / transfer_s / fan_in))
         # A host is the initiator of one flow at most.
         tasks = [self._maker.task(test, "write", "load") for test in step]
         for task in tasks:
-            task.order.sizes, task.order.count, task.order.in_step = (size_bytes,), count, True
+            task.request.sizes, task.request.count, task.request.in_step = (size_bytes,), count, True
         self.rounds, self.steps, self._pattern, self._is_alone = self.rounds + 1, self.steps + 1, pattern, False
         points = self._measure(tasks, "load")
         measured = [p for p in points if p.status == "ok"]

@@ -1,4 +1,4 @@
-"""Gathers what the judge needs to find faults in a fleet's set-up, and keeps the suspects that it names."""
+"""Checks a fleet's set-up (missing NICs, MTUs, addresses, cables and link flaps), and collects the suspects."""
 
 import time
 from collections import Counter

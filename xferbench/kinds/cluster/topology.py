@@ -23,7 +23,7 @@ Switches = Mapping[str, Sequence[str]]
 
 
 class Topology:
-    """The leaves of a fleet. With fewer than two, nothing is known, as many sites declare one switch for all."""
+    """Holds a fleet's leaf switches. A single one counts as unknown, as many sites declare one switch for all hosts."""
 
     def __init__(self, switches: Switches) -> None:
         is_known = all(switches.values()) and len({above[0] for above in switches.values()}) > 1
@@ -33,7 +33,7 @@ class Topology:
         self.leaves = grouped(order, self.leaf_of.__getitem__)  # those under the same switches are next to each other
 
     def links_of(self, sender: str, receiver: str) -> set[Hashable]:
-        """Returns what a flow may share with others. Without leaves, that is everything outside a host."""
+        """Returns keys for the links that a flow uses. With no known leaves, all flows count as sharing one link."""
         if sender == receiver or not self.leaves:
             return {sender} if sender == receiver else {sender, receiver, ()}
         near, far = self._switches[sender], self._switches[receiver]

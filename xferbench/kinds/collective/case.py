@@ -69,7 +69,7 @@ def _connect_gloo(group: Group) -> tuple[GlooCollectives, set[str], set[str]]:
 
 
 def _connect_nccl(group: Group, points: list[CollectivePoint]) -> tuple[NcclCollectives, set[str], set[str]]:
-    """Does the same for NCCL. It calls each collective once with the log on, and records the algorithm in the point."""
+    """Returns NCCL, its transports and its NICs. Each collective runs once with the log on, to record its algorithm."""
     if not (reread_settings := getattr(load_nccl(), "ncclResetDebugInit", None)):
         group.warnings.append("this NCCL cannot turn its log off again, which adds a few us to each call")
     with nccl_log.captured_log(reread_settings or (lambda: None)) as read_log:

@@ -26,7 +26,7 @@ def _gpu_speeds(index: ResultIndex) -> Iterator[Evidence]:
         width = point.n // point.ranks
         fills = point.m * width >= _FULL_ELEMENTS and min(point.m, width) >= _FULL_SIDE and point.k >= _FULL_K
         if fills and point.datatype != "fp32":
-            # The ranks' joint rate is that of the slowest, so it speaks of one GPU only if they all share it.
+            # The ranks' joint rate is set by the slowest GPU, so it is used only if all ranks share one GPU.
             joint = [point.ceiling_tflops or point.tflops] if len(set(point.gpus)) == 1 else []
             for uuid, tflops in zip(point.gpus, point.rank_tflops or joint, strict=False):
                 best_tflops[uuid] = max(best_tflops.get(uuid, 0), tflops)

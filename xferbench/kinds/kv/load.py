@@ -111,7 +111,7 @@ class LoadCase(KvCase):
         return point
 
     def reference(self) -> Case | None:
-        """The rate in one piece is needed only to say what bounds a choice."""
+        """Returns the case of the same bytes in one block, if --max-p99-ms needs it to explain the bottleneck."""
         return super().reference() if self.options.max_p99_ms else None
 
     def add_stream(self, point: SweepPoint, stream: Stream) -> None:

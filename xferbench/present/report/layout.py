@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from xferbench.judge.fleet import suspect_part
-from xferbench.judge.fleet_retest import bears_on, hosts_of
+from xferbench.judge.fleet_retest import hosts_of, may_pass_through
 from xferbench.judge.parts import host_name, name_in_fleet
 from xferbench.present import blocks
 from xferbench.present.blocks import Block, Facts, Heading, Lines, Paragraph, RichCell, TableBlock
@@ -133,7 +133,7 @@ def _suspects(run: RecordedRun) -> Iterator[Block]:
             if port := find_port(host, suspect.nic) if suspect.nic else None:
                 facts["NIC"] = [describe_nic(port)]
             facts |= next(iter(describe_machines([host]).values()))
-        points = [point for point in result.points if bears_on(point, suspect)]
+        points = [point for point in result.points if may_pass_through(point, suspect)]
         yield from (Heading(f"Suspect: {name_in_fleet(suspect_part(suspect, hosts))}"), Facts(facts))
         if points:
             yield TableBlock(Table.of(structs.replace(result, points=points)).sheet())

@@ -23,7 +23,7 @@ Plots = dict[RecordedRun | Overlay, list[Block]]
 
 
 def _has_plot(run: RecordedRun) -> bool:
-    """The page draws heat maps itself, so a kind that has them needs a picture only for a timeline."""
+    """Whether the run needs a plot. The page draws heat maps itself, so a kind with those needs one only for a soak."""
     has_maps = run.view.grids or (run.view.fleet and run.view.fleet.grids)
     return bool(run.measured and not has_maps) or any(map(has_timeline, run.result.points))
 
