@@ -17,7 +17,6 @@ class VendorInfo:
     compiler: str
     get_compiler: str
     show_processes: str
-    show_pcie: str
     show_pcie_traffic: str
     show_peers: str
     show_topology: str
@@ -42,7 +41,6 @@ NVIDIA = VendorInfo(
     compiler="NVRTC",
     get_compiler="pip install nvidia-cuda-nvrtc, or torch's CUDA build",
     show_processes="`nvidia-smi`",
-    show_pcie="`nvidia-smi -q`",
     show_pcie_traffic="`nvidia-smi dmon -s t`",
     show_peers="`nvidia-smi topo -p2p r`",
     show_topology="`nvidia-smi topo -m`",
@@ -65,7 +63,6 @@ AMD = VendorInfo(
     compiler="hiprtc",
     get_compiler="install ROCm's HIP runtime, or torch's ROCm build",
     show_processes="`amd-smi process`",
-    show_pcie="`amd-smi metric --pcie`",
     show_pcie_traffic="`amd-smi monitor --pcie`",
     show_peers="`amd-smi topology --access`",
     show_topology="`amd-smi topology`",

@@ -70,8 +70,9 @@ class Recorder:
     def warn(self, message: str) -> None:
         message = redaction.redact(message)
         with self._lock:
-            self.result.warnings.append(message)
-            self._observer.warn(message)
+            if message not in self.result.warnings:
+                self.result.warnings.append(message)
+                self._observer.warn(message)
 
     def warn_of_build(self, role: str, build: Build | None) -> None:
         if build is not None and build.mode != "release":

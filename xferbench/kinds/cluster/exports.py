@@ -69,7 +69,6 @@ def _medians(readings: Iterable[tuple[ClusterPoint, float]]) -> Samples:
     by_end: dict[tuple[object, ...], list[float]] = defaultdict(list)
     for point, value in readings:
         case = (point.backend, f"{point.initiator_seg}/{point.target_seg}", point.block_bytes * point.batch)
-        ends = [(point.initiator_host, point.initiator_nic), (point.target_host, point.target_nic)]
-        for end, direction in zip(ends if point.op == "write" else ends[::-1], ("send", "receive"), strict=True):
-            by_end[*end, direction, *case].append(value)
+        for _, host, nic in point.ends:
+            by_end[host, nic, "send" if host == point.sender else "receive", *case].append(value)
     return {labels: median(values) for labels, values in by_end.items()}

@@ -105,11 +105,11 @@ class ListenOnRails(Message):
 
 
 class SendBroadcasts(Message):
-    pass
+    """Asks a member to send a broadcast on each of its rails."""
 
 
 class GetBroadcasts(Message):
-    pass
+    """Asks a member which other hosts' broadcasts arrived on each of its rails."""
 
 
 class BroadcastsReport(Message):

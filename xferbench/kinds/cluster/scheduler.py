@@ -44,7 +44,6 @@ class ClusterScheduler:
         self._current_step: tuple[Sequence[Task], Stage] = (), "survey"
         self._next_save_s = 0.0
         self._failures: Counter[tuple[str, str | None, str]] = Counter()  # consecutive ones, by `Task.ends`
-        self._warned: set[str] = set()
         self._topology = Topology({})
         self._checks: SetupChecks | None = None
         self._pattern, self._is_alone = "pairs", False  # of the current step
@@ -67,12 +66,12 @@ class ClusterScheduler:
             self._topology = Topology(match_hosts(switches, inventories, options.topology or ""))
         else:
             self._topology = Topology({name: inventory.switches for name, inventory in inventories.items()})
-        run_checks(self._fleet, recorder.result, self._hosts_to_check(inventories), self._warn)
+        run_checks(self._fleet, recorder.result, self._hosts_to_check(inventories), recorder.warn)
         self._gpu_shares = shares_of_slow_gpus(recorder.result)
-        self._maker, self.rounds, wrong = choose_transport(options, self._fleet, inventories, self._warn)
+        self._maker, self.rounds, wrong = choose_transport(options, self._fleet, inventories, recorder.warn)
         self._checks = SetupChecks(self.inventory, self._fleet)
         for message in self._checks.renamed_nics():
-            self._warn(message)
+            recorder.warn(message)
         is_large = len(inventories) > schedule.MAX_HOSTS_FOR_ALL or options.pattern != "pairs"
         is_quick = options.pairs == "quick" or (options.pairs == "auto" and is_large)
         survey = self._plan_survey(is_quick)
@@ -95,7 +94,7 @@ class ClusterScheduler:
     def _run_all_reduce(self, options: ClusterOptions) -> None:
         result, request, leaves = self._recorder.result, self._maker.request, self._topology.leaf_of
         self._all_reduce = FleetAllReduce(self._fleet, result, options, request, self.inventory, leaves)
-        self._all_reduce.run(self._warn)
+        self._all_reduce.run(self._recorder.warn)
 
     def _narrow_down(self) -> None:
         """Runs the retests that `Blame` asks for. A healthy pair runs first and after each bad round, as a control."""
@@ -137,7 +136,7 @@ class ClusterScheduler:
     def conclude(self, error: str | None = None, interrupted: bool = False) -> None:
         found, result = self._update_result(), self._recorder.result
         if found and result.fabric and (hosts := found.hosts_in_doubt()):
-            self._warn(
+            self._recorder.warn(
                 f"some pairs were bad, but the run ended before a cause was confirmed: look at {list_hosts(hosts)}"
             )
             result.fabric.unresolved_hosts = hosts
@@ -235,7 +234,7 @@ class ClusterScheduler:
             for end in task.ends:
                 self._failures[end] = self._failures[end] + 1 if outcome.error else 0
             for warning in outcome.warnings:
-                self._warn(warning)
+                self._recorder.warn(warning)
         self._current_step = (), stage
         return points
 
@@ -298,8 +297,3 @@ class ClusterScheduler:
         for point in points:
             self._recorder.record(point, len(self._points))
             self._points.append(point)
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._recorder.warn(message)
