@@ -110,7 +110,7 @@ class RetestScheduler(ClusterScheduler):
         super().run({name: found for name, found in inventories.items() if name in chosen}, switches)
 
     def _own_hosts(self, suspect: Suspect, joined: Collection[str]) -> list[str]:
-        """Returns the suspect's hosts to retest. For a switch or a path, these are a few, with its slowest pairs."""
+        """Returns the suspect's hosts to retest, if they `joined`: those in its slowest pairs, plus its first few."""
         of_pairs = [host for test in self._slowest_tests(suspect, joined) for host in test.hosts]
         own = [host for host in hosts_of(suspect) if host in joined]
         return list(dict.fromkeys([*(host for host in of_pairs if host in own), *own[:_PARTNERS]]))
