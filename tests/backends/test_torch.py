@@ -213,9 +213,11 @@ def own_dev_shm(tmp_path):
     """Gives a command behind `prefix` a /dev/shm of its own, as tests beside it make files in the real one."""
     unshare = ("unshare", "--map-root-user", "--mount")
     parts.require(subprocess.run([*unshare, "true"]).returncode == 0, "the right to make a mount namespace")
-    (folder := tmp_path / "shm").mkdir()
-    prefix = (*unshare, "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"', str(folder))
-    return SimpleNamespace(prefix=prefix, files=lambda: os.listdir(folder))
+    listing = tmp_path / "left-in-dev-shm"
+    # It has to be a tmpfs, or CUDA cannot share an event through it.
+    script = 'mount -t tmpfs none /dev/shm || exit; "$@"; status=$?; ls -A /dev/shm > "$0"; exit $status'
+    prefix = (*unshare, "sh", "-c", script, str(listing))
+    return SimpleNamespace(prefix=prefix, files=lambda: listing.read_text().split())
 
 
 @pytest.mark.gpu
