@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import json
-import os
 import socket
 import subprocess
 import sys

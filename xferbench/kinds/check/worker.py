@@ -162,9 +162,8 @@ def _run_transfers(step: Step, host: Host) -> Step:
     whole = structs.replace(first, warnings=[])
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.sched_setaffinity, 0, allowed_cpus)
-        cleanup.push(
-            lambda kind, *_: pair.close() if kind in (None, Unavailable) else None
-        )  # else this process is replaced
+        # After any other error the pair is left open, since this process is then replaced.
+        cleanup.push(lambda kind, *_: pair.close() if kind in (None, Unavailable) else None)
         pair.open(group)
         Measurement(case).repeat(pair, ReferenceCopies(pair), whole)
     if not whole.shares:

@@ -30,10 +30,8 @@ def report_all(runs: Sequence[RecordedRun], named: Collection[Path]) -> Report:
     for run in (runs := newest_first(runs)):
         key = (run.setup, run.conditions.key, frozenset(map(run.view.key, run.result.points)))
         went_well = run.result.status == "ok"
-        if run.path in named or not seen & {
-            (key, True),
-            (key, went_well),
-        }:  # A failed run does not displace an earlier good one.
+        # A failed run does not displace an earlier good one.
+        if run.path in named or not seen & {(key, True), (key, went_well)}:
             in_full.append(run)
         seen.add((key, went_well))
     older = len(runs) - len(in_full)
