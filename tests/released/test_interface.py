@@ -11,6 +11,8 @@ import pytest
 
 from tests.fixtures.harness import ROOT, SMALL
 from xferbench import core
+from xferbench.core.loop import Burst, Loop
+from xferbench.core.transfer import NativeTransfer
 from xferbench.sweep.area import Area
 from xferbench.sweep.layout import blocks_of
 
@@ -100,3 +102,9 @@ def test_a_side_of_the_last_release_and_one_of_this_say_which_to_upgrade(cli, re
     older = f"the target at {target.address}" if released_role == "target" else "the connecting side"
     assert outcome.status == 1
     assert f"upgrade xferbench on {older}" in outcome.error
+
+
+def test_a_native_transfer_takes_none_for_its_thread_hooks():
+    transfer = NativeTransfer("", None, "xb_null_post", enter_thread=None, leave_thread=None)
+    (timing,) = Loop().run([Burst(transfer, 1, 0, count=4)])
+    assert timing.done == 4

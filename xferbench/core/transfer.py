@@ -154,12 +154,13 @@ class NativeTransfer(Transfer):
         context: ctypes.Structure | None,
         post: str | int,
         poll: str | int = 0,
-        enter_thread: Callable[[], None] = lambda: None,
-        leave_thread: Callable[[], None] = lambda: None,
+        enter_thread: Callable[[], None] | None = None,
+        leave_thread: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(path)
         self.context: Any = context
-        self._enter_thread, self._leave_thread = enter_thread, leave_thread
+        self._enter_thread = enter_thread or super().enter_thread
+        self._leave_thread = leave_thread or super().leave_thread
         addresses = [core.address_of(hook) if isinstance(hook, str) else hook for hook in (post, poll)]
         self._hooks = self._native = core.Hooks(None if context is None else ctypes.addressof(context), *addresses)
 
