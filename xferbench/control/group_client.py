@@ -152,8 +152,8 @@ class GroupClient(Member[FromServer]):
 
     def begin(self, check: Callable[[], None] = lambda: None) -> None:
         """Waits until all ranks have joined. The group server times out this wait, as it does every other."""
-        begun = self._expect(AllJoined, check)
-        self.rank, self.own_ip = begun.rank, begun.own_ip
+        joined = self._expect(AllJoined, check)
+        self.rank, self.own_ip = joined.rank, joined.own_ip
 
     def gather(
         self, value: Any, kind: Any, ranks: int | None = None, check: Callable[[], None] = lambda: None

@@ -22,8 +22,8 @@ def blame_steady_nics(blame: RailBlame) -> None:
     # Hosts behind one slow uplink would pass with each other, so these hosts are first tested among themselves.
     hosts = sorted({end.host for end in ends if not blame.leaf_of.get(end.host)}, key=blame.places.__getitem__)
     ring = [blame.test_of(NicEnd(near, way), far) for near, far in itertools.pairwise(hosts) for way in DIRECTIONS]
-    meetings = [test for test in ring if test not in blame.by_test]
-    blame.pending.together += meetings
+    untried_ring = [test for test in ring if test not in blame.by_test]
+    blame.pending.together += untried_ring
     found, open_ends = [], set()
     for end in ends:
         tests = _tests_with_good_partners(blame, end)
@@ -33,7 +33,7 @@ def blame_steady_nics(blame: RailBlame) -> None:
         missing = [
             test for test in tests if not any(r.stage == "retest" and r.alone for r in blame.by_test.get(test, ()))
         ]
-        if not meetings:
+        if not untried_ring:
             blame.pending.retests += missing
             if not missing:
                 found.append(end)
@@ -122,8 +122,8 @@ def blame_intermittent_nics(blame: RailBlame) -> None:
         has_several_partners = len(flaky) - max(repeats.values(), default=0) > 1
         # The host was picked for its bad survey runs, so unless those are many, new runs must confirm the fault.
         # Beside a faulty host's pair, a slow run may only have shared an uplink with it.
-        telling = [run for run in own if run.step not in crowded or is_wrong(run)]
-        stages = Counter(run.stage for run in telling if is_mostly_bad or not blame.baseline.is_near_miss(run))
+        evidence = [run for run in own if run.step not in crowded or is_wrong(run)]
+        stages = Counter(run.stage for run in evidence if is_mostly_bad or not blame.baseline.is_near_miss(run))
         is_confirmed = stages["watch"] >= _CONFIRMING_RUNS or stages["survey"] >= 2 * _RUNS
         recurs = is_confirmed and len(flaky) >= _RUNS and (has_several_partners or is_mostly_bad)
         corrupts = in_all_wrong == {host} and (len(wrong) >= _RUNS or not watches)

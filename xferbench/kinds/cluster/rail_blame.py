@@ -112,7 +112,7 @@ class RailBlame:
         good = [test for test in good if self.places.keys() >= {*test.hosts}]  # a lost host can run no control
         used = [run.test for run in self.runs if run.stage == "control"]
         ranked = sorted(good, key=lambda test: (bad[test.sender] + bad[test.receiver], test not in used[:1]))
-        others = sorted(ranked[1:], key=lambda test: not {*test.hosts}.isdisjoint(ranked[0][:2]))
+        others = sorted(ranked[1:], key=lambda test: not {*test.hosts}.isdisjoint(ranked[0].hosts))
         return ranked[:1] + others[:1]
 
     def recovered(self) -> list[JudgedRun]:
